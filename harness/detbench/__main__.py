@@ -1,0 +1,3 @@
+from detbench.cli.main import main
+
+main()

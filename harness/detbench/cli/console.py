@@ -1,0 +1,61 @@
+"""Terminal output. Results go to standard output and everything else to standard error."""
+
+import re
+import shutil
+import sys
+import textwrap
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+WIDTH = 100
+_CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: object) -> str:
+    """Text that cannot move the cursor or change colours."""
+    return _CONTROLS.sub(lambda found: repr(found[0])[1:-1], str(text))
+
+
+def say(message: str) -> None:
+    """Tell the user something that is not the result."""
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+def show(text: str = "", indent: str = "") -> None:
+    """Print a paragraph of the result. Paths and addresses stay whole."""
+    lines = textwrap.wrap(
+        printable(text), WIDTH, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+    )
+    print("\n".join(lines))
+
+
+def show_json(value: Any) -> None:
+    """Print one JSON object, with null for NaN."""
+    import msgspec
+
+    print(msgspec.json.format(msgspec.json.encode(value), indent=2).decode())
+
+
+def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> None:
+    """Print a table whose first `left` columns are text and whose others are figures."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    cells = [[Text(printable(cell)) for cell in row] for row in rows]
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0)
+    for at, header in enumerate(headers):
+        table.add_column(
+            Text(printable(header), "bold"),
+            justify="left" if at < left else "right",
+            overflow="fold",
+            no_wrap=at >= left,
+        )
+    natural = sum(max(len(cell) for cell in column) + 2 for column in zip(headers, *cells, strict=True))
+    width = shutil.get_terminal_size((WIDTH, 0)).columns
+    if natural <= width:
+        table.padding = (0, 0, 0, 1)
+    for row in cells:
+        table.add_row(*row)
+    Console(width=width).print(table)

@@ -1,0 +1,37 @@
+"""The `detbench` command."""
+
+import gc
+import sys
+
+import typer
+
+from detbench.cli import evaluate, inspect
+from detbench.cli.console import say
+from detbench.core.errors import DetbenchError
+
+BAD_INPUT = 2
+
+app = typer.Typer(
+    help="Choose an object detector for your own data and hardware.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(evaluate.evaluate)
+app.command()(inspect.inspect)
+
+
+def main() -> None:
+    """Run the command line. Bad input ends in a message and exit code 2."""
+    gc.set_threshold(200_000)  # importing numba alone would otherwise set off hundreds of scans
+    try:
+        app()
+    except DetbenchError as error:
+        say(f"Error: {error}")
+        sys.exit(BAD_INPUT)
+    except OSError as error:
+        say(f"Error: {error.filename}: {error.strerror}" if error.filename else f"Error: {error}")
+        sys.exit(BAD_INPUT)
+    finally:
+        gc.freeze()  # the last scan before exit frees nothing that matters

@@ -1,0 +1,180 @@
+"""A labelled set of photos, and predictions on it, as flat columns."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple, Self, TypeAlias
+
+import numpy as np
+
+from detbench.core.arrays import Bools, Floats, Ints
+from detbench.core.errors import DetbenchError
+
+Id: TypeAlias = int | str
+LEFT_OUT = -1
+
+
+class Category(NamedTuple):
+    """A name that predictions may use, and the scored class that it stands for."""
+
+    id: Id | None
+    name: str
+    label: int
+    """A position in `Dataset.class_names`, or `LEFT_OUT`."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Boxes:
+    """Rows of boxes over many photos, in the order of the file that they came from."""
+
+    image: Ints
+    """int32 positions in `Dataset.image_ids`."""
+    label: Ints
+    """int32 positions in `Dataset.class_names`."""
+    xywh: Floats
+    """float64, with the file's own width and height: (x + w) - x is not always w."""
+    masks: Any = None
+    """An object array of COCO segmentations, each still as JSON."""
+
+    def __len__(self) -> int:
+        return len(self.image)
+
+    def take(self, rows: Any) -> Self:
+        """The same columns for some rows."""
+        columns: dict[str, Any] = {
+            name: column[rows] for name, column in vars(self).items() if type(column) is np.ndarray
+        }
+        return replace(self, **columns)
+
+    def renumbered(self, images: Ints | None = None, labels: Ints | None = None) -> Self:
+        """Translate positions through lookup tables, dropping rows that become `LEFT_OUT`."""
+        image = self.image if images is None else images[self.image].astype(np.int32)
+        label = self.label if labels is None else labels[self.label].astype(np.int32)
+        moved = replace(self, image=image, label=label)
+        stays = (image != LEFT_OUT) & (label != LEFT_OUT)
+        return moved if stays.all() else moved.take(stays)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Objects(Boxes):
+    """The ground truth."""
+
+    area: Floats
+    crowd: Bools
+    difficult: Bools
+
+    @classmethod
+    def plain(cls, image: Any, label: Any, xywh: Any, difficult: Any = None) -> Objects:
+        """Objects from a format that has neither crowds nor areas."""
+        xywh = np.asarray(xywh, np.float64).reshape(-1, 4)
+        never = np.zeros(len(xywh), bool)
+        return cls(
+            image=np.asarray(image, np.int32),
+            label=np.asarray(label, np.int32),
+            xywh=xywh,
+            area=xywh[:, 2] * xywh[:, 3],
+            crowd=never,
+            difficult=never if difficult is None else np.asarray(difficult, bool),
+        )
+
+    @property
+    def required(self) -> Bools:
+        """Which objects a detector must find."""
+        return ~(self.crowd | self.difficult)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Dataset:
+    """Photos in ascending order of id, which is how equal scores are ranked, and their objects."""
+
+    name: str
+    split: str = ""
+    image_ids: Sequence[Id]
+    files: Sequence[str]
+    """Each photo's path under `image_root`."""
+    image_root: Path
+    sizes: Ints
+    """(photos, 2) width and height as the labels give them; 0 where they do not."""
+    class_names: tuple[str, ...]
+    categories: tuple[Category, ...]
+    objects: Objects
+
+    def __len__(self) -> int:
+        return len(self.image_ids)
+
+    def __repr__(self) -> str:
+        counts = f"{len(self)} photos, {len(self.objects)} objects, {len(self.class_names)} classes"
+        return f"<Dataset {self.name!r}: {counts}>"
+
+    def path_of(self, image: int) -> Path:
+        """Where the photo at this position should be."""
+        return self.image_root / self.files[image]
+
+    def objects_per_class(self) -> Ints:
+        """How many required objects each class has."""
+        labels = self.objects.label[self.objects.required]
+        return np.bincount(labels, minlength=len(self.class_names))
+
+    def objects_per_cell(self) -> tuple[Ints, Ints, Ints]:
+        """Photo, label and number of objects, for each pair of photo and class that has any."""
+        classes = max(1, len(self.class_names))
+        cell = self.objects.image.astype(np.int64) * classes + self.objects.label
+        cells, counts = np.unique(cell, return_counts=True)
+        return cells // classes, cells % classes, counts
+
+    def select(self, images: Any) -> Dataset:
+        """The photos at these positions, with their objects."""
+        images = np.unique(np.asarray(images, np.int64))
+        lookup = np.full(len(self), LEFT_OUT)
+        lookup[images] = np.arange(len(images))
+        return replace(
+            self,
+            image_ids=[self.image_ids[image] for image in images],
+            files=[self.files[image] for image in images],
+            sizes=self.sizes[images],
+            objects=self.objects.renumbered(images=lookup),
+        )
+
+    def head(self, limit: int | None) -> Dataset:
+        """The first photos, or all of them for `None`."""
+        return self if limit is None or limit >= len(self) else self.select(range(limit))
+
+    def labels_digest(self) -> str:
+        """A hash of everything that decides the metrics."""
+        digest = hashlib.sha256(repr((list(self.image_ids), self.class_names)).encode())
+        found = self.objects
+        for column in (found.image, found.label, found.xywh, found.area, found.crowd):
+            digest.update(column.tobytes())
+        digest.update(found.difficult.tobytes())
+        return digest.hexdigest()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Predictions(Boxes):
+    """Scored boxes whose positions refer to `dataset`."""
+
+    scores: Floats
+    dataset: Dataset
+    notes: tuple[str, ...] = ()
+
+    def within(self, subset: Dataset) -> Predictions:
+        """Keep the predictions on the photos of `subset`, a selection from their own dataset."""
+        if subset is self.dataset:
+            return self
+        position = {image_id: image for image, image_id in enumerate(subset.image_ids)}
+        lookup = np.array([position.get(known, LEFT_OUT) for known in self.dataset.image_ids], int)
+        same_classes = subset.class_names == self.dataset.class_names
+        if not same_classes or (lookup != LEFT_OUT).sum() != len(subset):
+            raise DetbenchError(
+                f"These predictions were loaded for other photos or classes than {subset!r}. "
+                "Load them again with that dataset."
+            )
+        return replace(self.renumbered(images=lookup), dataset=subset)
+
+
+def numbered_categories(names: Sequence[str]) -> tuple[Category, ...]:
+    """Categories whose ids are their positions."""
+    return tuple(Category(label, name, label) for label, name in enumerate(names))

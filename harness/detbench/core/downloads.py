@@ -1,0 +1,79 @@
+"""The cache folder, and downloads into it."""
+
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+
+from detbench.core.errors import Unavailable
+from detbench.core.files import digest_of, replacing
+
+TIMEOUT_S = 20
+
+
+def is_offline() -> bool:
+    """Whether `DETBENCH_OFFLINE` forbids contacting any host."""
+    return os.environ.get("DETBENCH_OFFLINE", "").lower() not in ("", "0", "false", "no")
+
+
+def cache_folder() -> Path:
+    """Where weights, datasets and exports are kept."""
+    chosen = os.environ.get("DETBENCH_CACHE")
+    return Path(chosen).expanduser().absolute() if chosen else platformdirs.user_cache_path("detbench")
+
+
+@dataclass(frozen=True)
+class Download:
+    """A file that is fetched once. Only a whole, verified file ever gets the final name."""
+
+    address: str
+    sha256: str = ""
+    """The hash, or as many of its first digits as the publisher gives."""
+    folder: str = "weights"
+    announce: bool = True
+
+    @property
+    def path(self) -> Path:
+        return cache_folder() / self.folder / self.address.rsplit("/", 1)[-1]
+
+    def cached(self) -> Path | None:
+        """The local file, if it is there."""
+        return self.path if self.path.is_file() else None
+
+    def fetch(self) -> Path:
+        """The local file, downloaded first if need be."""
+        if not self.cached():
+            self._download()
+        elif self.sha256 and not digest_of(self.path).startswith(self.sha256):
+            raise self._unavailable("the cached copy has the wrong checksum")
+        return self.path
+
+    def _download(self) -> None:
+        import requests
+
+        if is_offline():
+            raise self._unavailable("DETBENCH_OFFLINE is set")
+        try:
+            with (
+                requests.get(self.address, stream=True, timeout=TIMEOUT_S) as reply,
+                replacing(self.path) as scratch,
+            ):
+                if not reply.ok or reply.headers.get("Content-Type", "").startswith("text/html"):
+                    raise self._unavailable(f"HTTP {reply.status_code} and no file")
+                if self.announce:
+                    length = int(reply.headers.get("Content-Length", 0))
+                    size = f" ({length / 1e6:.0f} MB)" if length else ""
+                    print(f"Downloading {self.address}{size}", file=sys.stderr)
+                with open(scratch, "wb") as file:
+                    file.writelines(reply.iter_content(1 << 20))
+                if not digest_of(scratch).startswith(self.sha256):
+                    raise self._unavailable("the download has the wrong checksum")
+        except requests.exceptions.ChunkedEncodingError:
+            raise self._unavailable("the download was cut short") from None
+        except requests.RequestException:
+            raise self._unavailable("the host cannot be reached") from None
+
+    def _unavailable(self, cause: str) -> Unavailable:
+        return Unavailable(f"Cannot fetch {self.address} ({cause}). Put the file at {self.path}")

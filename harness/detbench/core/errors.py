@@ -1,0 +1,34 @@
+"""The errors that users see without a traceback."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+
+class DetbenchError(Exception):
+    """Bad input. The message names the file, the place and the cause."""
+
+
+class Unavailable(DetbenchError):
+    """A file that must be downloaded cannot be had."""
+
+
+class Unsupported(DetbenchError):
+    """A combination of detector, runtime and hardware that cannot work. Its row is skipped."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """Return ` Did you mean 'x'?` for the closest known word, or nothing."""
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def some_of(items: Sequence[object], most: int = 6) -> str:
+    """List the first few items and count the rest."""
+    shown = ", ".join(str(item) for item in items[:most])
+    return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
+
+
+def summary_of(error: BaseException) -> str:
+    """One short line for an exception that came from someone else's code."""
+    text = " ".join(str(error).split())
+    return text if isinstance(error, DetbenchError) else f"{type(error).__name__}: {text[:300]}"

@@ -1,0 +1,1 @@
+"""Readers for labels and predictions, and class matching."""

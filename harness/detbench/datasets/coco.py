@@ -1,0 +1,163 @@
+"""COCO annotation files."""
+
+import math
+import re
+from collections.abc import Sequence
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from detbench.core.arrays import Ints
+from detbench.core.dataset import Category, Dataset, Id, Objects
+from detbench.core.errors import DetbenchError
+from detbench.core.files import MAX_JSON_BYTES, read_bytes
+from detbench.datasets import records
+from detbench.datasets.ids import UNKNOWN, find_ids
+from detbench.datasets.records import NO_MASK, Box, Codes, RawId, column, whole_id
+
+
+class Image(msgspec.Struct, gc=False):
+    id: RawId
+    file_name: str = ""
+    coco_url: str | None = None  # LVIS has no file_name
+    width: float | None = None
+    height: float | None = None
+
+
+class Annotation(msgspec.Struct, gc=False):
+    image_id: RawId
+    category_id: RawId
+    bbox: Box
+    id: RawId | None = None
+    area: float | None = None
+    iscrowd: bool | None = None
+    difficult: bool | None = None
+    segmentation: msgspec.Raw = NO_MASK
+
+
+class CategoryRecord(msgspec.Struct):
+    id: RawId
+    name: str | int | None = None
+
+
+class CocoFile(msgspec.Struct):
+    images: list[Image]
+    categories: list[CategoryRecord]
+    annotations: list[Annotation]
+
+
+def read_coco(path: Path, images: Path | None) -> Dataset:
+    """Read an annotation file. Photos are looked for in the usual places unless `images` says."""
+    content = _decode(path)
+    photos = sorted(content.images, key=lambda photo: (isinstance(photo.id, str), photo.id))
+    image_ids = _distinct_ids(photos, "images", path)
+    category_ids = _distinct_ids(content.categories, "categories", path)
+    names = [str(each.id if each.name is None else each.name) for each in content.categories]
+    files = [
+        photo.file_name.replace("\\", "/") or (photo.coco_url or "").rpartition("/")[2]
+        for photo in photos
+    ]
+    split = split_of(path)
+    return Dataset(
+        name=_name_of(path),
+        split=split,
+        image_ids=image_ids,
+        files=files,
+        image_root=images or _find_image_root(path, split, files),
+        sizes=np.array([(p.width or 0, p.height or 0) for p in photos], np.int64).reshape(-1, 2),
+        class_names=tuple(names),
+        categories=tuple(map(Category, category_ids, names, range(len(names)))),
+        objects=_objects(content.annotations, image_ids, category_ids, path),
+    )
+
+
+def _decode(path: Path) -> CocoFile:
+    content = read_bytes(path, MAX_JSON_BYTES)
+    try:
+        return msgspec.json.decode(content, type=CocoFile, strict=False)
+    except (ValueError, RecursionError) as error:
+        parsed = records.parse_slowly(content, path)
+        if isinstance(parsed, list):
+            raise DetbenchError(
+                f"{path}: holds a list, as predictions do. The dataset comes first, and is an "
+                "object with images, annotations and categories."
+            ) from None
+        if isinstance(parsed, dict):
+            records.blame_row(parsed.get("images"), Image, "image", path)
+            records.blame_row(parsed.get("annotations"), Annotation, "annotation", path)
+        records.blame_file(path, "a COCO annotation file", error)
+
+
+def _distinct_ids(rows: Sequence[Any], plural: str, path: Path) -> list[Id]:
+    ids = [row.id if type(row.id) is int else whole_id(row.id, path) for row in rows]
+    if len(set(ids)) < len(ids):
+        seen: dict[Id, Any] = {}
+        for each, row in zip(ids, rows, strict=True):
+            if (twin := seen.setdefault(each, row)) is not row:
+                field = "file_name" if plural == "images" else "name"
+                both = " and ".join(repr(getattr(one, field)) for one in (twin, row))
+                raise DetbenchError(f"{path}: two {plural} have the id {each!r}: {both}")
+    return ids
+
+
+def _objects(
+    rows: list[Annotation], image_ids: list[Id], category_ids: list[Id], path: Path
+) -> Objects:
+    def refuse(row: int, cause: str) -> DetbenchError:
+        known = "" if rows[row].id is None else f"id {rows[row].id!r}, "
+        where = f"annotation {row + 1} ({known}image_id {rows[row].image_id!r})"
+        return DetbenchError(f"{path}: {where}: {cause}")
+
+    def positions(field: str, known: list[Id], plural: str) -> Ints:
+        codes = Codes()
+        coded = codes.of(map(attrgetter(field), rows), len(rows))
+        found = find_ids([whole_id(each, path) for each in codes.values], known)[coded]
+        if UNKNOWN in found:
+            row = int(np.argmax(found == UNKNOWN))
+            raise refuse(row, f"{field} {getattr(rows[row], field)!r} is not among the {plural}")
+        return found
+
+    xywh = records.box_column(rows)
+    if bad := records.first_bad_box(xywh):
+        raise refuse(*bad)
+    area = np.array([math.nan if row.area is None else row.area for row in rows], np.float64)
+    if (area < 0).any():
+        raise refuse(int(np.argmax(area < 0)), "the area is negative")
+    return Objects(
+        image=positions("image_id", image_ids, "images"),
+        label=positions("category_id", category_ids, "categories"),
+        xywh=xywh,
+        area=np.where(np.isnan(area), xywh[:, 2] * xywh[:, 3], area),
+        crowd=column(rows, "iscrowd", bool),
+        difficult=column(rows, "difficult", bool),
+        masks=records.mask_column(rows),
+    )
+
+
+def split_of(path: Path) -> str:
+    """The split that a file's name, or else its folder's, announces."""
+    for name in (path.stem, path.absolute().parent.name):
+        pattern = r"(?<![a-z])(trainval|train(ing)?|val(id(ation)?)?|test)\d*(?![a-z])"
+        if found := re.search(pattern, name.lower()):
+            return found[0]
+    return ""
+
+
+def _name_of(path: Path) -> str:
+    folder = path.resolve().parent
+    generic = folder.name.lower() in ("annotations", "labels", split_of(path))
+    return folder.parent.name if generic else folder.name
+
+
+def _find_image_root(path: Path, split: str, files: list[str]) -> Path:
+    here = path.absolute().parent
+    subfolders = (path.stem, split, f"images/{split}", f"{split}/images", "images", "data", "")
+    places = [base / subfolder for base in (here, here.parent) for subfolder in subfolders]
+    for file in files[:5]:
+        for place in places:
+            if (place / file).is_file():
+                return place
+    return here

@@ -1,0 +1,97 @@
+"""What a dataset holds, and what looks wrong in it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from detbench.core.arrays import Bools
+from detbench.core.boxes import xywh_to_xyxy
+from detbench.core.dataset import Dataset
+from detbench.core.grid import cluster_anchors, shape_iou
+from detbench.datasets.photos import photo_faults
+
+SLACK_PIXELS = 1  # rounding, and VOC's counting from 1
+
+
+@dataclass(frozen=True)
+class ClassCounts:
+    name: str
+    objects: int
+    photos: int
+    small: int
+    medium: int
+    large: int
+    ignored: int
+    """Crowds and difficult objects."""
+
+
+@dataclass(frozen=True)
+class Inspection:
+    name: str
+    split: str
+    photos: int
+    objects: int
+    classes: list[ClassCounts]
+    findings: dict[str, list[str]]
+    """For each kind of oddity, the photo of every case."""
+    anchors: list[list[float]]
+    """Widths and heights in the photos' own pixels."""
+    anchor_fit: float | None
+    """The mean shape IoU of an object with its best anchor."""
+
+
+def inspect_dataset(dataset: Dataset, max_detections: int = 100) -> Inspection:
+    """Count the objects and list the oddities."""
+    objects = dataset.objects
+    sizes = objects.xywh[objects.required, 2:]
+    anchors = cluster_anchors(sizes)
+    return Inspection(
+        name=dataset.name,
+        split=dataset.split,
+        photos=len(dataset),
+        objects=len(objects),
+        classes=_class_counts(dataset),
+        findings=_findings(dataset, max_detections),
+        anchors=anchors.round(1).tolist(),
+        anchor_fit=float(shape_iou(sizes, anchors).max(1).mean()) if len(anchors) else None,
+    )
+
+
+def _class_counts(dataset: Dataset) -> list[ClassCounts]:
+    objects, classes = dataset.objects, len(dataset.class_names)
+    required, area = objects.required, objects.area
+
+    def count(rows: Bools) -> list[int]:
+        return list(np.bincount(objects.label[rows], minlength=classes).tolist())
+
+    columns = (
+        count(required),
+        np.bincount(dataset.objects_per_cell()[1], minlength=classes).tolist(),
+        count(required & (area < 32**2)),
+        count(required & (area >= 32**2) & (area < 96**2)),
+        count(required & (area >= 96**2)),
+        count(~required),
+    )
+    return list(map(ClassCounts, dataset.class_names, *columns))
+
+
+def _findings(dataset: Dataset, cap: int) -> dict[str, list[str]]:
+    objects = dataset.objects
+    xyxy, bounds = xywh_to_xyxy(objects.xywh), dataset.sizes[objects.image]
+    beyond = (xyxy[:, 2:] > bounds + SLACK_PIXELS) & (bounds > 0)
+    outside = (beyond | (xyxy[:, :2] < -SLACK_PIXELS)).any(1)
+    rows = np.column_stack([objects.image, objects.label, objects.xywh])
+    rows = rows[np.lexsort(rows.T[::-1])]
+    cell_photo, _, cell_count = dataset.objects_per_cell()
+    photos = {
+        "backgrounds": np.setdiff1d(np.arange(len(dataset)), objects.image),
+        "zero-size boxes": objects.image[(objects.xywh[:, 2:] == 0).any(1)],
+        "duplicate boxes": rows[1:, 0][(rows[1:] == rows[:-1]).all(1)].astype(int),
+        "boxes outside the photo": objects.image[outside],
+        f"photos with over {cap} objects of a class": np.unique(cell_photo[cell_count > cap]),
+    }
+    named = {
+        kind: [dataset.files[image] or str(dataset.image_ids[image]) for image in images]
+        for kind, images in photos.items()
+    }
+    return named | {"missing or unusable photos": photo_faults(dataset)}

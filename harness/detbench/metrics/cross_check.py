@@ -1,0 +1,104 @@
+"""Score the same boxes with pycocotools and measure the gap."""
+
+import contextlib
+import io
+from typing import Any, NamedTuple
+
+import numpy as np
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+from detbench.core.dataset import Boxes
+from detbench.core.errors import DetbenchError
+from detbench.metrics.curves import RECALL_DEPTHS
+from detbench.metrics.evaluation import Evaluation, evaluate
+from detbench.metrics.masks import run_lengths
+
+TOLERANCE = 1e-9
+SAMPLE_PHOTOS = 300
+
+
+class CrossCheck(NamedTuple):
+    gap: float
+    """The largest difference anywhere in the precision and recall arrays."""
+    photos: int
+
+    @property
+    def agrees(self) -> bool:
+        return self.gap <= TOLERANCE
+
+
+def cross_check(evaluation: Evaluation, sample: int | None = None) -> CrossCheck:
+    """Compare with pycocotools on every photo, or on a seeded sample of this many."""
+    dataset, protocol = evaluation.dataset, evaluation.protocol
+    if protocol.devkit:
+        raise DetbenchError("pycocotools has no VOC protocol; cross-check with --protocol coco")
+    if sample is not None and sample < len(dataset):
+        dataset = dataset.select(np.random.default_rng(0).permutation(len(dataset))[:sample])
+        evaluation = evaluate(
+            dataset,
+            evaluation.predictions,
+            iou_thresholds=protocol.thresholds,
+            max_detections=protocol.max_detections,
+            masks=evaluation.masks,
+        )
+    precision, recall = _pycocotools_arrays(evaluation)
+    gaps = [
+        np.abs(np.nan_to_num(ours, nan=-1) - theirs).max(initial=0)
+        for ours, theirs in ((evaluation.precision, precision), (evaluation.recall, recall))
+    ]
+    return CrossCheck(float(max(gaps)), len(dataset))
+
+
+def _pycocotools_arrays(evaluation: Evaluation) -> tuple[Any, Any]:
+    dataset, predictions = evaluation.dataset, evaluation.predictions
+    objects, cap = dataset.objects, evaluation.protocol.max_detections
+    # pycocotools has no `difficult`, but treats an area outside every range the same way.
+    truth: dict[str, Any] = {
+        "area": np.where(objects.difficult, -1, objects.area).tolist(),
+        "iscrowd": objects.crowd.tolist(),
+    }
+    found: dict[str, Any] = {
+        "area": predictions.xywh[:, 2:].prod(1).tolist(),
+        "score": predictions.scores.tolist(),
+    }
+    if evaluation.masks:
+        from pycocotools.mask import area
+
+        truth["segmentation"] = run_lengths(objects, dataset, "annotation")
+        found["segmentation"] = run_lengths(predictions, dataset, "prediction")
+        found["area"] = [float(area(code)) for code in found["segmentation"]]
+
+    with contextlib.redirect_stdout(io.StringIO()):
+        scorer = COCOeval(
+            _as_coco(evaluation, objects, truth),
+            _as_coco(evaluation, predictions, found),
+            "segm" if evaluation.masks else "bbox",
+        )
+        scorer.params.iouThrs = np.array(evaluation.protocol.thresholds)
+        scorer.params.maxDets = [*(min(depth, cap) for depth in RECALL_DEPTHS), cap]
+        scorer.evaluate()
+        scorer.accumulate()
+    return scorer.eval["precision"][..., -1], scorer.eval["recall"]
+
+
+def _as_coco(evaluation: Evaluation, boxes: Boxes, extra: dict[str, Any]) -> COCO:
+    columns = {
+        "id": range(1, len(boxes) + 1),  # pycocotools takes a match with id 0 for no match
+        "image_id": boxes.image.tolist(),
+        "category_id": boxes.label.tolist(),
+        "bbox": boxes.xywh.tolist(),
+        **extra,
+    }
+    sizes = evaluation.dataset.sizes.tolist()
+    content: Any = {
+        "images": [{"id": i, "width": w, "height": h} for i, (w, h) in enumerate(sizes)],
+        "categories": [{"id": label} for label in range(len(evaluation.dataset.class_names))],
+        "annotations": [
+            dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
+        ],
+    }
+    coco = COCO()
+    coco.dataset = content
+    coco.createIndex()
+    return coco

@@ -1,0 +1,108 @@
+"""Find the installed plugins and plugin files. A broken one costs only itself."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import sys
+from collections.abc import Iterable
+from functools import cache, cached_property
+from importlib.metadata import entry_points
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+from detbench.core.errors import DetbenchError, suggestion, summary_of
+from detbench.plugin import hooks
+
+if TYPE_CHECKING:
+    from detbench.plugin.specs import DetectorSpec, RuntimeSpec
+    from detbench.suppression.recipe import NmsMethod
+
+
+class Registry:
+    """Detectors, runtimes and NMS methods by name."""
+
+    def __init__(self, files: Iterable[str | os.PathLike[str]] = ()) -> None:
+        self.problems: list[str] = []
+        self._clashes: dict[tuple[str, str], str] = {}
+        self._manager = pluggy.PluginManager(hooks.GROUP)
+        self._manager.add_hookspecs(hooks)
+        for entry in entry_points(group=hooks.GROUP):
+            try:
+                self._manager.register(entry.load(), entry.value)
+            except (Exception, SystemExit) as error:
+                self.problems.append(f"The plugin {entry.value} is broken: {summary_of(error)}")
+        for file in dict.fromkeys(Path(file).absolute() for file in files):
+            try:
+                self._manager.register(_import_file(file), str(file))
+            except (Exception, SystemExit) as error:
+                raise DetbenchError(f"{file}: cannot load it: {summary_of(error)}") from None
+
+    @cached_property
+    def detectors(self) -> dict[str, DetectorSpec]:
+        return self._collect("detbench_detectors", "detector")
+
+    @cached_property
+    def runtimes(self) -> dict[str, RuntimeSpec]:
+        return self._collect("detbench_runtimes", "runtime")
+
+    @cached_property
+    def nms_methods(self) -> dict[str, NmsMethod]:
+        return self._collect("detbench_nms_methods", "NMS method")
+
+    def detector(self, name: str) -> DetectorSpec:
+        aliases = {alias: spec for spec in self.detectors.values() for alias in spec.aliases}
+        spec: DetectorSpec = self._find(aliases | self.detectors, name, "detector")
+        return spec
+
+    def runtime(self, name: str) -> RuntimeSpec:
+        spec: RuntimeSpec = self._find(self.runtimes, name, "runtime")
+        return spec
+
+    def nms_method(self, name: str) -> NmsMethod:
+        method: NmsMethod = self._find(self.nms_methods, name, "NMS method")
+        return method
+
+    def _collect(self, hook: str, noun: str) -> dict[str, Any]:
+        found, owner = {}, {}
+        for offer in getattr(self._manager.hook, hook).get_hookimpls():
+            try:
+                specs = [(spec.name, spec) for spec in offer.function()]
+            except Exception as error:
+                self.problems.append(f"{hook} of {offer.plugin_name} failed: {summary_of(error)}")
+                continue
+            for name, spec in specs:
+                if name in owner:
+                    clash = f"{owner[name]} and {offer.plugin_name} both offer the {noun} {name!r}"
+                    self._clashes[noun, name] = clash
+                    self.problems.append(clash)
+                found[name], owner[name] = spec, offer.plugin_name
+        return {name: spec for name, spec in found.items() if (noun, name) not in self._clashes}
+
+    def _find(self, known: dict[str, Any], name: str, noun: str) -> Any:
+        if (noun, name) in self._clashes:
+            raise DetbenchError(f"{self._clashes[noun, name]}. Rename or uninstall one.")
+        if name not in known:
+            hint = suggestion(name, known) or " See `detbench list`."
+            raise DetbenchError("\n".join([f"There is no {noun} {name!r}.{hint}", *self.problems]))
+        return known[name]
+
+
+def _import_file(path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(f"_detbench_file_{path.stem}", path)
+    if spec is None or spec.loader is None:
+        raise DetbenchError("a plugin file ends in .py")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    if str(path.parent) not in sys.path:  # so that it can import the files beside it
+        sys.path.append(str(path.parent))
+    spec.loader.exec_module(module)
+    return module
+
+
+@cache
+def nms_method(name: str) -> NmsMethod:
+    """An installed method. Remembered, because finding plugins takes far longer than NMS."""
+    return Registry().nms_method(name)

@@ -1,0 +1,141 @@
+"""What a plugin registers, and what it is handed when it is used."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from detbench.core.arrays import Pixels
+    from detbench.core.dataset import Dataset
+    from detbench.plugin.detector import Detector, StagedDetector
+
+PRECISIONS = ("fp32", "fp16", "bf16", "int8")
+UNTRAINED = "untrained"
+
+
+class WeightSource(Protocol):
+    """Weights that live elsewhere. `detbench.Download` is one."""
+
+    @property
+    def address(self) -> str: ...
+
+    def cached(self) -> Path | None:
+        """The local copy, if there is one. Contacts no host."""
+
+    def fetch(self) -> Path:
+        """The local copy, downloaded if need be. Raises `Unavailable`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions:
+    """How to load a detector."""
+
+    weights: Path | None = None
+    """Already on disk. `None` asks for seeded weights if the spec has published ones."""
+    published: bool = False
+    """Whether `weights` came from the spec's own source."""
+    device: str = "cpu"
+    threads: int | None = None
+    size: int | None = None
+    """The longer side of the network's input; `None` for the detector's own."""
+    class_names: Sequence[str] = ()
+    """The dataset's classes, for detectors that take prompts."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingJob:
+    """One detector to fine-tune under one budget."""
+
+    start: LoadOptions
+    """The starting weights (`None` for scratch), and the classes to learn."""
+    backbone: str | None
+    """A timm model whose ImageNet weights replace the family's own backbone."""
+    train: Dataset
+    validate: Callable[[Detector], float]
+    """AP on the validation split, by which the checkpoint is chosen."""
+    epochs: int | None
+    minutes: float | None
+    batch: int
+    seed: int
+    folder: Path
+    """For the checkpoint, and for whatever a killed job needs to resume."""
+    report: Callable[[float, str], None]
+    """Takes the share of the budget that is spent, and a line of status."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Spec:
+    name: str
+    requires: tuple[str, ...] = ()
+    """Top-level modules that must be importable."""
+    extra: str = ""
+    """The detbench extra that installs them."""
+
+    def missing(self) -> str | None:
+        """What to install first, if anything."""
+        absent = [module for module in self.requires if importlib.util.find_spec(module) is None]
+        if not absent:
+            return None
+        how = f"'.[{self.extra}]' in a detbench checkout" if self.extra else " ".join(absent)
+        return f"{self.name} needs {', '.join(absent)}: pip install {how}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DetectorSpec(_Spec):
+    """Cheap facts about a detector, and the function that loads it."""
+
+    load: Callable[[LoadOptions], Detector]
+    family: str = ""
+    licence: str = ""
+    published_ap: float | None = None
+    """On COCO val2017, in points."""
+    aliases: tuple[str, ...] = ()
+    weights: WeightSource | None = None
+    find_weights: Callable[[str], WeightSource | None] | None = None
+    """Reads a `=WEIGHTS` that is no local path, such as a Hub id."""
+    needs_weights: bool = False
+    """Whether it cannot load unless the user gives `=WEIGHTS`."""
+    runtime: str = "torch"
+    """The runtime of a staged detector when none is asked for."""
+    train: Callable[[TrainingJob], Path] | None = None
+    """Fine-tunes, and returns weights that `load` takes."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuntimeOptions:
+    """How to run a detector's networks."""
+
+    device: str
+    precision: str
+    threads: int
+    batch: int
+    cache: Path
+    """A folder for exports, unique to the detector's code, weights, input size and batch."""
+    calibration: Callable[[], Iterable[Pixels]] | None = None
+    """Photos for int8, none of which is scored."""
+    calibration_key: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prepared:
+    """Replacement networks, and what the runtime says it is really using."""
+
+    networks: Mapping[str, Callable[..., Any]]
+    provider: str
+    threads: int
+    exported: bool = False
+    """Whether it had to fill the cache; timing then starts over in a fresh process."""
+    warm_each_shape: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuntimeSpec(_Spec):
+    """A way to run networks. `prepare` raises `Unsupported` for a pair that cannot work."""
+
+    prepare: Callable[[StagedDetector, RuntimeOptions], Prepared]
+    devices: Callable[[], Mapping[str, str]] | None = None
+    """The accelerators that it finds, such as `{"cuda:0": "NVIDIA L4"}`."""

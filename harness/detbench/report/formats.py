@@ -1,0 +1,24 @@
+"""How figures are written for people. What was not measured is a dash."""
+
+from typing import Any
+
+EMPTY = "-"
+
+
+def is_missing(value: Any) -> bool:
+    """`None` or NaN."""
+    return value is None or value != value
+
+
+def points(fraction: Any, signed: bool = False) -> str:
+    """A fraction as points, with one decimal."""
+    if is_missing(fraction):
+        return EMPTY
+    return f"{100 * fraction:+z.1f}" if signed else f"{100 * fraction:.1f}"
+
+
+def figure(value: Any) -> str:
+    """About three significant digits, and never an exponent."""
+    if is_missing(value):
+        return EMPTY
+    return f"{value:.{0 if abs(value) >= 100 else 1 if abs(value) >= 1 else 2}f}"

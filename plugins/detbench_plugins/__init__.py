@@ -1,0 +1,1 @@
+"""The built-in plugins. They use only detbench's public names, as a third party would."""
