@@ -63,7 +63,10 @@ def vernier_api():
     def load(truth, found):  # it parses predictions while scoring
         return vernier.instance.CocoDataset.from_json(truth.read_bytes()), found.read_bytes()
 
-    return load, lambda *loaded: vernier.instance.Evaluator().evaluate(*loaded, num_threads=0).stats[0]
+    return (
+        load,
+        lambda *loaded: vernier.instance.Evaluator().evaluate(*loaded, num_threads=0).stats[0],
+    )
 
 
 FAST = {
@@ -91,9 +94,14 @@ def once(tool, files):
 
 def measure(folder, arguments):
     files = folder / "gt.json", folder / "predictions.json"
-    rounds = [{name: once(tool, files) for name, tool in FAST.items()} for _ in range(arguments.rounds + 1)]
+    rounds = [
+        {name: once(tool, files) for name, tool in FAST.items()}
+        for _ in range(arguments.rounds + 1)
+    ]
     results = {
-        name: {key: sorted(r[name][key] for r in rounds[1:])[arguments.rounds // 2] for key in figures}
+        name: {
+            key: sorted(r[name][key] for r in rounds[1:])[arguments.rounds // 2] for key in figures
+        }
         for name, figures in rounds[0].items()
     }
     if arguments.slow_peers:
@@ -123,7 +131,9 @@ def main():
     if arguments.command:
         starts = {
             "detbench --help": lambda: run_command([DETBENCH, "--help"]),
-            "import typer, rich": lambda: run_command([sys.executable, "-c", "import typer, rich.console"]),
+            "import typer, rich": lambda: run_command(
+                [sys.executable, "-c", "import typer, rich.console"]
+            ),
         }
         show([{"command": name, "s": s} for name, s in median_seconds(starts, 7).items()])
 

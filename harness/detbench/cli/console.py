@@ -4,10 +4,13 @@ import re
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 WIDTH = 100
+LOG_EVERY_S = 30
 _CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
@@ -24,7 +27,11 @@ def say(message: str) -> None:
 def show(text: str = "", indent: str = "") -> None:
     """Print a paragraph of the result. Paths and addresses stay whole."""
     lines = textwrap.wrap(
-        printable(text), WIDTH, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+        printable(text),
+        WIDTH,
+        subsequent_indent=indent,
+        break_long_words=False,
+        break_on_hyphens=False,
     )
     print("\n".join(lines))
 
@@ -52,10 +59,53 @@ def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]], left: i
             overflow="fold",
             no_wrap=at >= left,
         )
-    natural = sum(max(len(cell) for cell in column) + 2 for column in zip(headers, *cells, strict=True))
+    natural = sum(
+        max(len(cell) for cell in column) + 2 for column in zip(headers, *cells, strict=True)
+    )
     width = shutil.get_terminal_size((WIDTH, 0)).columns
     if natural <= width:
         table.padding = (0, 0, 0, 1)
     for row in cells:
         table.add_row(*row)
     Console(width=width).print(table)
+
+
+@contextmanager
+def progress_bars() -> Iterator[Callable[[str, float, str], None]]:
+    """Yield a function of a task's name, the share done and a status.
+
+    It draws only when called, never from a thread, so it cannot disturb a timed call.
+    """
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+    console, tasks, shown_at = Console(stderr=True), {}, -float(LOG_EVERY_S)
+    text = [
+        TextColumn(f"{{task.{field}}}", markup=False) for field in ("description", "fields[status]")
+    ]
+    columns = text[0], BarColumn(20), TimeRemainingColumn(), text[1]
+    bars = Progress(
+        *columns,
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        disable=not console.is_terminal,
+    )
+
+    def report(name: str, share: float, status: str) -> None:
+        nonlocal shown_at
+        if share >= 1:
+            say(f"{name}: {status}")
+            if name in tasks:
+                bars.remove_task(tasks.pop(name))
+            return
+        if name not in tasks:
+            tasks[name] = bars.add_task(printable(name), total=1, status="")
+        if time.monotonic() - shown_at > (0.2 if console.is_terminal else LOG_EVERY_S):
+            shown_at = time.monotonic()
+            bars.update(tasks[name], completed=share, status=printable(status), refresh=True)
+            if not console.is_terminal:
+                say(f"{name}: {share:.0%}, {status}")
+
+    with bars:
+        yield report

@@ -26,7 +26,9 @@ def inspect(
         show_json(found)
         return
     title = f"{found.name} {found.split}".rstrip()
-    show(f"{title}: {found.photos:,} photos, {found.objects:,} objects, {len(found.classes)} classes")
+    show(
+        f"{title}: {found.photos:,} photos, {found.objects:,} objects, {len(found.classes)} classes"
+    )
     show()
     headers = ["class", "objects", "photos", "small", "medium", "large", "crowd or difficult"]
     show_table(headers, map(astuple, sorted(found.classes, key=lambda each: -each.objects)))

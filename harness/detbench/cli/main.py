@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from detbench.cli import evaluate, inspect
+from detbench.cli import evaluate, inspect, train
 from detbench.cli.console import say
 from detbench.core.errors import DetbenchError
 
@@ -20,6 +20,7 @@ app = typer.Typer(
 )
 app.command()(evaluate.evaluate)
 app.command()(inspect.inspect)
+app.command()(train.train)
 
 
 def main() -> None:

@@ -21,7 +21,9 @@ def is_offline() -> bool:
 def cache_folder() -> Path:
     """Where weights, datasets and exports are kept."""
     chosen = os.environ.get("DETBENCH_CACHE")
-    return Path(chosen).expanduser().absolute() if chosen else platformdirs.user_cache_path("detbench")
+    return (
+        Path(chosen).expanduser().absolute() if chosen else platformdirs.user_cache_path("detbench")
+    )
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,9 @@ def unpredictable_note(names: Sequence[str], labels: Ints, dataset: Dataset) -> 
     absent = [dataset.class_names[label] for label in missing]
     hints = [(name, suggestion(name, spare)) for name in absent[:6]]
     advice = "".join(f" For {name!r}:{hint.lower()}" for name, hint in hints if hint)
-    return f"Cannot predict, and so scores 0 on: {some_of(absent)}.{advice} See --map and --classes."
+    return (
+        f"Cannot predict, and so scores 0 on: {some_of(absent)}.{advice} See --map and --classes."
+    )
 
 
 def parse_class_map(rules: Iterable[str]) -> dict[str, list[str]]:
@@ -122,7 +124,9 @@ def narrow_classes(dataset: Dataset, wanted: Sequence[str]) -> Dataset:
     labels = match_classes(wanted, dataset)
     for name, label in zip(wanted, labels, strict=True):
         if label == LEFT_OUT:
-            hint = suggestion(name, dataset.class_names) or f" It has {some_of(dataset.class_names)}."
+            hint = (
+                suggestion(name, dataset.class_names) or f" It has {some_of(dataset.class_names)}."
+            )
             raise DetbenchError(f"{dataset.name} has no class {name!r}.{hint}")
     kept = np.unique(labels)
     lookup = np.full(len(dataset.class_names), LEFT_OUT)

@@ -120,7 +120,9 @@ def _results_table(pieces: Iterator[list[Result]], path: Path) -> Table:
     all_masks = None
     if any(piece is not None for piece in masks):
         filled = zip(masks, scores, strict=True)
-        all_masks = np.concatenate([np.full(len(s), b"", object) if m is None else m for m, s in filled])
+        all_masks = np.concatenate(
+            [np.full(len(s), b"", object) if m is None else m for m, s in filled]
+        )
     columns = [Coded(np.concatenate(coded[field]), coders[field].values) for field in coders]
     return Table(*columns, np.concatenate(boxes), np.concatenate(scores), all_masks)  # type: ignore[call-arg]
 

@@ -45,7 +45,9 @@ def column(rows: Sequence[Any], field: str, dtype: Any) -> Any:
 def box_column(rows: Sequence[Any]) -> Floats:
     """The `bbox` of every row. MessagePack gives floats a fixed width, which NumPy can view."""
     packed = msgspec.msgpack.encode([row.bbox for row in rows])
-    boxes = np.frombuffer(packed, _PACKED_BOX, offset=len(packed) - len(rows) * _PACKED_BOX.itemsize)
+    boxes = np.frombuffer(
+        packed, _PACKED_BOX, offset=len(packed) - len(rows) * _PACKED_BOX.itemsize
+    )
     return boxes["sides"]["value"].astype(np.float64)
 
 

@@ -156,11 +156,17 @@ def _parse_row(fields: list[str], classes: int, scored: bool) -> list[float]:
     score = shape.pop() if scored and shape else 0.0
     if len(shape) < 4 or len(shape) % 2:
         last = ", then a score" if scored else ""
-        raise ValueError(f"{len(fields)} fields; expected a class, then cx cy w h or a polygon{last}")
+        raise ValueError(
+            f"{len(fields)} fields; expected a class, then cx cy w h or a polygon{last}"
+        )
     if not (0 <= label < classes and label.is_integer()):
-        raise ValueError(f"class {fields[0]} is not one of the {classes} names (0 to {classes - 1})")
+        raise ValueError(
+            f"class {fields[0]} is not one of the {classes} names (0 to {classes - 1})"
+        )
     if max(shape) > FRACTION_LIMIT or min(shape) < -FRACTION_LIMIT:
-        raise ValueError("coordinates must be fractions of the photo's size; these look like pixels")
+        raise ValueError(
+            "coordinates must be fractions of the photo's size; these look like pixels"
+        )
     if len(shape) > 4:
         (left, right), (top, bottom) = ((min(v), max(v)) for v in (shape[::2], shape[1::2]))
         shape = [(left + right) / 2, (top + bottom) / 2, right - left, bottom - top]

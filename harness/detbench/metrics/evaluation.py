@@ -58,7 +58,9 @@ class Evaluation:
         columns = {"AP": ap[:, 0].mean(1), "AP50": undefined, "AP75": undefined, **at}
         columns |= {f"AP{SIZE_NAMES[size]}": ap[:, size].mean(1) for size in (1, 2, 3)}
         for i, depth in enumerate(RECALL_DEPTHS):
-            columns[f"AR{depth}"] = recall[:, 0, i] if depth <= protocol.max_detections else undefined
+            columns[f"AR{depth}"] = (
+                recall[:, 0, i] if depth <= protocol.max_detections else undefined
+            )
         columns[f"AR{protocol.max_detections}"] = recall[:, 0, -1]
         return columns | {f"AR{SIZE_NAMES[size]}": recall[:, size, -1] for size in (1, 2, 3)}
 

@@ -94,12 +94,16 @@ class Suppressor:
         self, recipe: Recipe, class_names: Sequence[str], method: NmsMethod | None = None
     ) -> None:
         self.recipe = recipe
-        self._method = method if method and method.name == recipe.method else nms_method(recipe.method)
+        self._method = (
+            method if method and method.name == recipe.method else nms_method(recipe.method)
+        )
         self._floors: Floats | None = None
         if strays := set(recipe.class_floors).difference(class_names):
             raise DetbenchError(f"The recipe has floors for unknown classes: {sorted(strays)}")
         if recipe.class_floors:
-            self._floors = np.array([recipe.class_floors.get(name, -np.inf) for name in class_names])
+            self._floors = np.array(
+                [recipe.class_floors.get(name, -np.inf) for name in class_names]
+            )
 
     def __call__(self, candidates: Detections) -> Detections:
         kept = self._method(candidates, self.recipe)

@@ -31,7 +31,11 @@ def _kept(found: Detections, rows: Ints, xyxy: Floats, scores: Floats) -> Detect
 
 
 def _greedy(
-    found: Detections, recipe: Recipe, agnostic: bool = False, diou: bool = False, merge: bool = False
+    found: Detections,
+    recipe: Recipe,
+    agnostic: bool = False,
+    diou: bool = False,
+    merge: bool = False,
 ) -> Detections:
     labels = _shelf_labels(found)
     if agnostic:
@@ -39,7 +43,9 @@ def _greedy(
     iou = found.xyxy.dtype.type(recipe.iou)
     if float(iou) > recipe.iou:  # round down, so that `>` agrees with a comparison in float64
         iou = np.nextafter(iou, -1)
-    rows, xyxy = kernels.greedy(found.xyxy, found.scores, labels, iou, _cap(found, recipe), diou, merge)  # type: ignore[arg-type]
+    rows, xyxy = kernels.greedy(
+        found.xyxy, found.scores, labels, iou, _cap(found, recipe), diou, merge
+    )  # type: ignore[arg-type]
     return _kept(found, rows, xyxy, found.scores[rows])
 
 

@@ -1,0 +1,132 @@
+"""The catalogue of built-in detectors. Importing it imports no framework."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import detbench
+from detbench_plugins.hub import HubModel, hub_model
+from detbench_plugins.lazy import lazy
+
+TORCHVISION_HOST = "https://download.pytorch.org/models"
+ULTRALYTICS_HOST = "https://github.com/ultralytics/assets/releases/download/v8.4.0"
+
+TORCHVISION = {  # name: family, builder, start of the weights' SHA-256, published AP
+    "faster-rcnn-r50": ("Faster R-CNN", "fasterrcnn_resnet50_fpn", "258fb6c6", 37.0),
+    "faster-rcnn-r50-v2": ("Faster R-CNN", "fasterrcnn_resnet50_fpn_v2", "dd69338a", 46.7),
+    "faster-rcnn-mobilenet": ("Faster R-CNN", "fasterrcnn_mobilenet_v3_large_fpn", "fb6a3cc7", 32.8),
+    "faster-rcnn-mobilenet-320": (
+        "Faster R-CNN", "fasterrcnn_mobilenet_v3_large_320_fpn", "907ea3f9", 22.8,
+    ),
+    "mask-rcnn-r50": ("Mask R-CNN", "maskrcnn_resnet50_fpn", "bf2d0c1e", 37.9),
+    "mask-rcnn-r50-v2": ("Mask R-CNN", "maskrcnn_resnet50_fpn_v2", "73cbd019", 47.4),
+    "retinanet-r50": ("RetinaNet", "retinanet_resnet50_fpn", "eeacb38b", 36.4),
+    "retinanet-r50-v2": ("RetinaNet", "retinanet_resnet50_fpn_v2", "5905b1c5", 41.5),
+    "fcos-r50": ("FCOS", "fcos_resnet50_fpn", "99b0c9b7", 39.2),
+    "ssd300": ("SSD", "ssd300_vgg16", "b556d3b4", 25.1),
+    "ssdlite320": ("SSD", "ssdlite320_mobilenet_v3_large", "a79551df", 21.3),
+}  # fmt: skip
+ULTRALYTICS = {  # family: published AP by name
+    "YOLOv8": {"yolov8n": 37.3, "yolov8s": 44.9, "yolov8m": 50.2, "yolov8l": 52.9, "yolov8x": 53.9},
+    "YOLOv3": {"yolov3-tiny": None},
+    "YOLOv5": {"yolov5n": 34.3, "yolov5s": 43.0},
+    "YOLOv10": {"yolov10n": 38.5, "yolov10s": 46.3},
+    "YOLO11": {"yolo11n": 39.5, "yolo11s": 47.0},
+    "RT-DETR": {"rtdetr-l": 53.0},
+}
+TRANSFORMERS = {  # name: family, repository, published AP
+    "detr-r50": ("DETR", "facebook/detr-resnet-50", 42.0),
+    "rtdetr-r18": ("RT-DETR", "PekingU/rtdetr_r18vd", 46.5),
+    "rtdetr-r50": ("RT-DETR", "PekingU/rtdetr_r50vd", 53.1),
+    "owlvit-b32": ("OWL-ViT", "google/owlvit-base-patch32", None),
+    "grounding-dino-tiny": ("Grounding DINO", "IDEA-Research/grounding-dino-tiny", 48.4),
+}
+PROMPTED = ("OWL-ViT", "Grounding DINO")
+
+
+@detbench.hookimpl
+def detbench_detectors() -> Iterator[detbench.DetectorSpec]:
+    yield from _torchvision()
+    yield from _ultralytics()
+    yield from _transformers()
+    yield detbench.DetectorSpec(
+        name="yolo-grid",
+        family="YOLO (anchors)",
+        licence="MIT",
+        requires=("torch", "timm", "safetensors"),
+        extra="torchvision",
+        needs_weights=True,
+        load=lazy("detectors.yolo_grid:load"),
+        train=lazy("detectors.yolo_grid:train"),
+    )
+    yield detbench.DetectorSpec(
+        name="onnx",
+        family="ONNX file",
+        requires=("torch", "onnxruntime"),
+        extra="onnxruntime",
+        needs_weights=True,
+        runtime="onnxruntime",
+        load=lazy("detectors.onnx_file:load"),
+    )
+
+
+def _torchvision() -> Iterator[detbench.DetectorSpec]:
+    for name, (family, builder, sha256, ap) in TORCHVISION.items():
+        file = builder if builder.startswith("fasterrcnn_mobilenet") else f"{builder}_coco"
+        yield detbench.DetectorSpec(
+            name=name,
+            aliases=(builder,),
+            family=family,
+            licence="BSD-3-Clause",
+            published_ap=ap,
+            requires=("torch", "torchvision", "safetensors"),
+            extra="torchvision",
+            weights=detbench.Download(f"{TORCHVISION_HOST}/{file}-{sha256}.pth", sha256),
+            load=lazy("detectors.torchvision:load", builder),
+            train=None if family == "Mask R-CNN" else lazy("training.torchvision:train", builder),
+        )
+
+
+def _ultralytics_asset(written: str) -> detbench.Download | None:
+    is_asset = written.startswith(("yolo", "rtdetr")) and "/" not in written
+    file = written.removesuffix(".pt") + ".pt"
+    return detbench.Download(f"{ULTRALYTICS_HOST}/{file}") if is_asset else None
+
+
+def _ultralytics() -> Iterator[detbench.DetectorSpec]:
+    named = [(name, family, ap) for family, aps in ULTRALYTICS.items() for name, ap in aps.items()]
+    for name, family, ap in [*named, ("ultralytics", "any ultralytics", None)]:
+        generic = name == "ultralytics"
+        # ultralytics publishes YOLOv3 and YOLOv5 only with its anchor-free head, marked "u".
+        asset = name + "u" * (family in ("YOLOv3", "YOLOv5"))
+        yield detbench.DetectorSpec(
+            name=name,
+            family=family,
+            licence="AGPL-3.0",
+            published_ap=ap,
+            requires=("torch", "ultralytics", "safetensors"),
+            extra="ultralytics",
+            weights=None if generic else _ultralytics_asset(asset),
+            find_weights=_ultralytics_asset if generic else None,
+            needs_weights=generic,
+            load=lazy("detectors.ultralytics:load", name),
+            train=lazy("training.ultralytics:train", name) if name.startswith("yolo") else None,
+        )
+
+
+def _transformers() -> Iterator[detbench.DetectorSpec]:
+    generic = {"transformers": ("any transformers", None, None)}
+    for name, (family, repository, ap) in {**TRANSFORMERS, **generic}.items():
+        yield detbench.DetectorSpec(
+            name=name,
+            family=family,
+            licence="Apache-2.0" if repository else "",
+            published_ap=ap,
+            requires=("torch", "torchvision", "transformers", "timm"),
+            extra="transformers",
+            weights=HubModel(repository) if repository else None,
+            find_weights=hub_model,
+            needs_weights=not repository,
+            load=lazy("detectors.transformers:load", name),
+            train=None if family in PROMPTED else lazy("training.transformers:train", name),
+        )

@@ -1,0 +1,109 @@
+"""Detectors that are prompted with the dataset's class names."""
+
+import re
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import detbench
+from detbench import Batch, Detections
+from detbench_plugins.detectors.transformers import TransformersDetector
+from detbench_plugins.detectors.transformers_models import tokenizer_of
+from detbench_plugins.pytorch.detector import Network, best_pairs, sigmoid
+
+KEPT = 300
+
+
+class Prompted(TransformersDetector):
+    """Each box takes its best class. The network gives logits per class, and boxes."""
+
+    pads_to_square = False
+
+    def __init__(self, model: Any, processor: Any, options: detbench.LoadOptions) -> None:
+        super().__init__(model, processor, options)
+        self.class_names = list(dict.fromkeys(options.class_names or detbench.COCO_CLASSES))
+        self.words = [re.sub(r"[\s_]+", " ", name).strip() for name in self.class_names]
+        self.recipe = detbench.Recipe("none", score_floor=0.0, max_detections=KEPT)
+
+    def decode(self, outputs: Any, batch: Batch, score_floor: float) -> list[Detections]:
+        found = []
+        for logits, boxes, placed in zip(*outputs, batch.transforms, strict=True):
+            best, labels = logits.max(1)
+            rows, _, scores = best_pairs(best[:, None], sigmoid, score_floor, KEPT)
+            sides = [max(placed[:2])] * 2 if self.pads_to_square else list(placed[:2])
+            xyxy = detbench.boxes.cxcywh_to_xyxy(boxes[rows]) * boxes.new_tensor(sides * 2)
+            found.append(Detections(xyxy, scores, labels[rows]))
+        return found
+
+
+def _owl(model: Any, pixels: Tensor) -> tuple[Tensor, ...]:
+    grid = model.image_embedder(pixels)[0]
+    patches = grid.flatten(1, 2)
+    prompts = model.prompts.expand(len(pixels), -1, -1)
+    return model.class_predictor(patches, prompts)[0], model.box_predictor(patches, grid)
+
+
+class OwlVit(Prompted):
+    """The prompts are encoded once, here, where the library would encode them on every call."""
+
+    def __init__(self, model: Any, processor: Any, options: detbench.LoadOptions) -> None:
+        super().__init__(model, processor, options)
+        self.pads_to_square = model.config.model_type == "owlv2"
+        tokens = tokenizer_of(options)(
+            [f"a photo of a {words}" for words in self.words],
+            padding="max_length",
+            truncation=True,
+            max_length=model.config.text_config.max_position_embeddings,
+            return_tensors="pt",
+        ).to(self.device)
+        clip = getattr(model, model.config.model_type)
+        pooled = clip.text_model(tokens.input_ids, attention_mask=tokens.attention_mask)[1]
+        model.register_buffer(
+            "prompts", torch.nn.functional.normalize(clip.text_projection(pooled))
+        )
+        self.use_networks(model=Network(model, _owl))
+
+
+def _dino(
+    captions: list[tuple[Any, list[slice]]], model: Any, pixels: Tensor, mask: Tensor
+) -> tuple[Tensor, ...]:
+    """A caption holds 256 tokens, so a long list of classes takes several passes."""
+    logits, boxes, first = [], [], 0
+    classes = sum(len(spans) for _, spans in captions)
+    for tokens, spans in captions:
+        text = {name: values.expand(len(pixels), -1) for name, values in tokens.items()}
+        outputs = model(pixel_values=pixels, pixel_mask=mask, **text)
+        own = torch.stack([outputs.logits[..., span].amax(-1) for span in spans], -1)
+        around = first, classes - first - len(spans)
+        logits.append(torch.nn.functional.pad(own, around, value=-1e4))
+        boxes.append(outputs.pred_boxes)
+        first += len(spans)
+    return torch.cat(logits, 1), torch.cat(boxes, 1)
+
+
+class GroundingDino(Prompted):
+    """A class scores as its best token does."""
+
+    def __init__(self, model: Any, processor: Any, options: detbench.LoadOptions) -> None:
+        super().__init__(model, processor, options)
+        tokenizer, room = tokenizer_of(options), model.config.max_text_len
+        groups: list[tuple[list[str], list[slice]]] = []
+        used = room
+        for words in self.words:
+            phrase = re.sub(r"[.?]", " ", words.lower())  # both marks would end the phrase
+            length = len(tokenizer.tokenize(phrase))
+            if not 0 < length <= room - 3:
+                raise detbench.DetbenchError(f"The class name {words!r} makes no usable prompt")
+            if used + length + 2 > room:
+                groups.append(([], []))
+                used = 1
+            groups[-1][0].append(f"{phrase}.")
+            groups[-1][1].append(slice(used, used + length))
+            used += length + 1
+        captions = [
+            (tokenizer(" ".join(phrases), return_tensors="pt").to(self.device), spans)
+            for phrases, spans in groups
+        ]
+        self.use_networks(model=Network(model, partial(_dino, captions)))

@@ -1,0 +1,88 @@
+"""Detection models from transformers, with their own processors at both ends."""
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import detbench
+from detbench import Batch, Detections
+from detbench_plugins.detectors.transformers_models import PROMPTED, restore, set_input_size
+from detbench_plugins.pytorch.detector import Network, TorchDetector, as_planes
+
+
+def load(name: str, options: detbench.LoadOptions) -> TorchDetector:
+    model, processor = restore(name, options)
+    set_input_size(model, processor, options.size)
+    if model.config.model_type in PROMPTED:
+        from detbench_plugins.detectors.open_vocabulary import GroundingDino, OwlVit
+
+        prompted = OwlVit if model.config.model_type.startswith("owl") else GroundingDino
+        return prompted(model, processor, options)
+    return (Detr if model.config.model_type == "detr" else SetPredictor)(model, processor, options)
+
+
+class TransformersDetector(TorchDetector):
+    """Candidates are in the photo's own pixels, since the networks give fractions of it."""
+
+    def __init__(self, model: Any, processor: Any, options: detbench.LoadOptions) -> None:
+        super().__init__(model, options)
+        self.processor = processor
+        keeps_shape = bool(processor.size.get("longest_edge"))
+        self.dynamic_axes = {"model": [[2, 3], [1, 2]] if keeps_shape else []}
+        self.recipe = detbench.Recipe("none", score_floor=0.0)
+
+    def preprocess(self, images: Sequence[detbench.Pixels]) -> Batch:
+        made = self.processor(
+            images=[as_planes(image, self.device) for image in images],
+            input_data_format="channels_first",
+            return_tensors="pt",
+        )
+        inputs = tuple(made[name] for name in ("pixel_values", "pixel_mask") if name in made)
+        return Batch(inputs, [detbench.Transform(*image.shape[1::-1]) for image in images])
+
+
+def _whole(model: Any, pixels: Tensor, mask: Tensor | None = None) -> tuple[Tensor, ...]:
+    outputs = model(pixels) if mask is None else model(pixels, pixel_mask=mask)
+    return outputs.logits, outputs.pred_boxes
+
+
+class SetPredictor(TransformersDetector):
+    """Any model with logits and boxes per query, such as RT-DETR."""
+
+    def __init__(self, model: Any, processor: Any, options: detbench.LoadOptions) -> None:
+        super().__init__(model, processor, options)
+        names = [model.config.id2label.get(label, "") for label in range(model.config.num_labels)]
+        self.class_names = ["" if name == "N/A" else name for name in names]
+        self.use_networks(model=Network(model, _whole))
+
+    def decode(self, outputs: Any, batch: Batch, score_floor: float) -> list[Detections]:
+        logits, boxes = outputs
+        if logits.isnan().any():
+            raise detbench.DetbenchError("The network gave NaN scores")
+        found = self.processor.post_process_object_detection(
+            SimpleNamespace(logits=logits, pred_boxes=boxes),
+            threshold=-1,
+            target_sizes=[(placed.height, placed.width) for placed in batch.transforms],
+        )
+        everything = [Detections(each["boxes"], each["scores"], each["labels"]) for each in found]
+        return [each[each.scores >= score_floor] for each in everything]
+
+
+def _queries(model: Any, pixels: Tensor, mask: Tensor | None = None) -> tuple[Tensor, ...]:
+    return (model.model(pixels, pixel_mask=mask).last_hidden_state,)
+
+
+class Detr(SetPredictor):
+    """The two small heads stay outside the network, so boxes keep fp32's precision."""
+
+    def __init__(self, model: Any, processor: Any, options: detbench.LoadOptions) -> None:
+        super().__init__(model, processor, options)
+        self.use_networks(model=Network(model, _queries))
+
+    def decode(self, outputs: Any, batch: Batch, score_floor: float) -> list[Detections]:
+        logits = self.model.class_labels_classifier(outputs[0])
+        boxes = torch.sigmoid(self.model.bbox_predictor(outputs[0]))
+        return super().decode((logits, boxes), batch, score_floor)

@@ -1,0 +1,176 @@
+"""A classic anchor-grid YOLO, whole: network, decoding, loss and training.
+
+Every cell of three grids has three anchors. For each, the network predicts a box code, whether an
+object is there, and its class.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits as cross_entropy, interpolate
+
+import detbench
+from detbench import Batch, Detections, boxes, grid
+from detbench_plugins.pytorch import checkpoints
+from detbench_plugins.pytorch.batch_norm import settle_batch_norms
+from detbench_plugins.pytorch.detector import TorchDetector, best_pairs, round_up, seeded
+from detbench_plugins.pytorch.letterbox import centred, resize
+from detbench_plugins.training.loop import Example, Trainee, fit, take_what_fits
+
+STRIDES, PER_CELL, WIDTH = (8, 16, 32), 3, 96
+BACKBONE, SIZE = "resnet18.a1_in1k", 416
+GOOD_FIT = 0.5  # besides its best anchor, a box trains every one with this shape IoU
+
+
+def _block(channels: int, kernel: int) -> nn.Module:
+    conv = nn.Conv2d(channels, WIDTH, kernel, padding=kernel // 2, bias=False)
+    return nn.Sequential(conv, nn.BatchNorm2d(WIDTH), nn.ReLU(inplace=True))
+
+
+class GridNetwork(nn.Module):
+    def __init__(self, card: checkpoints.Card, pretrained: bool = False) -> None:
+        super().__init__()
+        self.backbone = checkpoints.timm_backbone(card.backbone or BACKBONE, 3, pretrained)
+        self.narrow = nn.ModuleList(_block(c, 1) for c in self.backbone.feature_info.channels())
+        self.mix = nn.ModuleList(_block(WIDTH, 3) for _ in STRIDES)
+        heads = [nn.Conv2d(WIDTH, PER_CELL * (5 + len(card.class_names)), 1) for _ in STRIDES]
+        for head in heads:
+            assert head.bias is not None
+            head.bias.data.view(PER_CELL, -1)[:, 4] = -5  # few cells hold an object
+        self.heads = nn.ModuleList(heads)
+        self.normalise = nn.BatchNorm2d(3, affine=False)
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
+        """Per stride: (photos, rows, columns, anchors, 4 box + 1 object + classes)."""
+        features, outputs, above = self.backbone(self.normalise(pixels)), [], None
+        for level in reversed(range(len(STRIDES))):
+            own = self.narrow[level](features[level])
+            above = self.mix[level](
+                own if above is None else own + interpolate(above, scale_factor=2)
+            )
+            outputs.append(
+                self.heads[level](above).permute(0, 2, 3, 1).unflatten(3, (PER_CELL, -1))
+            )
+        return tuple(outputs[::-1])
+
+
+def _letterbox(images: Sequence[detbench.Pixels], size: int, device: torch.device) -> Batch:
+    small = [
+        resize(each, *np.array(each.shape[:2]) * size / max(each.shape[:2])) for each in images
+    ]
+    shape = [round_up(max(each.shape[axis] for each in small), STRIDES[-1]) for axis in (1, 2)]
+    return centred(images, small, shape, device)
+
+
+def _with_objectness(objectness: Tensor, logits: Tensor, rows: Any) -> Tensor:
+    return logits.sigmoid() * objectness[rows].sigmoid()
+
+
+class YoloGrid(TorchDetector):
+    recipe = detbench.Recipe("greedy", iou=0.5, score_floor=0.001, max_detections=300)
+    dynamic_axes = {"model": [[2, 3]]}
+
+    def __init__(self, model: nn.Module, card: checkpoints.Card, options: detbench.LoadOptions):
+        super().__init__(model, options)
+        self.class_names, self.size = card.class_names, options.size or card.size or SIZE
+        self.anchors = torch.tensor(card.layout["anchors"], device=self.device).view(
+            -1, PER_CELL, 2
+        )
+        self.use_networks(model=model)
+
+    def preprocess(self, images: Sequence[detbench.Pixels]) -> Batch:
+        return _letterbox(images, self.size, self.device)
+
+    def decode(self, outputs: Any, batch: Batch, score_floor: float) -> list[Detections]:
+        return [
+            Detections.concatenate(
+                [self._candidates(raw, level, score_floor) for level, raw in enumerate(levels)]
+            )
+            for levels in zip(*outputs, strict=True)
+        ]
+
+    def _candidates(self, raw: Tensor, level: int, floor: float) -> Detections:
+        flat, columns = raw.flatten(0, 2), raw.shape[1]
+        activate = partial(_with_objectness, flat[:, 4:5])
+        slots, labels, scores = best_pairs(flat[:, 5:], activate, floor, most=1000)
+        cells = torch.stack([slots // PER_CELL % columns, slots // PER_CELL // columns], 1)
+        anchors = self.anchors[level, slots % PER_CELL]
+        return Detections(
+            grid.decode(flat[slots, :4], cells, anchors, STRIDES[level]), scores, labels
+        )
+
+
+def load(options: detbench.LoadOptions) -> YoloGrid:
+    with seeded():
+        if options.weights is None:
+            anchors = [[side, side] for side in np.geomspace(16, 256, 9).tolist()]
+            card = checkpoints.Card(list(detbench.COCO_CLASSES), layout={"anchors": anchors})
+            model = GridNetwork(card)
+            settle_batch_norms(model, model)
+        else:
+            model, card = _restore(options.weights)
+    return YoloGrid(model, card, options)
+
+
+def _restore(path: Path) -> tuple[GridNetwork, checkpoints.Card]:
+    state, card = checkpoints.read_checkpoint(path)
+    if card.architecture != "yolo-grid":
+        raise detbench.DetbenchError(f"{path}: was not written by training yolo-grid")
+    model = GridNetwork(card)
+    checkpoints.load_state(model, state, path, "yolo-grid")
+    return model, card
+
+
+def _loss(model: nn.Module, anchors: Any, size: int, examples: Sequence[Example]) -> Tensor:
+    device = next(model.parameters()).device
+    batch = _letterbox([each.image for each in examples], size, device)
+    placed = zip(batch.transforms, examples, strict=True)
+    xyxy = np.concatenate([transform.to_network(each.xyxy.numpy()) for transform, each in placed])
+    photo = np.repeat(np.arange(len(examples)), [len(each.labels) for each in examples])
+    labels = torch.cat([each.labels for each in examples]).to(device)
+    fits = grid.shape_iou(xyxy[:, 2:] - xyxy[:, :2], anchors) >= GOOD_FIT
+    fits[np.arange(len(xyxy)), grid.assign_anchors(xyxy, anchors)] = True
+
+    terms = []
+    for level, (raw, stride) in enumerate(zip(model(*batch.inputs), STRIDES, strict=True)):
+        box, slot = fits[:, level * PER_CELL : (level + 1) * PER_CELL].nonzero()
+        own_anchors = anchors[level * PER_CELL + slot]
+        cells, _ = grid.encode(xyxy[box], own_anchors, stride)
+        responsible = photo[box], cells[:, 1], cells[:, 0], slot
+        chosen, tensor = raw[responsible], raw.new_tensor
+        predicted = grid.decode(chosen[:, :4], tensor(cells), tensor(own_anchors), stride)
+        overlap = boxes.ciou(predicted, tensor(xyxy[box]))
+        present = torch.zeros_like(raw[..., 4])
+        present[responsible] = overlap.detach().clamp(min=0.1)  # so that scores rank by fit
+        classes = nn.functional.one_hot(labels[box], raw.shape[-1] - 5).float()
+        terms.append(3 * (1 - overlap).sum())
+        terms.append(cross_entropy(raw[..., 4], present, reduction="sum"))
+        terms.append(cross_entropy(chosen[:, 5:], classes, reduction="sum"))
+    return torch.stack(terms).sum() / max(1, int(fits.sum()))
+
+
+def train(job: detbench.TrainingJob) -> Path:
+    size, data = job.start.size or SIZE, job.train
+    longer = np.array([max(detbench.photo_size(data.path_of(i))) for i in range(len(data))])
+    sizes = data.objects.xywh[:, 2:] * size / longer[data.objects.image, None]
+    anchors = np.resize(grid.cluster_anchors(sizes, seed=job.seed), (len(STRIDES) * PER_CELL, 2))
+    start, before = _restore(job.start.weights) if job.start.weights else (None, checkpoints.Card())
+    card = checkpoints.Card(list(job.start.class_names), "yolo-grid", size)
+    card.backbone, card.layout = job.backbone or before.backbone, {"anchors": anchors.tolist()}
+    with seeded(job.seed):
+        model = GridNetwork(card, pretrained=job.backbone is not None)
+    if start is not None:
+        take_what_fits(model, start, ["heads"])
+    trainee = Trainee(
+        model=model,
+        loss=partial(_loss, model, anchors, size),
+        save=partial(checkpoints.save_checkpoint, model, card),
+        load=load,
+        learning_rate=1e-3,
+    )
+    return fit(job, trainee)

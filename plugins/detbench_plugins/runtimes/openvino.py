@@ -1,0 +1,112 @@
+"""OpenVINO on the CPU."""
+
+import contextlib
+import io
+import logging
+import warnings
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import openvino as ov
+import torch
+
+import detbench
+from detbench_plugins.runtimes import export
+
+FLOAT_TYPES = {"fp32": "f32", "fp16": "f16", "bf16": "bf16", "int8": "f32"}
+
+
+def prepare(
+    detector: detbench.StagedDetector, options: detbench.RuntimeOptions
+) -> detbench.Prepared:
+    core = ov.Core()
+    if options.device != "cpu":
+        raise detbench.Unsupported("OpenVINO runs on the CPU only")
+    if options.precision.upper() not in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+        raise detbench.Unsupported(f"This CPU has no {options.precision} arithmetic")
+    if options.precision == "int8":
+        export.require_calibration(options)
+    store = export.Cache(options.cache)
+    files = export.onnx_files(detector, options.batch, store)
+    models = {name: core.read_model(file) for name, file in files.items()}
+
+    @cache
+    def examples() -> dict[str, list[export.Inputs]]:
+        exact = {
+            name: _runner(_compile(core, core.read_model(f), options)) for name, f in files.items()
+        }
+        return export.calibration_inputs(detector, exact, options)
+
+    def quantise(name: str, path: Path) -> None:
+        _quantise(models[name], examples()[name], path, weights_of(name))
+
+    def weights_of(name: str) -> Path:
+        return options.cache / f"{name}-{ov.__version__[:8]}-int8-{options.calibration_key}.bin"
+
+    for name in list(models) if options.precision == "int8" else ():
+        graph = store.get(weights_of(name).with_suffix(".xml").name, partial(quantise, name))
+        models[name] = core.read_model(graph, weights_of(name))
+    compiled = {name: _compile(core, model, options) for name, model in models.items()}
+    if options.precision == "int8" and not all(map(_has_int8_layers, compiled.values())):
+        raise detbench.DetbenchError("OpenVINO runs no layer of the quantised model in int8")
+    return detbench.Prepared(
+        networks={name: _runner(model) for name, model in compiled.items()},
+        provider="OpenVINO CPU",
+        threads=max(model.get_property("INFERENCE_NUM_THREADS") for model in compiled.values()),
+        exported=store.filled,
+    )
+
+
+def _compile(core: Any, model: Any, options: detbench.RuntimeOptions) -> Any:
+    wanted = FLOAT_TYPES[options.precision]  # left alone, it picks bf16 wherever it can
+    settings = {
+        "INFERENCE_PRECISION_HINT": wanted,
+        "INFERENCE_NUM_THREADS": options.threads,
+        "ENABLE_HYPER_THREADING": True,  # or it would quietly use fewer threads than asked
+        "ENABLE_CPU_PINNING": False,  # pinning would also trap the threads of the other stages
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+    }
+    compiled = core.compile_model(model, "CPU", settings)
+    if (used := compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()) != wanted:
+        raise detbench.DetbenchError(f"OpenVINO fell back from {wanted} to {used}")
+    return compiled
+
+
+def _has_int8_layers(compiled: Any) -> bool:
+    layers = compiled.get_runtime_model().get_ops()
+    return any(each.rt_info["runtimePrecision"].astype(str) in ("i8", "u8") for each in layers)
+
+
+def _runner(compiled: Any) -> Any:
+    request, names = compiled.create_infer_request(), [each.any_name for each in compiled.inputs]
+
+    def run(*inputs: torch.Tensor) -> export.Inputs:
+        request.infer(export.as_arrays(names, inputs), share_inputs=True, share_outputs=True)
+        # Copies, because the next call overwrites these while a box head's are still in use.
+        return tuple(torch.from_numpy(each.data).clone() for each in request.output_tensors)
+
+    first = compiled.inputs[0].partial_shape[0]
+    return export.for_any_batch(run, first.get_length() if first.is_static else None)
+
+
+def _quantise(model: Any, examples: list[export.Inputs], graph: Path, weights: Path) -> None:
+    import nncf
+
+    nncf.set_log_level(logging.ERROR)
+    names = [each.any_name for each in model.inputs]
+    attends = any(op.get_type_name() == "MatMul" and _has_no_weights(op) for op in model.get_ops())
+    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+        quantised = nncf.quantize(
+            model,
+            nncf.Dataset(examples, partial(export.as_arrays, names)),
+            subset_size=len(examples),
+            preset=nncf.QuantizationPreset.MIXED,
+            model_type=nncf.ModelType.TRANSFORMER if attends else None,
+        )
+    ov.save_model(quantised, graph, compress_to_fp16=False)
+    graph.with_suffix(".bin").replace(weights)
+
+
+def _has_no_weights(op: Any) -> bool:
+    return all(len(each.get_partial_shape()) > 2 for each in op.input_values())

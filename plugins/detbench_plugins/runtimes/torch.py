@@ -1,0 +1,86 @@
+"""PyTorch itself: eager, or through torch.compile."""
+
+import os
+import shutil
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import detbench
+
+HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+def prepare(
+    compiled: bool, detector: detbench.StagedDetector, options: detbench.RuntimeOptions
+) -> detbench.Prepared:
+    device = torch.device(options.device)
+    _require_support(device, options.precision)
+    if not all(isinstance(network, nn.Module) for network in detector.networks.values()):
+        raise detbench.Unsupported("Its network is not a torch module")
+    torch.set_num_threads(options.threads)
+    if device.type == "cuda":
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    elif compiled and not shutil.which(os.environ.get("CXX", "c++")):
+        raise detbench.Unsupported("torch.compile needs a C++ compiler on a CPU")
+    networks = {}
+    for name, module in detector.networks.items():
+        for layer in module.modules():
+            if isinstance(layer, nn.Conv2d):
+                layer.weight.data = layer.weight.data.contiguous(memory_format=torch.channels_last)
+        if compiled:
+            module = _compiled(module, detector.dynamic_axes.get(name, ()), device)
+        networks[name] = _in_precision(module, device, HALF_TYPES.get(options.precision))
+    return detbench.Prepared(
+        networks=networks,
+        provider=f"{'inductor' if compiled else 'eager'} {device.type}",
+        threads=torch.get_num_threads(),
+        warm_each_shape=compiled or device.type == "cuda",
+    )
+
+
+def _require_support(device: torch.device, precision: str) -> None:
+    if precision == "int8":
+        raise detbench.Unsupported("torch has no int8 here; use openvino or onnxruntime")
+    if precision == "fp32":
+        return
+    if device.type == "cuda":
+        native = precision == "fp16" or torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        flags = (
+            ("avx512_bf16", "amx_bf16", "bf16")
+            if precision == "bf16"
+            else ("avx512_fp16", "amx_fp16", "fp16_arith")
+        )
+        native = any(torch.cpu.get_capabilities().get(flag) for flag in flags)
+    if not native:
+        raise detbench.Unsupported(f"This {device.type.upper()} has no {precision} arithmetic")
+
+
+def _compiled(module: nn.Module, axes: Sequence[Sequence[int]], device: torch.device) -> Any:
+    graphs = device.type == "cuda"
+    fast = torch.compile(module, mode="reduce-overhead" if graphs else None)
+
+    def run(*inputs: Tensor) -> Any:
+        for tensor, own in zip(inputs, axes, strict=False):
+            torch._dynamo.maybe_mark_dynamic(tensor, list(own))
+        # Past its limit of variants, torch would quietly go back to eager.
+        with torch._dynamo.config.patch(recompile_limit=64, fail_on_recompile_limit_hit=True):
+            outputs = fast(*inputs)
+        # The next replay of a CUDA graph overwrites its outputs.
+        return [each.clone() for each in outputs] if graphs else outputs
+
+    return run
+
+
+def _in_precision(
+    network: Any, device: torch.device, half: torch.dtype | None
+) -> Callable[..., Any]:
+    def run(*inputs: Tensor) -> tuple[Tensor, ...]:
+        with torch.no_grad(), torch.autocast(device.type, half, enabled=half is not None):
+            outputs = network(*inputs)
+        return tuple(each.float() if each.is_floating_point() else each for each in outputs)
+
+    return run

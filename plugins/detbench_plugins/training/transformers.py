@@ -1,0 +1,65 @@
+"""Fine-tune DETR and its relatives."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from functools import partial
+from pathlib import Path
+
+import torch
+
+import detbench
+from detbench_plugins.detectors.transformers import load
+from detbench_plugins.detectors.transformers_models import from_config, restore, set_input_size
+from detbench_plugins.pytorch.detector import as_planes
+from detbench_plugins.training.loop import Example, Trainee, fit, take_what_fits
+
+CLASS_LAYERS = ("class_labels_classifier", "class_embed", "enc_score_head")
+
+
+def train(name: str, job: detbench.TrainingJob) -> Path:
+    if job.backbone:
+        raise detbench.DetbenchError(f"{name} takes no other backbone than its own")
+    start, processor = restore(name, job.start)
+    set_input_size(start, processor, job.start.size)
+    config = deepcopy(start.config)
+    config.id2label = dict(enumerate(job.start.class_names))
+    config.label2id = {class_name: label for label, class_name in config.id2label.items()}
+    config.auxiliary_loss = True  # a loss at every decoder layer, as in the papers
+    model = from_config(config, job.seed)
+    if job.start.weights:
+        take_what_fits(model, start, CLASS_LAYERS)
+    device = torch.device(job.start.device)
+
+    def loss(examples: Sequence[Example]) -> torch.Tensor:
+        inputs = processor(
+            images=[as_planes(each.image, device) for each in examples],
+            input_data_format="channels_first",
+            return_tensors="pt",
+        )
+        labels = []
+        for each in examples:
+            boxes = detbench.boxes.xyxy_to_cxcywh(each.xyxy) / torch.tensor(
+                each.image.shape[1::-1] * 2
+            )
+            labels.append({"class_labels": each.labels.to(device), "boxes": boxes.to(device)})
+        total: torch.Tensor = model(**inputs, labels=labels).loss
+        return total
+
+    def save(folder: Path) -> None:
+        model.save_pretrained(
+            folder, state_dict={k: v.contiguous() for k, v in model.state_dict().items()}
+        )
+        processor.save_pretrained(folder)
+
+    backbone = [parameter for key, parameter in model.named_parameters() if "backbone" in key]
+    trainee = Trainee(
+        model=model,
+        loss=loss,
+        save=save,
+        load=partial(load, name),
+        learning_rate=1e-4,
+        slower=backbone if job.start.weights else (),
+        clip_norm=0.1,
+        suffix="",
+    )
+    return fit(job, trainee)

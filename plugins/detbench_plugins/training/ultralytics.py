@@ -1,0 +1,55 @@
+"""Fine-tune ultralytics' YOLO models."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import torch
+
+import detbench
+from detbench_plugins.detectors.ultralytics import letterbox, load
+from detbench_plugins.detectors.ultralytics_models import DEFAULT_SIZE, build, restore
+from detbench_plugins.pytorch.checkpoints import Card, save_checkpoint
+from detbench_plugins.pytorch.detector import round_up, seeded
+from detbench_plugins.training.loop import Example, Trainee, fit, take_what_fits
+
+
+def train(name: str, job: detbench.TrainingJob) -> Path:
+    from ultralytics.cfg import get_cfg  # only after the careful first import above
+
+    if job.backbone:
+        raise detbench.DetbenchError(f"{name} takes no other backbone than its own")
+    card = Card(list(job.start.class_names), name, job.start.size or DEFAULT_SIZE)
+    with seeded(job.seed):
+        model = build(name, card.class_names)
+    if job.start.weights:
+        last_layers = [f"cv3.{level}.2." for level in range(len(model.stride))]
+        take_what_fits(model, restore(name, job.start)[0], last_layers)
+    model.args = get_cfg()  # the weights of the loss's three terms
+    stride, device = int(model.stride.max()), torch.device(job.start.device)
+    size = round_up(card.size or DEFAULT_SIZE, stride)
+
+    def loss(examples: Sequence[Example]) -> torch.Tensor:
+        batch = letterbox([each.image for each in examples], size, stride, device)
+        height, width = batch.inputs[0].shape[2:]
+        placed = [
+            t.to_network(e.xyxy.numpy()) for t, e in zip(batch.transforms, examples, strict=True)
+        ]
+        xyxy = torch.cat([torch.tensor(each) for each in placed]).float()
+        targets = {
+            "batch_idx": torch.cat([torch.full_like(e.labels, i) for i, e in enumerate(examples)]),
+            "cls": torch.cat([each.labels for each in examples]),
+            "bboxes": detbench.boxes.xyxy_to_cxcywh(xyxy) / torch.tensor([width, height] * 2),
+        }
+        on_device = {key: values.float().to(device) for key, values in targets.items()}
+        total: torch.Tensor = model.loss({"img": batch.inputs[0], **on_device})[0].sum()
+        return total / len(examples)
+
+    trainee = Trainee(
+        model=model,
+        loss=loss,
+        save=partial(save_checkpoint, model, card),
+        load=partial(load, name),
+        learning_rate=1e-3 if job.start.weights else 3e-3,
+    )
+    return fit(job, trainee)
