@@ -15,9 +15,9 @@ import time
 from pathlib import Path
 
 import vernier.instance
-from common import DETBENCH, median_seconds, run_command, scratch, show, synthetic_pair
 
 import detbench
+from common import DETBENCH, median_seconds, run_command, scratch, show, synthetic_pair
 
 SHAPES = {  # photos, classes, objects and predictions per photo
     "500": (500, 80, 8, 100),

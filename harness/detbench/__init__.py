@@ -21,20 +21,24 @@ _HOMES = {
     "datasets.predictions": "load_predictions",
     "metrics.cross_check": "cross_check",
     "metrics.evaluation": "Evaluation evaluate",
+    "plugin.check": "check_plugin",
     "plugin.detector": "Batch Detector StagedDetector",
     "plugin.hooks": "hookimpl",
     "plugin.loading": "load_detector",
     "plugin.specs": (
         "DetectorSpec LoadOptions Prepared RuntimeOptions RuntimeSpec TrainingJob WeightSource"
     ),
+    "run.folder": "read_results",
+    "run.machine": "keep_freed_memory",
+    "core.telemetry": "opt_out",
     "suppression.methods": "BUILT_IN_METHODS",
     "suppression.recipe": "NmsMethod Recipe",
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
 
 if TYPE_CHECKING:
-    from detbench.core import boxes as boxes, grid as grid
     from detbench.api import nms as nms
+    from detbench.core import boxes as boxes, grid as grid
     from detbench.core.arrays import Pixels as Pixels
     from detbench.core.dataset import Dataset as Dataset, Predictions as Predictions
     from detbench.core.detections import Detections as Detections, Transform as Transform
@@ -54,6 +58,7 @@ if TYPE_CHECKING:
         write_file as write_file,
     )
     from detbench.core.images import photo_size as photo_size, read_image as read_image
+    from detbench.core.telemetry import opt_out as opt_out
     from detbench.datasets.coco_classes import (
         COCO_CLASSES as COCO_CLASSES,
         COCO_SLOTS as COCO_SLOTS,
@@ -63,6 +68,7 @@ if TYPE_CHECKING:
     from detbench.datasets.predictions import load_predictions as load_predictions
     from detbench.metrics.cross_check import cross_check as cross_check
     from detbench.metrics.evaluation import Evaluation as Evaluation, evaluate as evaluate
+    from detbench.plugin.check import check_plugin as check_plugin
     from detbench.plugin.detector import (
         Batch as Batch,
         Detector as Detector,
@@ -79,6 +85,8 @@ if TYPE_CHECKING:
         TrainingJob as TrainingJob,
         WeightSource as WeightSource,
     )
+    from detbench.run.folder import read_results as read_results
+    from detbench.run.machine import keep_freed_memory as keep_freed_memory
     from detbench.suppression.methods import BUILT_IN_METHODS as BUILT_IN_METHODS
     from detbench.suppression.recipe import NmsMethod as NmsMethod, Recipe as Recipe
 else:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import detbench
-from detbench_plugins.lazy import opt_out
 
 _SETTINGS = ["*.json", "*.txt"]
 
@@ -22,7 +21,7 @@ class HubModel:
         return f"https://huggingface.co/{self.repository}"
 
     def cached(self) -> Path | None:
-        opt_out()
+        detbench.opt_out()
         from huggingface_hub import try_to_load_from_cache
 
         for name in ("model.safetensors", "pytorch_model.bin"):

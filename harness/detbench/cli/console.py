@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from detbench.report.blocks import Block, Code, Table
+
 WIDTH = 100
 LOG_EVERY_S = 30
 _CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
@@ -25,15 +27,11 @@ def say(message: str) -> None:
 
 
 def show(text: str = "", indent: str = "") -> None:
-    """Print a paragraph of the result. Paths and addresses stay whole."""
-    lines = textwrap.wrap(
-        printable(text),
-        WIDTH,
-        subsequent_indent=indent,
-        break_long_words=False,
-        break_on_hyphens=False,
+    """Print paragraphs of the result. Paths and addresses stay whole."""
+    wrapper = textwrap.TextWrapper(
+        WIDTH, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
     )
-    print("\n".join(lines))
+    print("\n".join(wrapper.fill(line) for line in printable(text).split("\n")), flush=True)
 
 
 def show_json(value: Any) -> None:
@@ -47,11 +45,11 @@ def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]], left: i
     """Print a table whose first `left` columns are text and whose others are figures."""
     from rich import box
     from rich.console import Console
-    from rich.table import Table
+    from rich.table import Table as Grid
     from rich.text import Text
 
     cells = [[Text(printable(cell)) for cell in row] for row in rows]
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0)
+    table = Grid(box=box.SIMPLE_HEAD, show_edge=False, padding=0)
     for at, header in enumerate(headers):
         table.add_column(
             Text(printable(header), "bold"),
@@ -68,6 +66,20 @@ def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]], left: i
     for row in cells:
         table.add_row(*row)
     Console(width=width).print(table)
+
+
+def show_blocks(blocks: Iterable[Block]) -> None:
+    """Print paragraphs, lists, tables and code, with a line between them."""
+    for at, block in enumerate(filter(None, blocks)):
+        if at and not isinstance(block, list):
+            print()
+        if isinstance(block, Table):
+            show_table(*block)
+        elif isinstance(block, Code):
+            print(printable(block.text))
+        else:
+            for item in [block] if isinstance(block, str) else block:
+                show(item if item is block else f"- {item}", indent="" if item is block else "  ")
 
 
 @contextmanager

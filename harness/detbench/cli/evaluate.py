@@ -42,6 +42,7 @@ def evaluate(
         images=images,
         classes=options.listed(classes, str, "--classes"),
         class_map=parse_class_map(class_rules or []),
+        photos=False,
     )
     result = detbench.evaluate(
         dataset,

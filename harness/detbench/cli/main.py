@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from detbench.cli import evaluate, inspect, train
+from detbench.cli import catalogue, compare, evaluate, inspect, plugin, report, run, sweep, train
 from detbench.cli.console import say
 from detbench.core.errors import DetbenchError
 
@@ -18,9 +18,17 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(run.run)
+app.command()(compare.pick)
+app.command()(compare.compare)
+app.command()(sweep.sweep)
+app.command()(report.report)
 app.command()(evaluate.evaluate)
 app.command()(inspect.inspect)
 app.command()(train.train)
+app.command("list")(catalogue.list_plugins)
+app.command()(catalogue.fetch)
+app.add_typer(plugin.app, name="plugin")
 
 
 def main() -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from typer import Argument, Option
 
@@ -12,7 +12,8 @@ Value = TypeVar("Value")
 
 DATA_HELP = "COCO JSON, YOLO data.yaml or VOC folder; or coco-val2017 or sample."
 Data = Annotated[str, Argument(metavar="DATASET", help=DATA_HELP)]
-RunFolder = Annotated[Path, Argument(metavar="RUN", help="A run folder.")]
+RUN_HELP = "A run folder, or some of its rows: RUN:3 or RUN:detr-r50,openvino."
+Rows = Annotated[str, Argument(metavar="RUN", help=RUN_HELP)]
 Split = Annotated[str | None, Option(help="Default: val, else test, else the only one.")]
 Images = Annotated[Path | None, Option(help="The folder of photos, if it is not found.")]
 Classes = Annotated[list[str] | None, Option(metavar="C,...", help="Score only these classes.")]
@@ -23,7 +24,13 @@ ClassRules = Annotated[
 Plugins = Annotated[
     list[Path] | None, Option("--plugin", metavar="FILE", help="A plugin's .py file. Repeatable.")
 ]
+NoPhotos = Annotated[bool, Option("--no-photos", help="Leave photos out of the report.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+
+
+def many(metavar: str, explanation: str = "") -> Any:
+    """An option that takes commas and may be repeated."""
+    return Option(metavar=f"{metavar},...", help=explanation)
 
 
 def listed(values: list[str] | None, kind: Callable[[str], Value], flag: str) -> list[Value]:

@@ -24,22 +24,22 @@ WORTH_THE_ARCHIVE = 1500  # photos
 SMOKE_TEST = "sample is a smoke test: a few model-labelled photos, too few to choose a detector by."
 
 
-def load_built_in(name: str, split: str | None, limit: int | None) -> Dataset:
-    """A built-in dataset's first photos, all present on disk."""
+def load_built_in(name: str, split: str | None, limit: int | None, photos: bool) -> Dataset:
+    """A built-in dataset's first photos."""
     choose_split(split, ["val"], Path(name))
-    return _sample().head(limit) if name == "sample" else _coco_val(limit)
+    return _sample().head(limit) if name == "sample" else _coco_val(limit, photos)
 
 
-def _coco_val(limit: int | None) -> Dataset:
+def _coco_val(limit: int | None, photos_too: bool) -> Dataset:
     folder = cache_folder() / COCO_FOLDER
     labels = "annotations/instances_val2017.json"
     if not (folder / labels).is_file():
         _unpack("annotations/annotations_trainval2017.zip", COCO_LABELS_SHA256, [labels])
     dataset = read_coco(folder / labels, folder / "val2017").head(limit)
     missing = [file for file in dataset.files if not (dataset.image_root / file).is_file()]
-    if len(missing) > WORTH_THE_ARCHIVE:
+    if photos_too and len(missing) > WORTH_THE_ARCHIVE:
         _unpack("zips/val2017.zip", COCO_PHOTOS_SHA256, [f"val2017/{file}" for file in missing])
-    elif missing:
+    elif photos_too and missing:
         size = f"about {len(missing) * MEAN_PHOTO_MB:.0f} MB"
         print(f"Downloading {len(missing)} COCO val2017 photos ({size})", file=sys.stderr)
         into = f"{COCO_FOLDER}/val2017"

@@ -13,7 +13,7 @@ import numpy as np
 from detbench.core.arrays import Ints
 from detbench.core.dataset import Category, Dataset, Id, Objects
 from detbench.core.errors import DetbenchError
-from detbench.core.files import MAX_JSON_BYTES, read_bytes
+from detbench.core.files import MAX_JSON_BYTES, read_bytes, write_file
 from detbench.datasets import records
 from detbench.datasets.ids import UNKNOWN, find_ids
 from detbench.datasets.records import NO_MASK, Box, Codes, RawId, column, whole_id
@@ -135,6 +135,29 @@ def _objects(
         difficult=column(rows, "difficult", bool),
         masks=records.mask_column(rows),
     )
+
+
+def write_coco(dataset: Dataset, path: Path) -> None:
+    """Write a dataset's labels. Its category ids are the positions of its classes."""
+    photos = zip(dataset.image_ids, dataset.files, dataset.sizes.tolist(), strict=True)
+    found, null = dataset.objects, msgspec.Raw(b"null")
+    columns = (found.image, found.label, found.xywh, found.area, found.crowd, found.difficult)
+    annotations = [
+        Annotation(dataset.image_ids[image], label, box, row + 1, area, crowd, hard, null)
+        for row, (image, label, box, area, crowd, hard) in enumerate(
+            zip(*(c.tolist() for c in columns), strict=True)
+        )
+    ]
+    for annotation, mask in zip(
+        annotations, () if found.masks is None else found.masks, strict=False
+    ):
+        annotation.segmentation = mask or null
+    content = CocoFile(
+        [Image(image_id, file, None, *size) for image_id, file, size in photos],
+        [CategoryRecord(label, name) for label, name in enumerate(dataset.class_names)],
+        annotations,
+    )
+    write_file(path, msgspec.json.encode(content))
 
 
 def split_of(path: Path) -> str:

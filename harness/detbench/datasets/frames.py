@@ -91,6 +91,7 @@ def to_frame(predictions: Predictions) -> pd.DataFrame:
     names, name_of_label = np.unique(np.array(dataset.class_names, object), return_inverse=True)
     columns: dict[str, Any] = {
         "image_id": pd.Categorical.from_codes(predictions.image, image_ids),
+        "category_id": predictions.label,
         "category_name": pd.Categorical.from_codes(
             name_of_label[predictions.label], pd.Index(names)
         ),

@@ -21,11 +21,12 @@ def load_dataset(
     limit: int | None = None,
     classes: Sequence[str] | None = None,
     class_map: ClassMap | None = None,
+    photos: bool = True,
 ) -> Dataset:
     """Read COCO JSON, YOLO or Pascal VOC labels from a file or folder, or a built-in set by name.
 
     `limit` keeps the first photos by id. `class_map` lets one class stand for several names, and
-    `classes` then narrows the set that is scored.
+    `classes` then narrows the set that is scored. Without `photos`, none are downloaded.
     """
     if limit is not None and limit < 1:
         raise DetbenchError(f"The limit must be at least 1, not {limit}")
@@ -35,7 +36,7 @@ def load_dataset(
     if isinstance(source, str) and source in BUILT_IN:
         from detbench.datasets.built_in import load_built_in
 
-        dataset = load_built_in(source, split, limit)
+        dataset = load_built_in(source, split, limit, photos)
     else:
         dataset = _read(Path(source).expanduser(), split, image_root).head(limit)
     if class_map:

@@ -78,7 +78,7 @@ def load_predictions(source: Any, dataset: Dataset) -> Predictions:
 
 def _parse_results(content: bytes, path: Path) -> Table:
     try:
-        return _results_table(_in_pieces(content), path)
+        return _results_table(content, path)
     except (ValueError, RecursionError) as error:
         parsed = records.parse_slowly(content, path)
         records.blame_row(parsed, Result, "prediction", path)
@@ -102,16 +102,21 @@ def _in_pieces(content: bytes) -> Iterator[list[Result]]:
     yield decode(b"".join([opening, view[start:]]))
 
 
-def _results_table(pieces: Iterator[list[Result]], path: Path) -> Table:
+def _results_table(content: bytes, path: Path) -> Table:
     coders = {field: Codes() for field in ("image_id", "category_id", "category_name")}
     coded: dict[str, list[Ints]] = {field: [] for field in coders}
     boxes, scores, masks, done = [], [], [], 0
-    for rows in pieces:
+    # The four usual fields hold no "n", unlike both others. One search saves two looks per row.
+    plain = b"n" not in content and b"\\" not in content
+    for rows in _in_pieces(content):
         for field, coder in coders.items():
-            coded[field].append(coder.of(map(attrgetter(field), rows), len(rows)))
+            if field == "category_name" and plain:
+                coded[field].append(coder.of([None], 1).repeat(len(rows)))
+            else:
+                coded[field].append(coder.of(map(attrgetter(field), rows), len(rows)))
         boxes.append(records.box_column(rows))
         scores.append(records.column(rows, "score", np.float64))
-        masks.append(records.mask_column(rows))
+        masks.append(None if plain else records.mask_column(rows))
         for row in np.flatnonzero(boxes[-1][:, 2] == 0):
             if rows[row].bbox is _NO_BOX:
                 where = f"{path}: prediction {done + row + 1} (image_id {rows[row].image_id!r})"

@@ -19,6 +19,7 @@ from detbench.metrics.protocols import PROTOCOLS, SIZE_NAMES, Protocol, choose_p
 if TYPE_CHECKING:
     import pandas as pd
 
+FALSE_ALARM, IGNORED = -1, -2
 WORTH_A_THREAD = 10_000  # predictions
 
 
@@ -94,20 +95,20 @@ class Evaluation:
             notes.append(note)
         return notes
 
-    def outcomes(self, threshold: int = 0) -> Ints:
-        """Per prediction: 1 for a hit, 0 for a false alarm, -1 if it does not count."""
+    @cached_property
+    def partners(self) -> Ints:
+        """Per prediction, at the lowest IoU: the object it hit, `FALSE_ALARM` or `IGNORED`."""
         matches = self.matches
-        outcome = np.full(len(self.predictions), -1, np.int8)
-        bit = np.uint64(1 << threshold)
+        partner = np.full(len(self.predictions), IGNORED, np.int32)
         for start, ranked, matched in zip(
             matches.class_start, matches.ranked_count, matches.matched_count, strict=False
         ):
-            outcome[matches.ranked[start : start + ranked]] = 0
+            partner[matches.ranked[start : start + ranked]] = FALSE_ALARM
             own = slice(start, start + matched)
-            rows = matches.ranked[start + matches.rank[own]]
-            outcome[rows[matches.hit[own] & bit != 0]] = 1
-            outcome[rows[matches.excused[own] & bit != 0]] = -1
-        return outcome
+            rows, hit = matches.ranked[start + matches.rank[own]], matches.hit[own] & 1 != 0
+            partner[rows[hit]] = matches.partner[own][hit]
+            partner[rows[matches.excused[own] & 1 != 0]] = IGNORED
+        return partner
 
 
 def evaluate(

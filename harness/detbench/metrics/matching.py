@@ -84,6 +84,8 @@ class Matches(NamedTuple):
     hit: Bits
     excused: Bits
     """Matched to an object that need not be found: neither a hit nor a false alarm."""
+    partner: Ints
+    """The row of the object that it hit at the lowest threshold, if it hit one."""
     objects: Ints
     """(classes, sizes): how many must be found."""
 
@@ -114,6 +116,7 @@ def prepare(
         depth=np.empty(count, np.int32),
         hit=np.empty(count, np.uint64),
         excused=np.empty(count, np.uint64),
+        partner=np.empty(count, np.int32),
         objects=np.zeros((classes, len(SIZE_RANGES)), np.int64),
     )
     return truth, found, Rules(thresholds, protocol.max_detections, protocol.devkit), matches
@@ -189,6 +192,7 @@ def match_class(
             to = start + matched
             out.rank[to], out.depth[to] = ranked, depth[at]
             out.hit[to], out.excused[to] = outcomes[slot[at], 0], outcomes[slot[at], 1]
+            out.partner[to] = outcomes[slot[at], 2]
             matched += 1
         ranked += 1
     out.ranked_count[label], out.matched_count[label] = ranked, matched
@@ -225,7 +229,7 @@ def _match_photos(
     overlaps: Overlaps,
     rules: Rules,
 ) -> tuple[Ints, Bits]:
-    """Per position, -1 or a row of the second result, which holds its hit and excused masks."""
+    """Per position, -1 or a row of the second result: its hit and excused masks and partner."""
     low, high = truth.class_start[label], truth.class_start[label + 1]
     object_image, sizes = truth.image[low:high], truth.sizes[low:high]
     crowd, reusable = truth.crowd[low:high], truth.reusable[low:high]
@@ -237,7 +241,7 @@ def _match_photos(
     count, objects, lowest = len(rows), high - low, thresholds[0]
 
     slot = np.full(count, -1, np.int32)
-    outcomes = np.empty((count, 2), np.uint64)
+    outcomes = np.empty((count, 3), np.uint64)
     taken = np.zeros(objects, np.uint64)
     near, near_iou = np.empty(objects, np.int64), np.empty(objects)
     matched = first = last = stop = 0
@@ -292,6 +296,8 @@ def _match_photos(
                     bits &= ~SIZE_MASKS[sizes[other]] if optional else SIZE_MASKS[sizes[other]]
                     if not reusable[other]:
                         taken[other] |= bits
+                    if bits & np.uint64(1):
+                        outcomes[matched, 2] = truth.row[low + other]
                     settled |= bits
                     won |= bits
                 outcomes[matched, optional] = won

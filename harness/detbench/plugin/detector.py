@@ -119,3 +119,10 @@ def require_pixels(images: Sequence[Any]) -> None:
                 f"[detbench.read_image(path)]; got an item of type {type(image).__name__}, "
                 f"shape {getattr(image, 'shape', None)}, dtype {getattr(image, 'dtype', None)}"
             )
+
+
+def require_detections(found: Any, photos: Sequence[object]) -> None:
+    """Refuse what `predict` gave unless it is one `Detections` per photo."""
+    listed = isinstance(found, list | tuple) and all(isinstance(each, Detections) for each in found)
+    if not listed or len(found) != len(photos):
+        raise DetbenchError("predict must return a list with one detbench.Detections per image")

@@ -16,6 +16,7 @@ from detbench.core.downloads import cache_folder
 from detbench.core.errors import DetbenchError, Unsupported
 from detbench.core.files import digest_of, read_record
 from detbench.core.images import read_image
+from detbench.core.telemetry import opt_out
 from detbench.datasets.photos import list_files
 from detbench.plugin.detector import Detector, StagedDetector
 from detbench.plugin.registry import Registry
@@ -67,6 +68,18 @@ def find_weights(spec: DetectorSpec, written: str | None) -> Weights:
     if source := spec.find_weights and spec.find_weights(written):
         return Weights(source.fetch())
     raise DetbenchError(f"{written}: no such file or folder of weights for {spec.name}")
+
+
+def weights_digest(path: Path) -> str:
+    """A hash of the weights, and of the files that share their stem and so describe them."""
+    if path.is_dir():
+        return digest_of(path)
+    beside = [
+        each for each in sorted(path.parent.iterdir()) if each.name.startswith(f"{path.stem}.")
+    ]
+    kin = [each for each in beside if each != path and each.suffix in (".toml", ".data")]
+    digests = [digest_of(each) for each in (path, *kin)]
+    return hashlib.sha256("".join(digests).encode()).hexdigest() if kin else digests[0]
 
 
 def choose_recipe(written: str, native: Recipe) -> Recipe:
@@ -141,7 +154,7 @@ def _export_key(
     return _short_hash(
         [
             (spec.name, options.size, batch, list(detector.class_names), options.published),
-            options.weights and digest_of(options.weights),
+            options.weights and weights_digest(options.weights),
             versions_of(("detbench", *spec.requires)),
             sorted(digest_of(Path(file)) for file in files if file and os.path.isfile(file)),
         ]
@@ -168,6 +181,7 @@ def load_detector(
     `class_names` are the prompts of an open-vocabulary detector. `calibration` is a folder or list
     of photos for int8. An exported runtime is built for batches of exactly `batch`.
     """
+    opt_out()
     registry = Registry(plugins)
     name, _, inline = name.partition("=")
     spec = registry.detector(name)

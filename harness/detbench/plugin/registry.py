@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 from detbench.core.errors import DetbenchError, suggestion, summary_of
+from detbench.core.telemetry import opt_out
 from detbench.plugin import hooks
 
 if TYPE_CHECKING:
@@ -98,6 +99,7 @@ def _import_file(path: Path) -> ModuleType:
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     if str(path.parent) not in sys.path:  # so that it can import the files beside it
         sys.path.append(str(path.parent))
+    opt_out()
     spec.loader.exec_module(module)
     return module
 

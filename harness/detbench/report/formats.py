@@ -1,5 +1,6 @@
 """How figures are written for people. What was not measured is a dash."""
 
+from collections.abc import Sequence
 from typing import Any
 
 EMPTY = "-"
@@ -22,3 +23,22 @@ def figure(value: Any) -> str:
     if is_missing(value):
         return EMPTY
     return f"{value:.{0 if abs(value) >= 100 else 1 if abs(value) >= 1 else 2}f}"
+
+
+def bounds(low: Any, high: Any, signed: bool = False) -> str:
+    """An interval in points."""
+    return EMPTY if is_missing(low) else f"{points(low, signed)} to {points(high, signed)}"
+
+
+def change(interval: Sequence[Any], unit: str = "") -> str:
+    """A difference and its interval, in points or, with `%`, per cent."""
+    value, low, high = interval
+    if is_missing(value):
+        return EMPTY
+    return f"{points(value, True)}{unit}" + (
+        "" if is_missing(low) else f" ({bounds(low, high, True)})"
+    )
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -22,6 +22,10 @@ class Machine(msgspec.Struct, frozen=True):
     memory_gb: int
     system: str
 
+    @property
+    def name(self) -> str:
+        return f"{self.cpu}, {self.cores} cores"
+
 
 def this_machine() -> Machine:
     name = platform.processor() or platform.machine()
@@ -35,6 +39,13 @@ def this_machine() -> Machine:
     name = " ".join(re.sub(r"\((R|TM)\)|Processor|CPU", "", name).split())
     memory_gb = round(psutil.virtual_memory().total / 2**30)
     return Machine(name, usable_cores(), memory_gb, f"{platform.system()} {platform.machine()}")
+
+
+def has_bf16() -> bool:
+    """Whether the processor says that it has bf16 arithmetic."""
+    return sys.platform == "linux" and bool(
+        re.search(r"(avx512|amx)_bf16", Path("/proc/cpuinfo").read_text())
+    )
 
 
 def keep_freed_memory() -> str:

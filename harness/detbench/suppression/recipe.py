@@ -12,7 +12,7 @@ from detbench.core.errors import DetbenchError
 DEPLOY_FLOOR = 0.25
 
 
-class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=False):
+class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """A score floor, a suppression method, its IoU threshold and a cap per photo."""
 
     method: str = "greedy"
@@ -32,6 +32,11 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defau
             raise DetbenchError(f"The NMS cap must be at least 1, not {self.max_detections}")
         if not self.sigma > 0 or math.isnan(self.score_floor):
             raise DetbenchError("The NMS sigma must be above 0, and the score floor a number")
+
+    def as_toml(self) -> str:
+        """The form that `--nms FILE.toml` reads."""
+        fields = msgspec.structs.asdict(self).items()
+        return msgspec.toml.encode({name: v for name, v in fields if v not in (None, {})}).decode()
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,26 @@
+"""Keep the libraries that detectors stand on from phoning home or installing anything."""
+
+import os
+
+from detbench.core.downloads import cache_folder, is_offline
+
+# Each library reads its switch while it is being imported.
+OPT_OUTS = {
+    "YOLO_OFFLINE": "1",
+    "YOLO_AUTOINSTALL": "0",
+    "ULTRALYTICS_SAFE_LOAD": "1",
+    "ORT_DISABLE_TELEMETRY": "1",
+    "OPENVINO_TELEMETRY_OPTOUT": "1",
+    "NNCF_CI": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "DISABLE_SAFETENSORS_CONVERSION": "1",
+}
+
+
+def opt_out() -> None:
+    """Turn off telemetry, automatic installs and unsafe unpickling, before those are imported."""
+    os.environ.update(OPT_OUTS | ({"HF_HUB_OFFLINE": "1"} if is_offline() else {}))
+    settings = cache_folder() / "ultralytics"
+    settings.mkdir(parents=True, exist_ok=True)
+    os.environ.setdefault("YOLO_CONFIG_DIR", str(settings))
+    os.environ.setdefault("YOLO_VERBOSE", "0")
