@@ -10,7 +10,7 @@ benchmark: .venv/detectors-installed
 setup: .venv/tools-installed
 
 test: setup
-	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

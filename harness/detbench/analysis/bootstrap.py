@@ -7,6 +7,7 @@ matches. No weight is ever zero, so a rare class stays in every resample and in 
 from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 
 from detbench.core.arrays import Floats, Ints
 from detbench.core.compiled import in_threads, kernel
@@ -16,7 +17,6 @@ from detbench.metrics.protocols import SIZE_RANGES
 
 RESAMPLES = 512
 LANES = 64  # resamples that share one pass over the matches
-Z_95 = 1.959964
 ONE = np.uint64(1)
 
 
@@ -52,15 +52,19 @@ class Resampled(NamedTuple):
         """For the mean over the classes that have objects."""
         scored, several = self.photos > 0, self.photos > 1
         value = float(self.ap[scored].mean()) if scored.any() else np.nan
-        if not several.any():
+        if self.photos.sum() < 2:
             return Interval(value)
         photos = self.photos[several]
         # From k photos this bootstrap finds only (k - 1) / (k + 1) of a mean's variance.
         draws = self.draws[several] * np.sqrt((photos + 1) / (photos - 1))[:, None]
-        # A class seen in one photo shows no spread, so it borrows the others' spread per photo.
-        borrowed = (scored & ~several).sum() * (draws.var(1) * photos).mean()
-        half = Z_95 * float(np.sqrt(draws.sum(0).var() + borrowed)) / int(scored.sum())
-        return Interval(value, value - half, value + half)
+        # A class seen in one photo shows no spread of its own. Take how far such classes lie from
+        # the mean, or the other classes' spread per photo, whichever is more.
+        alone = self.ap[scored & ~several]
+        borrowed = len(alone) * (draws.var(1) * photos).mean() if several.any() else 0.0
+        variance = draws.sum(0).var() + max(borrowed, ((alone - value) ** 2).sum())
+        reach = special.stdtrit(self.photos.sum() - 1, 0.975)
+        half = float(reach * np.sqrt(variance)) / int(scored.sum())
+        return Interval(value, max(-1.0, value - half), min(1.0, value + half))
 
 
 def resample(

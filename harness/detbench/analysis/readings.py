@@ -10,7 +10,7 @@ ADVICE = {
     "class": "objects are found but named wrongly: see the confusions",
     "location": "boxes land near objects but overlap them too little: try a larger input",
     "both": "boxes are both misplaced and misnamed",
-    "duplicate": "objects are found twice: try a lower NMS IoU with `detbench sweep`",
+    "duplicate": "objects are found twice: try a lower NMS IoU with a sweep",
     "background": "confident boxes lie where nothing is labelled: check for missing labels",
     "missed": "some objects get no box at all",
 }
@@ -43,6 +43,6 @@ def readings(evaluation: Evaluation, errors: Errors, calibration_error: float) -
     if calibration_error > 0.15:
         said.append(
             f"Scores are poor probabilities (ECE {calibration_error:.2f}): "
-            "choose the threshold with `detbench sweep`."
+            "choose the threshold with a sweep."
         )
     return said

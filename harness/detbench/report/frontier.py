@@ -20,9 +20,9 @@ def frontier(rows: Sequence[Row]) -> list[Row]:
     """Fastest first. Each kind of hardware has a frontier of its own."""
     found, best = [], {}
     for row in sorted(placed(rows), key=lambda row: (row["p50_ms"], -row["AP"])):
-        if row["AP"] > best.get(row["hardware"], -1) + 1e-6:
+        if round(row["AP"], 3) > best.get(row["hardware"], -1):
             found.append(row)
-            best[row["hardware"]] = row["AP"]
+            best[row["hardware"]] = round(row["AP"], 3)
     return found
 
 

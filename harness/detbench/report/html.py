@@ -15,7 +15,7 @@ from detbench.report.blocks import Table, to_markdown
 from detbench.report.compare import other_data
 from detbench.report.formats import bounds, change, figure, points
 from detbench.report.frontier import COLOURS, draw_frontier, frontier, placed
-from detbench.report.pick import rivals, slowness
+from detbench.report.pick import by_accuracy, rivals, slowness
 from detbench.report.sweeps import sweep_blocks
 from detbench.run.columns import as_table, detector_names, setting_names
 from detbench.run.folder import Row, Run
@@ -46,7 +46,7 @@ def write_page(rows: Sequence[Row], page: Path, picture: Path, photos: bool) -> 
     if len(runs) > 1:
         rows = _renamed(rows)
     ranked = sorted(
-        (row for row in rows if row.scored), key=lambda row: (-row["AP"], slowness(row))
+        (row for row in rows if row.scored), key=by_accuracy
     )
     pages = jinja2.Environment(
         loader=jinja2.FileSystemLoader(PAGE), autoescape=True, trim_blocks=True

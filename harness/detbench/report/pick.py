@@ -80,6 +80,11 @@ def slowness(row: Row) -> float:
     return float(row["p50_ms"] or 1000 / (row["images_per_s"] or 1e-9))
 
 
+def by_accuracy(row: Row) -> tuple[float, float]:
+    """A sort key. Runtimes differ in AP's last digits, which must not outweigh speed."""
+    return -round(row["AP"], 3), slowness(row)
+
+
 def rivals(best: Row, rows: Sequence[Row]) -> list[Row]:
     """The other rows whose AP these photos cannot tell from this one's."""
     others = (row for row in rows if row is not best)
@@ -102,7 +107,7 @@ def pick(rows: Sequence[Row], limits: Sequence[Limit]) -> tuple[Row | None, list
 
     measures = {limit.measure for limit in limits}
     by_speed = bool(measures & {"ap", "ap50"}) and not measures.intersection(SPEED)
-    fitting.sort(key=lambda row: (slowness(row) * by_speed, -row["AP"], slowness(row)))
+    fitting.sort(key=lambda row: (slowness(row) * by_speed, *by_accuracy(row)))
     best = fitting[0]
     blocks.append(
         f"Pick row {best['row']}, {best.name}: the {'fastest' if by_speed else 'most accurate'} of "

@@ -1,6 +1,6 @@
 // Photos with boxes: the disagreements and the NMS explorer.
 const KINDS = { hit: ["found", "#56b4e9", "none"], false: ["false alarm", "#ff8c1a", "none"], missed: ["missed (dashed)", "#f0e442", "5 4"] };
-const MOST_LABELS = 30;
+const MOST_LABELS = 12; // more would hide the photo; each box still names itself on hover
 
 // A box is {x, y, width, height, stroke, dash, label, index}.
 function photoFigure(key, boxes, caption) {

@@ -1,0 +1,88 @@
+import os
+import sys
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import pytest
+from helpers.scenes import COLOUR_PLUGIN, paint_dataset
+
+from detbench.cli.main import main
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolated(tmp_path_factory):
+    """No test contacts a host or touches the user's cache."""
+    import detbench
+
+    settings = {
+        "DETBENCH_OFFLINE": "1",
+        "DETBENCH_CACHE": str(tmp_path_factory.mktemp("cache")),
+        "OMP_NUM_THREADS": "1",
+        "COLUMNS": "100",
+    }
+    with mock.patch.dict(os.environ, settings):
+        detbench.opt_out()
+        yield
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    if "DETBENCH_TEST_DATA" not in os.environ:
+        pytest.skip("DETBENCH_TEST_DATA is not set")
+    return Path(os.environ["DETBENCH_TEST_DATA"])
+
+
+class Outcome(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def text(self):
+        """Both streams, whatever their line breaks."""
+        return " ".join(f"{self.out} {self.err}".split())
+
+
+def call(*arguments):
+    with mock.patch.object(sys, "argv", ["detbench", *map(str, arguments)]):
+        with pytest.raises(SystemExit) as ended:
+            main()
+    return ended.value.code
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run the command line in this process."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        return Outcome(call(*arguments), *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def painted(tmp_path_factory):
+    return paint_dataset(tmp_path_factory.mktemp("painted"), 40)
+
+
+@pytest.fixture
+def run_cli(cli, painted):
+    """`detbench run` on the painted photos with the test plugin, into ./run unless told."""
+    common = "--plugin", COLOUR_PLUGIN, "--data", painted, "--out", "run"
+    return lambda *arguments: cli("run", *common, *arguments)
+
+
+@pytest.fixture(scope="session")
+def finished_run(tmp_path_factory, painted):
+    """Rows 1 and 2 are `colours`, 3 and 4 the looser `blurry`; each native, then without NMS."""
+    out = tmp_path_factory.mktemp("finished") / "run"
+    common = "--plugin", COLOUR_PLUGIN, "--data", painted, "--out", out
+    assert call("run", *common, "--detector", "colours,blurry", "--nms", "native,none") == 0
+    return out

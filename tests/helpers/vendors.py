@@ -1,0 +1,177 @@
+"""Vendors' models with seeded weights that find many things, and the vendors' own predictions."""
+
+import json
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import torch
+from PIL import Image
+from skimage import data
+from torch import nn
+
+import detbench
+
+SIZE = 160
+NAMES = ["cat", "dog", "fox", "owl", "elk"]
+PHOTOS = [
+    np.array(Image.fromarray(photo).resize(size))
+    for photo, size in ((data.coffee(), (213, 131)), (data.astronaut(), (101, 150)), (data.chelsea(), (320, 111)))
+]
+
+
+def as_tensor(photo):
+    return torch.from_numpy(photo).permute(2, 0, 1) / 255
+
+
+def enliven(model, run, layers):
+    """Settle batch norms on real photos; give each layer in `layers` a (mean, spread) of output."""
+
+    def rescale(layer, inputs, output):
+        mean, spread = layers[layer]
+        layer.bias.zero_()
+        layer.weight.normal_()
+        layer.weight -= layer.weight.mean(1, keepdim=True)
+        layer.weight *= spread / layer.forward(*inputs).std()
+        layer.bias += mean - layer.forward(*inputs).mean()
+        hooks.pop(layer).remove()
+        return layer.forward(*inputs)
+
+    norms = [each for each in model.eval().modules() if isinstance(each, nn.BatchNorm2d)]
+    for norm in norms:
+        norm.train().momentum = 1.0
+        # A deep random network is chaotic unless its activations are mostly switched on.
+        norm.bias.data.fill_(1.5)
+    hooks = {layer: layer.register_forward_hook(rescale) for layer in layers}
+    with torch.no_grad():
+        run()
+    return model.eval()
+
+
+def torchvision_model(builder, frozen=False):
+    from torchvision import models
+
+    from detbench_plugins.pytorch.batch_norm import freeze_batch_norms
+
+    torch.manual_seed(0)
+    sizes = {} if builder.startswith("ssd") else {"min_size": SIZE, "max_size": SIZE}
+    slots = 91 if frozen else len(NAMES) + 1
+    model = models.get_model(builder, weights=None, weights_backbone=None, num_classes=slots, **sizes)
+    layers = {}
+    for name, layer in model.named_modules():
+        if name.endswith(("cls_score", "mask_fcn_logits", "rpn.head.cls_logits")):
+            layers[layer] = 0, 2
+        elif name.endswith("classification_head.cls_logits"):
+            layers[layer] = -5, 1.5
+        elif isinstance(layer, nn.Conv2d | nn.Linear) and ("bbox_pred" in name or "bbox_reg" in name):
+            layers[layer] = 1 if "fcos" in builder else 0, 0.3
+    enliven(model, lambda: model([as_tensor(each) for each in PHOTOS]), layers)
+    if frozen:
+        state = model.state_dict()
+        freeze_batch_norms(model, 1e-5)
+        model.load_state_dict(state)
+    return model
+
+
+def torchvision_predict(model):
+    with torch.no_grad():
+        outputs = [model([as_tensor(photo)])[0] for photo in PHOTOS]
+    masks = [each["masks"][:, 0] > 0.5 if "masks" in each else None for each in outputs]
+    return [detbench.Detections(o["boxes"], o["scores"], o["labels"], m) for o, m in zip(outputs, masks, strict=True)]
+
+
+def save_torchvision(builder, path):
+    model = torchvision_model(builder)
+    torch.save({"model": model.state_dict(), "class_names": NAMES}, path)
+    return model
+
+
+def save_ultralytics(name, path):
+    """Saved as ultralytics' trainer saves: the whole model, in half precision."""
+    from detbench_plugins.detectors.ultralytics_models import tasks
+
+    torch.manual_seed(0)
+    kind = tasks.RTDETRDetectionModel if name.startswith("rtdetr") else tasks.DetectionModel
+    model = kind(f"{name}.yaml", nc=len(NAMES), verbose=False)
+    head, layers = model.model[-1], {}
+    for branch, output in {"cv3": (-9, 2), "one2one_cv3": (-5, 2), "cv2": (0, 2), "one2one_cv2": (0, 2)}.items():
+        layers |= {level[-1]: output for level in getattr(head, branch, [])}
+    square = torch.stack([as_tensor(np.array(Image.fromarray(each).resize((SIZE, SIZE)))) for each in PHOTOS])
+    enliven(model, lambda: model(nn.functional.pad(square, [16] * 4, value=114 / 255)), layers)
+    model.names = dict(enumerate(NAMES))
+    torch.save({"model": model.half(), "train_args": {"imgsz": SIZE, "task": "detect"}}, path)
+
+
+def ultralytics_validate(path, **settings):
+    """What ultralytics' own validator predicts on the photos."""
+    import ultralytics
+
+    for folder in ("images", "labels"):
+        Path("set", folder).mkdir(parents=True, exist_ok=True)
+    for number, photo in enumerate(PHOTOS):
+        Image.fromarray(photo).save(f"set/images/{number}.png")
+        Path(f"set/labels/{number}.txt").write_text("0 0.5 0.5 0.2 0.2")
+    Path("set/data.yaml").write_text(f"path: {Path('set').absolute()}\ntrain: images\nval: images\nnames: {NAMES}")
+    with mock.patch("ultralytics.data.utils.check_font"):  # it would download one
+        done = ultralytics.YOLO(path).val(
+            data="set/data.yaml", batch=1, plots=False, save_json=True, project=Path("val").absolute(), **settings
+        )
+    rows = json.loads((done.save_dir / "predictions.json").read_text())
+    for number in range(len(PHOTOS)):
+        own = [row for row in rows if row["image_id"] == number]
+        xywh, scores, ids = (np.array([row[key] for row in own]) for key in ("bbox", "score", "category_id"))
+        yield detbench.Detections(detbench.boxes.xywh_to_xyxy(xywh), scores, ids - 1)
+
+
+def save_transformers(kind, folder):
+    import transformers as hf
+
+    torch.manual_seed(0)
+    small = {"id2label": dict(enumerate(NAMES)), "d_model": 32, "num_queries": 40, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "decoder_layers": 2}
+    trunk = {"depths": [1] * 4, "hidden_sizes": [16, 16, 32, 32], "embedding_size": 16, "layer_type": "basic"}
+    if kind == "detr":
+        backbone = hf.ResNetConfig(**trunk, out_indices=[4])
+        config = hf.DetrConfig(backbone_config=backbone, encoder_layers=1, init_std=0.2, **small)
+        processor = hf.DetrImageProcessor(size={"shortest_edge": 128, "longest_edge": 200})
+    else:
+        backbone = hf.RTDetrResNetConfig(**trunk, out_indices=[2, 3, 4])
+        widths = {"encoder_in_channels": [16, 32, 32], "decoder_in_channels": [32] * 3, "encoder_hidden_dim": 32}
+        config = hf.RTDetrConfig(backbone_config=backbone, initializer_range=0.15, **widths, **small)
+        processor = hf.RTDetrImageProcessor(size={"height": SIZE, "width": SIZE})
+    model = hf.AutoModelForObjectDetection.from_config(config).eval()
+    if kind == "detr":
+        model.model.query_position_embeddings.weight.data.normal_(0, 3)
+        model.class_labels_classifier.weight.data.normal_(0, 1)
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+
+
+def transformers_predict(folder):
+    import transformers as hf
+
+    model = hf.AutoModelForObjectDetection.from_pretrained(folder)
+    processor = hf.AutoImageProcessor.from_pretrained(folder)
+    for photo in PHOTOS:
+        with torch.no_grad():
+            outputs = model(**processor(images=Image.fromarray(photo), return_tensors="pt"))
+        [found] = processor.post_process_object_detection(outputs, 0, [photo.shape[:2]])
+        yield detbench.Detections(found["boxes"], found["scores"], found["labels"])
+
+
+def assert_matches(detector, expected, photos=PHOTOS, share=0.95, score=1e-3, pixels=0.1):
+    """Nearly every box has a twin on the other side; rounding may tip a few over a threshold."""
+    expected = list(expected)
+    whole = detbench.Detections.concatenate(expected)
+    assert len(whole) >= 10 * len(expected)
+    assert len(set(whole.labels)) > 1
+    for photo, theirs in zip(photos, expected, strict=True):
+        [ours] = detector.predict([photo])
+        twins = (
+            (np.abs(ours.xyxy[:, None] - theirs.xyxy).max(2) < pixels)
+            & (np.abs(ours.scores[:, None] - theirs.scores) < score)
+            & (ours.labels[:, None] == theirs.labels)
+        )
+        assert min(twins.any(0).mean(), twins.any(1).mean()) >= share
+        if theirs.masks is not None:
+            own, their = (masks[rows] for masks, rows in zip((ours.masks, theirs.masks), twins.nonzero(), strict=True))
+            assert (own & their).sum() > 0.98 * (own | their).sum()
