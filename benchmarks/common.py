@@ -12,6 +12,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+import detbench
+
 DETBENCH = str(Path(sys.executable).with_name("detbench"))
 
 
@@ -79,3 +81,15 @@ def synthetic_pair(folder, images, classes, objects, predictions, seed=0):
 
 def scratch():
     return tempfile.TemporaryDirectory(prefix="detbench-benchmark-")
+
+
+def clustered_boxes(count, classes=80, objects=40, seed=0):
+    """Candidates as a dense head gives them: many near each object, most of its class."""
+    rng = np.random.default_rng(seed)
+    side = 100 * objects**0.5
+    truth = np.hstack([rng.uniform(60, side, (objects, 2)), rng.uniform(20, 160, (objects, 2))])
+    source = rng.integers(0, objects, count)
+    cxcywh = truth[source] + np.tile(truth[source, 2:], 2) * rng.normal(0, 0.1, (count, 4))
+    labels = np.where(rng.random(count) < 0.7, source % classes, rng.integers(0, classes, count))
+    xyxy = detbench.boxes.cxcywh_to_xyxy(cxcywh).astype(np.float32)
+    return detbench.Detections(xyxy, rng.random(count, np.float32) ** 3, labels)

@@ -5,9 +5,9 @@ from typing import NamedTuple
 from unittest import mock
 
 import pytest
-from helpers.scenes import COLOUR_PLUGIN, paint_dataset
 
 from detbench.cli.main import main
+from helpers.scenes import COLOUR_PLUGIN, paint_dataset
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -50,9 +50,9 @@ class Outcome(NamedTuple):
 
 
 def call(*arguments):
-    with mock.patch.object(sys, "argv", ["detbench", *map(str, arguments)]):
-        with pytest.raises(SystemExit) as ended:
-            main()
+    command = ["detbench", *map(str, arguments)]
+    with mock.patch.object(sys, "argv", command), pytest.raises(SystemExit) as ended:
+        main()
     return ended.value.code
 
 

@@ -1,17 +1,19 @@
 import numpy as np
 import pytest
 import torch
-from helpers.scenes import clustered_boxes
 from torchvision import ops
 
 from detbench import boxes, grid
+from helpers.scenes import clustered_boxes
 
 ANCHORS = np.array([(30, 60), (75, 170), (200, 380)])
 
 
 def test_known_values():
     box = np.array([[120, 80, 240, 220.0]])
-    assert grid.shape_iou([[120, 140]], ANCHORS)[0] == pytest.approx([0.107, 0.551, 0.221], abs=5e-4)
+    assert grid.shape_iou([[120, 140]], ANCHORS)[0] == pytest.approx(
+        [0.107, 0.551, 0.221], abs=5e-4
+    )
     anchor = ANCHORS[grid.assign_anchors(box, ANCHORS)]
     cell, code = grid.encode(box, anchor, 32)
     assert cell.tolist() == [[5, 4]]

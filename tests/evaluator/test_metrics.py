@@ -8,13 +8,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers.scenes import awkward_scene, loaded, one_photo
 from pycocotools import mask as rle
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import detbench
 from detbench.core.sorting import best_first
+from helpers.scenes import awkward_scene, loaded, one_photo
 
 
 def pycocotools(truth, results, kind="bbox", **settings):
@@ -73,7 +73,9 @@ def devkit_ap(objects, results, eleven_points):
     wanted, taken, outcomes = sum(not each["difficult"] for each in objects), set(), []
     for result in sorted(results, key=lambda each: (-each["score"], each["image_id"])):
         own = [each for each in objects if each["image_id"] == result["image_id"]]
-        wider = [detbench.boxes.xywh_to_xyxy(np.add(e["bbox"], [0, 0, 1, 1])) for e in (result, *own)]
+        wider = [
+            detbench.boxes.xywh_to_xyxy(np.add(e["bbox"], [0, 0, 1, 1])) for e in (result, *own)
+        ]
         overlaps = [detbench.boxes.iou(wider[0], box) for box in wider[1:]]
         best = own[np.argmax(overlaps)] if own and max(overlaps) >= 0.5 else None
         if best is None or not best["difficult"]:
@@ -94,7 +96,10 @@ def test_voc_equals_a_plain_reference(seed, protocol):
         annotation["difficult"] = bool(annotation.pop("iscrowd"))
     ours = detbench.evaluate(*loaded(truth, results), protocol=protocol).by_class["AP50"]
     for label, ap in enumerate(ours):
-        objects, own = ([e for e in rows if e["category_id"] == label + 1] for rows in (truth["annotations"], results))
+        objects, own = (
+            [e for e in rows if e["category_id"] == label + 1]
+            for rows in (truth["annotations"], results)
+        )
         if all(each["difficult"] for each in objects):
             assert np.isnan(ap)
         else:
@@ -105,7 +110,9 @@ def test_the_textbook_ranking():
     places = [[100 * at, 0, 50, 50] for at in range(5)]
     ranked = [("cat", places[at], 1 - rank / 10) for rank, at in enumerate([0, 1, 3, 4, 2])]
     scene = one_photo([("cat", box) for box in places[:3]], ranked)
-    assert detbench.evaluate(*scene, protocol="voc12").metrics["AP50"] == pytest.approx(0.8667, abs=5e-5)
+    assert detbench.evaluate(*scene, protocol="voc12").metrics["AP50"] == pytest.approx(
+        0.8667, abs=5e-5
+    )
 
 
 def test_undefined_is_none_and_an_unpredicted_class_scores_zero():

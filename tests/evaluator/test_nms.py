@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 import torch
-from helpers.scenes import clustered_boxes
 from torchvision.ops import nms as torchvision_nms
 
 import detbench
 from detbench import Detections, boxes
+from helpers.scenes import clustered_boxes
 
 METHODS = [method.name for method in detbench.BUILT_IN_METHODS]
 
@@ -16,9 +16,15 @@ def test_greedy_keeps_what_torchvision_keeps(seed):
     iou, cap, kept = (0.3, 0.5, 0.7)[seed % 3], (None, 25)[seed % 4 == 0], []
     for label in range(3):  # class by class: batched_nms mixes classes at negative coordinates
         rows = np.flatnonzero(found.labels == label)
-        kept += rows[torchvision_nms(torch.tensor(found.xyxy[rows]), torch.tensor(found.scores[rows]), iou).numpy()].tolist()
+        kept += rows[
+            torchvision_nms(
+                torch.tensor(found.xyxy[rows]), torch.tensor(found.scores[rows]), iou
+            ).numpy()
+        ].tolist()
     expected = found[sorted(kept, key=lambda row: -found.scores[row])[:cap]]
-    np.testing.assert_array_equal(detbench.nms(found, iou=iou, max_detections=cap).xyxy, expected.xyxy)
+    np.testing.assert_array_equal(
+        detbench.nms(found, iou=iou, max_detections=cap).xyxy, expected.xyxy
+    )
 
 
 def reference(found, method, threshold=0.5, sigma=0.5):

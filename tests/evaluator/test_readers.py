@@ -4,13 +4,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from helpers.scenes import awkward_scene, loaded, one_photo
 from PIL import Image
 
 import detbench
 from detbench.core import files, images
 from detbench.datasets import predictions as reading
 from detbench.datasets.frames import to_frame
+from helpers.scenes import awkward_scene, loaded, one_photo
 
 BOXES = [[20, 10, 40, 30], [100, 50, 60, 20]]
 VOC_OBJECT = (
@@ -33,7 +33,11 @@ def as_coco(spoil):
     photo("set/images/a.jpg")
     rows = [{"image_id": "a", "category_id": at, "bbox": box} for at, box in enumerate(BOXES)]
     names = [{"id": 0, "name": "cat"}, {"id": 1, "name": "café"}]
-    content = {"images": [{"id": "a", "file_name": "a.jpg"}], "categories": names, "annotations": rows}
+    content = {
+        "images": [{"id": "a", "file_name": "a.jpg"}],
+        "categories": names,
+        "annotations": rows,
+    }
     write("set/val.json", json.dumps(content, indent=1, ensure_ascii=False), spoil)
 
 
@@ -45,8 +49,15 @@ def as_yolo(spoil):
 
 def as_voc(spoil):
     photo("set/JPEGImages/a.jpg")
-    objects = [VOC_OBJECT.format(n, x, y, x + w, y + h) for n, (x, y, w, h) in zip(["cat", "café"], BOXES, strict=True)]
-    write("set/Annotations/a.xml", "<annotation>\n{}\n</annotation>\n".format("\n".join(objects)), spoil)
+    objects = [
+        VOC_OBJECT.format(n, x, y, x + w, y + h)
+        for n, (x, y, w, h) in zip(["cat", "café"], BOXES, strict=True)
+    ]
+    write(
+        "set/Annotations/a.xml",
+        "<annotation>\n{}\n</annotation>\n".format("\n".join(objects)),
+        spoil,
+    )
     write("set/ImageSets/Main/val.txt", "a\n", spoil)
 
 
@@ -97,7 +108,7 @@ def test_limits_on_size_nesting_and_pixels(cli, monkeypatch):
     assert "larger than the limit" in cli("inspect", "huge.json").err
     photo("wide.jpg")
     monkeypatch.setattr(images, "MAX_PIXELS", 100)
-    with pytest.raises(detbench.DetbenchError, match="wide.jpg.*megapixels"):
+    with pytest.raises(detbench.DetbenchError, match=r"wide.jpg.*megapixels"):
         detbench.read_image("wide.jpg")
 
 
@@ -123,9 +134,15 @@ def test_every_source_of_predictions_scores_the_same(seed, monkeypatch):
     write("found.json", json.dumps([each | {"extra": {"text": "},{"}} for each in results]))
     to_frame(predictions).to_csv("found.csv", index=False)
     to_frame(predictions).to_parquet("found.parquet")
-    by_name = [each | {"category_id": None, "category_name": f"CLASS_{each['category_id']}"} for each in results]
+    by_name = [
+        each | {"category_id": None, "category_name": f"CLASS_{each['category_id']}"}
+        for each in results
+    ]
     for source in ("found.json", "found.csv", "found.parquet", pd.DataFrame(results), by_name):
-        assert detbench.evaluate(dataset, detbench.load_predictions(source, dataset)).metrics == expected
+        assert (
+            detbench.evaluate(dataset, detbench.load_predictions(source, dataset)).metrics
+            == expected
+        )
 
 
 def test_yolo_predictions_and_the_collector():

@@ -9,14 +9,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import vendors
-from helpers.vendors import NAMES, PHOTOS, SIZE, assert_matches
 from PIL import Image
 
 import detbench
 from detbench import Detections
 from detbench_plugins.detectors import TORCHVISION, TRANSFORMERS
 from detbench_plugins.hub import HubModel
+from helpers import vendors
+from helpers.vendors import NAMES, PHOTOS, SIZE, assert_matches
 
 
 def published(name):
@@ -40,13 +40,17 @@ def test_torchvision(name):
     assert spec.published_ap == listed.meta["_metrics"]["COCO-val2017"]["box_map"]
 
 
-@pytest.mark.parametrize("name", ["yolov8n", "yolov8s", "yolov3-tiny", "yolov5n", "yolov10n", "yolo11n"])
+@pytest.mark.parametrize(
+    "name", ["yolov8n", "yolov8s", "yolov3-tiny", "yolov5n", "yolov10n", "yolo11n"]
+)
 def test_ultralytics_under_its_validation_recipe(name):
     vendors.save_ultralytics(name, "model.pt")
     detector = detbench.load_detector(name, "model.pt")
     nms_free = name == "yolov10n"
     assert (detector.recipe.method == "none") == nms_free
-    assert_matches(detector, vendors.ultralytics_validate("model.pt", **({"nms": False} if nms_free else {})))
+    assert_matches(
+        detector, vendors.ultralytics_validate("model.pt", **({"nms": False} if nms_free else {}))
+    )
 
 
 def test_ultralytics_rt_detr():
@@ -54,8 +58,12 @@ def test_ultralytics_rt_detr():
     detector = detbench.load_detector("ultralytics=model.pt")
     from ultralytics import RTDETR
 
-    results = [RTDETR("model.pt").predict(each[..., ::-1].copy(), conf=0.001)[0].boxes for each in PHOTOS]
-    assert_matches(detector, [Detections(each.xyxy, each.conf, each.cls) for each in results], share=0.9)
+    results = [
+        RTDETR("model.pt").predict(each[..., ::-1].copy(), conf=0.001)[0].boxes for each in PHOTOS
+    ]
+    assert_matches(
+        detector, [Detections(each.xyxy, each.conf, each.cls) for each in results], share=0.9
+    )
 
 
 @pytest.mark.parametrize("kind", ["detr", "rt_detr"])
@@ -69,22 +77,32 @@ def test_transformers(kind):
 def test_published_detr_gives_the_stored_predictions(test_data):
     published("detr-r50")
     dataset = detbench.load_dataset(test_data / "coco-val-150")
-    stored = detbench.load_predictions(test_data / "coco-val-150/detr-resnet-50.predictions.json", dataset)
+    stored = detbench.load_predictions(
+        test_data / "coco-val-150/detr-resnet-50.predictions.json", dataset
+    )
     detector = detbench.load_detector("detr-r50")
     slots = np.array([detector.class_names.index(name) for name in dataset.class_names])
     rows = [stored.take(stored.image == image) for image in range(2)]
-    expected = [Detections(detbench.boxes.xywh_to_xyxy(r.xywh), r.scores, slots[r.label]) for r in rows]
-    assert_matches(detector, expected, [detbench.read_image(dataset.path_of(image)) for image in range(2)])
+    expected = [
+        Detections(detbench.boxes.xywh_to_xyxy(r.xywh), r.scores, slots[r.label]) for r in rows
+    ]
+    assert_matches(
+        detector, expected, [detbench.read_image(dataset.path_of(image)) for image in range(2)]
+    )
 
 
 def test_published_owl_vit_encodes_its_prompts_once():
     import transformers as hf
 
     folder, names = published("owlvit-b32"), ["coffee_cup", "spoon", "table"]
-    model, processor = (kind.from_pretrained(folder) for kind in (hf.OwlViTForObjectDetection, hf.OwlViTProcessor))
+    model, processor = (
+        kind.from_pretrained(folder) for kind in (hf.OwlViTForObjectDetection, hf.OwlViTProcessor)
+    )
     prompts = [[f"a photo of a {name.replace('_', ' ')}" for name in names]]
     with torch.no_grad():
-        outputs = model(**processor(text=prompts, images=Image.fromarray(PHOTOS[0]), return_tensors="pt"))
+        outputs = model(
+            **processor(text=prompts, images=Image.fromarray(PHOTOS[0]), return_tensors="pt")
+        )
     [found] = processor.post_process_grounded_object_detection(outputs, 0, [PHOTOS[0].shape[:2]])
     everything = Detections(found["boxes"], found["scores"], found["labels"])
     detector = detbench.load_detector("owlvit-b32", class_names=names)
@@ -97,31 +115,68 @@ def test_grounding_dino():
 
     torch.manual_seed(0)
     words = ["[PAD]", *(f"w{n}" for n in range(1, 1030))]
-    for at, word in {100: "[UNK]", 101: "[CLS]", 102: "[SEP]", 103: "[MASK]", 1012: ".", 1029: "?"}.items():
+    for at, word in {
+        100: "[UNK]",
+        101: "[CLS]",
+        102: "[SEP]",
+        103: "[MASK]",
+        1012: ".",
+        1029: "?",
+    }.items():
         words[at] = word  # the model knows BERT's numbers for these
     words[200:205] = NAMES
     tokenizer = hf.BertTokenizer(vocab={word: at for at, word in enumerate(words)})
     config = hf.GroundingDinoConfig(
-        backbone_config=hf.SwinConfig(embed_dim=8, depths=[1] * 4, num_heads=[1] * 4, out_indices=[2, 3, 4]),
-        text_config=hf.BertConfig(vocab_size=1030, hidden_size=32, num_hidden_layers=1, num_attention_heads=2, intermediate_size=32),
-        d_model=32, encoder_layers=1, decoder_layers=2, encoder_ffn_dim=64, decoder_ffn_dim=32, num_queries=40, max_text_len=16,
-    )  # fmt: skip
+        backbone_config=hf.SwinConfig(
+            embed_dim=8, depths=[1] * 4, num_heads=[1] * 4, out_indices=[2, 3, 4]
+        ),
+        text_config=hf.BertConfig(
+            vocab_size=1030,
+            hidden_size=32,
+            num_hidden_layers=1,
+            num_attention_heads=2,
+            intermediate_size=32,
+        ),
+        d_model=32,
+        encoder_layers=1,
+        decoder_layers=2,
+        encoder_ffn_dim=64,
+        decoder_ffn_dim=32,
+        num_queries=40,
+        max_text_len=16,
+    )
     model = hf.GroundingDinoForObjectDetection(config).eval()
     model.model.decoder.layer_norm.weight.data *= 0.2  # keeps scores short of 1
-    processor = hf.GroundingDinoProcessor(hf.GroundingDinoImageProcessor(size={"shortest_edge": 128, "longest_edge": 200}), tokenizer)
+    processor = hf.GroundingDinoProcessor(
+        hf.GroundingDinoImageProcessor(size={"shortest_edge": 128, "longest_edge": 200}), tokenizer
+    )
     model.save_pretrained("model")
     processor.save_pretrained("model")
     expected = []
     for photo in PHOTOS:
         with torch.no_grad():
-            outputs = model(**processor(images=Image.fromarray(photo), text="cat. dog. fox. owl. elk.", return_tensors="pt"))
+            outputs = model(
+                **processor(
+                    images=Image.fromarray(photo),
+                    text="cat. dog. fox. owl. elk.",
+                    return_tensors="pt",
+                )
+            )
         outputs.logits[..., ::2] = outputs.logits[..., 11:] = -torch.inf  # marks are no class
-        [found] = processor.post_process_grounded_object_detection(outputs, threshold=0, target_sizes=[photo.shape[:2]])
-        expected.append(Detections(found["boxes"], found["scores"], outputs.logits[0].argmax(1) // 2))
-    assert_matches(detbench.load_detector("grounding-dino-tiny", "model", class_names=NAMES), expected)
+        [found] = processor.post_process_grounded_object_detection(
+            outputs, threshold=0, target_sizes=[photo.shape[:2]]
+        )
+        expected.append(
+            Detections(found["boxes"], found["scores"], outputs.logits[0].argmax(1) // 2)
+        )
+    assert_matches(
+        detbench.load_detector("grounding-dino-tiny", "model", class_names=NAMES), expected
+    )
 
     many = [f"w{n}" for n in range(1, 15)]  # two captions
-    [found] = detbench.load_detector("grounding-dino-tiny", "model", class_names=many).predict(PHOTOS[:1])
+    [found] = detbench.load_detector("grounding-dino-tiny", "model", class_names=many).predict(
+        PHOTOS[:1]
+    )
     assert (len(found), int((found.labels < 7).sum())) == (80, 40)
 
 
@@ -174,4 +229,6 @@ def test_with_default_settings_no_library_phones_home_or_changes_the_process():
 
     unset = {*OPT_OUTS, "DETBENCH_OFFLINE", "HF_HUB_OFFLINE", "PYTEST_CURRENT_TEST", "CI"}
     plain = {name: value for name, value in os.environ.items() if name not in unset}
-    assert subprocess.check_output([sys.executable, "-c", WATCHED], env=plain, text=True) == "2 True\n"
+    assert (
+        subprocess.check_output([sys.executable, "-c", WATCHED], env=plain, text=True) == "2 True\n"
+    )

@@ -3,14 +3,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import vendors
-from helpers.vendors import NAMES, PHOTOS, SIZE, assert_matches
 from PIL import Image
 
 import detbench
 from detbench.run.machine import has_bf16
 from detbench_plugins.detectors import TORCHVISION
 from detbench_plugins.runtimes import export
+from helpers import vendors
+from helpers.vendors import NAMES, PHOTOS, SIZE, assert_matches
 
 FAMILIES = ["faster-rcnn-r50", "mask-rcnn-r50", "retinanet-r50", "fcos-r50", "yolov8n", "detr-r50"]
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
@@ -24,7 +24,9 @@ def loader(name):
         vendors.save_ultralytics(name, weights := "model.pt")
     else:
         vendors.save_transformers("detr", weights := "model")
-    return lambda **settings: detbench.load_detector(name, weights, **{"size": SIZE, "threads": 1} | settings)
+    return lambda **settings: detbench.load_detector(
+        name, weights, **{"size": SIZE, "threads": 1} | settings
+    )
 
 
 def predictions(detector):
@@ -49,7 +51,9 @@ def test_fp32_runtimes_reproduce_torch_on_several_shapes(name, monkeypatch):
     monkeypatch.setattr(export, "_export", None)  # the second runtime finds the export cached
     detector = load(runtime="onnxruntime")
     assert_matches(detector, expected)
-    assert [len(each) for each in detector.predict([PHOTOS[0]] * 2)] == [len(detector.predict(PHOTOS[:1])[0])] * 2
+    assert [len(each) for each in detector.predict([PHOTOS[0]] * 2)] == [
+        len(detector.predict(PHOTOS[:1])[0])
+    ] * 2
 
 
 def test_reduced_precision_is_real_or_refused():
@@ -60,14 +64,20 @@ def test_reduced_precision_is_real_or_refused():
     for runtime in ("openvino", "onnxruntime"):
         with pytest.raises(detbench.Unsupported, match="--calibration"):
             load(runtime=runtime, precision="int8", batch=2)
-        assert_close_but_not_equal(load(runtime=runtime, precision="int8", calibration="photos", batch=2), load())
+        assert_close_but_not_equal(
+            load(runtime=runtime, precision="int8", calibration="photos", batch=2), load()
+        )
     for runtime in ("torch", "openvino"):
         if has_bf16():
             assert_close_but_not_equal(load(runtime=runtime, precision="bf16"), load())
         else:
             with pytest.raises(detbench.Unsupported, match="no bf16"):
                 load(runtime=runtime, precision="bf16")
-    for settings in ({"runtime": "tensorrt"}, {"precision": "int8"}, {"runtime": "onnxruntime", "precision": "fp16"}):
+    for settings in (
+        {"runtime": "tensorrt"},
+        {"precision": "int8"},
+        {"runtime": "onnxruntime", "precision": "fp16"},
+    ):
         with pytest.raises(detbench.Unsupported):
             load(**settings)
 
@@ -97,7 +107,9 @@ class Fixed(torch.nn.Module):
 
 @pytest.mark.parametrize("layout", ["yolov8", "yolov5", "detections", "sigmoid", "softmax"])
 def test_an_onnx_file_with_a_declared_layout(layout):
-    torch.onnx.export(Fixed(layout).eval(), (torch.rand(1, 3, 64, 64),), "model.onnx", verbose=False)
+    torch.onnx.export(
+        Fixed(layout).eval(), (torch.rand(1, 3, 64, 64),), "model.onnx", verbose=False
+    )
     declared = f"""
         class_names = {NAMES[:2]}
         width = 64
@@ -138,7 +150,12 @@ def test_cuda_fp32_reproduces_the_cpu(name, runtime):
 def test_cuda_fp16_rows(cli, painted):
     assert_close_but_not_equal((load := loader("yolov8n"))(device="cuda", precision="fp16"), load())
     settings = "--device", "cuda", "--precision", "fp32,fp16", "--map", "red=cat"
-    assert cli("run", "--detector", "yolov8n=model.pt", "--data", painted, "--out", "run", *settings).code == 0
+    assert (
+        cli(
+            "run", "--detector", "yolov8n=model.pt", "--data", painted, "--out", "run", *settings
+        ).code
+        == 0
+    )
     table = detbench.read_results("run")
     assert (table["gpu_peak_mb"] > 0).all()
     assert table["hardware"].str.contains(torch.cuda.get_device_name(), regex=False).all()
@@ -153,14 +170,42 @@ def test_a_run_has_mask_ap_flops_and_the_change_from_torch(cli):
     images, annotations = [], []
     for number, (photo, found) in enumerate(zip(PHOTOS, predictions(detector), strict=True)):
         Image.fromarray(photo).save(f"{number}.png")
-        images.append({"id": number, "file_name": f"{number}.png", "width": photo.shape[1], "height": photo.shape[0]})
-        for box, label, mask in zip(detbench.boxes.xyxy_to_xywh(found.xyxy).tolist(), found.labels.tolist(), found.masks, strict=True):
+        images.append(
+            {
+                "id": number,
+                "file_name": f"{number}.png",
+                "width": photo.shape[1],
+                "height": photo.shape[0],
+            }
+        )
+        for box, label, mask in zip(
+            detbench.boxes.xyxy_to_xywh(found.xyxy).tolist(),
+            found.labels.tolist(),
+            found.masks,
+            strict=True,
+        ):
             outline = json.loads(encode_mask(mask))
-            annotations.append({"image_id": number, "category_id": label, "bbox": box, "segmentation": outline})
+            annotations.append(
+                {"image_id": number, "category_id": label, "bbox": box, "segmentation": outline}
+            )
     categories = [{"id": label + 1, "name": name} for label, name in enumerate(NAMES)]
-    Path("own.json").write_text(json.dumps({"images": images, "annotations": annotations, "categories": categories}))
+    Path("own.json").write_text(
+        json.dumps({"images": images, "annotations": annotations, "categories": categories})
+    )
     settings = "--size", SIZE, "--threads", 1, "--batch", "1,2", "--nms", "native,greedy:0.1"
-    assert cli("run", "--detector", "mask-rcnn-r50=model.pth", "--data", "own.json", "--out", "run", *settings).code == 0
+    assert (
+        cli(
+            "run",
+            "--detector",
+            "mask-rcnn-r50=model.pth",
+            "--data",
+            "own.json",
+            "--out",
+            "run",
+            *settings,
+        ).code
+        == 0
+    )
     table = detbench.read_results("run")
     assert table["AP"][0] > 0.99
     assert table["mask_AP"][0] > max(0.7, table["mask_AP"][1])

@@ -46,8 +46,12 @@ class Colours(detbench.StagedDetector):
             rng, exact = np.random.default_rng(zlib.crc32(image.tobytes())), rectangles(image)
             found = exact[np.arange(len(exact)).repeat(6)]
             fading = np.tile(0.6 ** np.arange(6), len(exact))
-            xyxy = found.xyxy + rng.uniform(-1, 1, (len(found), 4)) * self.looseness * (2 - fading[:, None])
-            yield detbench.Detections(xyxy.astype("f4"), (found.scores * fading).astype("f4"), found.labels)
+            xyxy = found.xyxy + rng.uniform(-1, 1, (len(found), 4)) * self.looseness * (
+                2 - fading[:, None]
+            )
+            yield detbench.Detections(
+                xyxy.astype("f4"), (found.scores * fading).astype("f4"), found.labels
+            )
 
     def forward(self, batch):
         return list(super().forward(batch))
@@ -102,14 +106,20 @@ def as_it_is(detector, options):
 
 @detbench.hookimpl
 def detbench_detectors():
-    for name, looseness, licence in (("colours", 1, "AGPL-3.0"), ("blurry", 5, "MIT"), ("a|[red]b</script><b>x", 1, "=1+1")):
+    for name, looseness, licence in (
+        ("colours", 1, "AGPL-3.0"),
+        ("blurry", 5, "MIT"),
+        ("a|[red]b</script><b>x", 1, "=1+1"),
+    ):
         load = partial(Colours, looseness)
         yield detbench.DetectorSpec(name=name, load=load, runtime="numpy", licence=licence)
     for name, act in ACTS.items():
         yield detbench.DetectorSpec(name=name, load=partial(Plain, act))
     yield detbench.DetectorSpec(name="absent", load=None, requires=("not_there",), extra="more")
     weights = detbench.Download("http://127.0.0.1:9/colours.txt")
-    yield detbench.DetectorSpec(name="remote", load=partial(Colours, 1), runtime="numpy", weights=weights)
+    yield detbench.DetectorSpec(
+        name="remote", load=partial(Colours, 1), runtime="numpy", weights=weights
+    )
 
 
 @detbench.hookimpl

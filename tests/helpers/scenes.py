@@ -42,7 +42,10 @@ def awkward_scene(seed):
     ids = rng.permutation(50)[: rng.integers(1, 8)].tolist()
 
     def box():
-        return [*(8 * rng.integers(0, 6, 2)).tolist(), *rng.choice([0, 16, 32, 40, 96, 100], 2).tolist()]
+        return [
+            *(8 * rng.integers(0, 6, 2)).tolist(),
+            *rng.choice([0, 16, 32, 40, 96, 100], 2).tolist(),
+        ]
 
     annotations, results = [], []
     for number in range(rng.integers(0, 40)):
@@ -58,14 +61,24 @@ def awkward_scene(seed):
             }
         )
     for _ in range(rng.integers(1, 300)):
-        like = {"image_id": int(rng.choice(ids)), "category_id": int(rng.integers(1, 5)), "bbox": box()}
-        like = annotations[rng.integers(len(annotations))] if annotations and rng.random() < 0.6 else like
+        like = {
+            "image_id": int(rng.choice(ids)),
+            "category_id": int(rng.integers(1, 5)),
+            "bbox": box(),
+        }
+        like = (
+            annotations[rng.integers(len(annotations))]
+            if annotations and rng.random() < 0.6
+            else like
+        )
         moved = np.add(like["bbox"], rng.choice([0, 0, 2, 5.3], 4)).tolist()
         ids_of = {key: like[key] for key in ("image_id", "category_id")}
         results.append({**ids_of, "bbox": moved, "score": round(float(rng.normal()), 1)})
     truth = {
         "info": {},
-        "images": [{"id": each, "file_name": f"{each}.jpg", "width": 160, "height": 160} for each in ids],
+        "images": [
+            {"id": each, "file_name": f"{each}.jpg", "width": 160, "height": 160} for each in ids
+        ],
         "categories": [{"id": each, "name": f"class {each}"} for each in range(1, 5)],
         "annotations": annotations,
     }
@@ -96,4 +109,6 @@ def clustered_boxes(seed, count, classes=3, dtype=np.float32):
     xywh = seeds[rng.integers(0, 12, count)] + rng.normal(0, 8, (count, 4))
     xywh[:, 2:] = xywh[:, 2:].clip(0) * (rng.random((count, 1)) > 0.03)
     xyxy, scores = detbench.boxes.xywh_to_xyxy(xywh), (rng.permutation(count) + 1) / (count + 1)
-    return detbench.Detections(xyxy.astype(dtype), scores.astype(dtype), rng.integers(0, classes, count))
+    return detbench.Detections(
+        xyxy.astype(dtype), scores.astype(dtype), rng.integers(0, classes, count)
+    )

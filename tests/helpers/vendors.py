@@ -16,7 +16,11 @@ SIZE = 160
 NAMES = ["cat", "dog", "fox", "owl", "elk"]
 PHOTOS = [
     np.array(Image.fromarray(photo).resize(size))
-    for photo, size in ((data.coffee(), (213, 131)), (data.astronaut(), (101, 150)), (data.chelsea(), (320, 111)))
+    for photo, size in (
+        (data.coffee(), (213, 131)),
+        (data.astronaut(), (101, 150)),
+        (data.chelsea(), (320, 111)),
+    )
 ]
 
 
@@ -33,7 +37,8 @@ def enliven(model, run, layers):
         layer.weight.normal_()
         layer.weight -= layer.weight.mean(1, keepdim=True)
         layer.weight *= spread / layer.forward(*inputs).std()
-        layer.bias += mean - layer.forward(*inputs).mean()
+        per_output = layer.forward(*inputs).movedim(1 if layer.weight.ndim == 4 else -1, 0)
+        layer.bias += mean - per_output.flatten(1).mean(1)
         hooks.pop(layer).remove()
         return layer.forward(*inputs)
 
@@ -56,14 +61,18 @@ def torchvision_model(builder, frozen=False):
     torch.manual_seed(0)
     sizes = {} if builder.startswith("ssd") else {"min_size": SIZE, "max_size": SIZE}
     slots = 91 if frozen else len(NAMES) + 1
-    model = models.get_model(builder, weights=None, weights_backbone=None, num_classes=slots, **sizes)
+    model = models.get_model(
+        builder, weights=None, weights_backbone=None, num_classes=slots, **sizes
+    )
     layers = {}
     for name, layer in model.named_modules():
         if name.endswith(("cls_score", "mask_fcn_logits", "rpn.head.cls_logits")):
             layers[layer] = 0, 2
         elif name.endswith("classification_head.cls_logits"):
             layers[layer] = -5, 1.5
-        elif isinstance(layer, nn.Conv2d | nn.Linear) and ("bbox_pred" in name or "bbox_reg" in name):
+        elif isinstance(layer, nn.Conv2d | nn.Linear) and (
+            "bbox_pred" in name or "bbox_reg" in name
+        ):
             layers[layer] = 1 if "fcos" in builder else 0, 0.3
     enliven(model, lambda: model([as_tensor(each) for each in PHOTOS]), layers)
     if frozen:
@@ -77,7 +86,10 @@ def torchvision_predict(model):
     with torch.no_grad():
         outputs = [model([as_tensor(photo)])[0] for photo in PHOTOS]
     masks = [each["masks"][:, 0] > 0.5 if "masks" in each else None for each in outputs]
-    return [detbench.Detections(o["boxes"], o["scores"], o["labels"], m) for o, m in zip(outputs, masks, strict=True)]
+    return [
+        detbench.Detections(o["boxes"], o["scores"], o["labels"], m)
+        for o, m in zip(outputs, masks, strict=True)
+    ]
 
 
 def save_torchvision(builder, path):
@@ -94,9 +106,18 @@ def save_ultralytics(name, path):
     kind = tasks.RTDETRDetectionModel if name.startswith("rtdetr") else tasks.DetectionModel
     model = kind(f"{name}.yaml", nc=len(NAMES), verbose=False)
     head, layers = model.model[-1], {}
-    for branch, output in {"cv3": (-9, 2), "one2one_cv3": (-5, 2), "cv2": (0, 2), "one2one_cv2": (0, 2)}.items():
+    for branch, output in {
+        "cv3": (-9, 2),
+        "one2one_cv3": (-5, 2),
+        "cv2": (0, 2),
+        "one2one_cv2": (0, 2),
+    }.items():
         layers |= {level[-1]: output for level in getattr(head, branch, [])}
-    square = torch.stack([as_tensor(np.array(Image.fromarray(each).resize((SIZE, SIZE)))) for each in PHOTOS])
+    if name.startswith("rtdetr"):
+        layers[head.dec_score_head[-1]] = -4, 1.5
+    square = torch.stack(
+        [as_tensor(np.array(Image.fromarray(each).resize((SIZE, SIZE)))) for each in PHOTOS]
+    )
     enliven(model, lambda: model(nn.functional.pad(square, [16] * 4, value=114 / 255)), layers)
     model.names = dict(enumerate(NAMES))
     torch.save({"model": model.half(), "train_args": {"imgsz": SIZE, "task": "detect"}}, path)
@@ -111,15 +132,24 @@ def ultralytics_validate(path, **settings):
     for number, photo in enumerate(PHOTOS):
         Image.fromarray(photo).save(f"set/images/{number}.png")
         Path(f"set/labels/{number}.txt").write_text("0 0.5 0.5 0.2 0.2")
-    Path("set/data.yaml").write_text(f"path: {Path('set').absolute()}\ntrain: images\nval: images\nnames: {NAMES}")
+    Path("set/data.yaml").write_text(
+        f"path: {Path('set').absolute()}\ntrain: images\nval: images\nnames: {NAMES}"
+    )
     with mock.patch("ultralytics.data.utils.check_font"):  # it would download one
         done = ultralytics.YOLO(path).val(
-            data="set/data.yaml", batch=1, plots=False, save_json=True, project=Path("val").absolute(), **settings
+            data="set/data.yaml",
+            batch=1,
+            plots=False,
+            save_json=True,
+            project=Path("val").absolute(),
+            **settings,
         )
     rows = json.loads((done.save_dir / "predictions.json").read_text())
     for number in range(len(PHOTOS)):
         own = [row for row in rows if row["image_id"] == number]
-        xywh, scores, ids = (np.array([row[key] for row in own]) for key in ("bbox", "score", "category_id"))
+        xywh, scores, ids = (
+            np.array([row[key] for row in own]) for key in ("bbox", "score", "category_id")
+        )
         yield detbench.Detections(detbench.boxes.xywh_to_xyxy(xywh), scores, ids - 1)
 
 
@@ -127,16 +157,34 @@ def save_transformers(kind, folder):
     import transformers as hf
 
     torch.manual_seed(0)
-    small = {"id2label": dict(enumerate(NAMES)), "d_model": 32, "num_queries": 40, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "decoder_layers": 2}
-    trunk = {"depths": [1] * 4, "hidden_sizes": [16, 16, 32, 32], "embedding_size": 16, "layer_type": "basic"}
+    small = {
+        "id2label": dict(enumerate(NAMES)),
+        "d_model": 32,
+        "num_queries": 40,
+        "encoder_ffn_dim": 32,
+        "decoder_ffn_dim": 32,
+        "decoder_layers": 2,
+    }
+    trunk = {
+        "depths": [1] * 4,
+        "hidden_sizes": [16, 16, 32, 32],
+        "embedding_size": 16,
+        "layer_type": "basic",
+    }
     if kind == "detr":
         backbone = hf.ResNetConfig(**trunk, out_indices=[4])
         config = hf.DetrConfig(backbone_config=backbone, encoder_layers=1, init_std=0.2, **small)
         processor = hf.DetrImageProcessor(size={"shortest_edge": 128, "longest_edge": 200})
     else:
         backbone = hf.RTDetrResNetConfig(**trunk, out_indices=[2, 3, 4])
-        widths = {"encoder_in_channels": [16, 32, 32], "decoder_in_channels": [32] * 3, "encoder_hidden_dim": 32}
-        config = hf.RTDetrConfig(backbone_config=backbone, initializer_range=0.15, **widths, **small)
+        widths = {
+            "encoder_in_channels": [16, 32, 32],
+            "decoder_in_channels": [32] * 3,
+            "encoder_hidden_dim": 32,
+        }
+        config = hf.RTDetrConfig(
+            backbone_config=backbone, initializer_range=0.15, **widths, **small
+        )
         processor = hf.RTDetrImageProcessor(size={"height": SIZE, "width": SIZE})
     model = hf.AutoModelForObjectDetection.from_config(config).eval()
     if kind == "detr":
@@ -173,5 +221,8 @@ def assert_matches(detector, expected, photos=PHOTOS, share=0.95, score=1e-3, pi
         )
         assert min(twins.any(0).mean(), twins.any(1).mean()) >= share
         if theirs.masks is not None:
-            own, their = (masks[rows] for masks, rows in zip((ours.masks, theirs.masks), twins.nonzero(), strict=True))
+            own, their = (
+                masks[rows]
+                for masks, rows in zip((ours.masks, theirs.masks), twins.nonzero(), strict=True)
+            )
             assert (own & their).sum() > 0.98 * (own | their).sum()

@@ -7,10 +7,10 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
-from helpers.scenes import paint_dataset
 
 import detbench
 from detbench.datasets import built_in
+from helpers.scenes import paint_dataset
 
 CONTENT = bytes(range(256)) * 1000
 SHA256 = hashlib.sha256(CONTENT).hexdigest()
@@ -34,7 +34,9 @@ def host(tmp_path, monkeypatch):
     Path("served").mkdir()
     for name in ("whole.bin", "cut.bin"):
         Path("served", name).write_bytes(CONTENT)
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path / "served")) as server:
+    with ThreadingHTTPServer(
+        ("127.0.0.1", 0), partial(Handler, directory=tmp_path / "served")
+    ) as server:
         server.asked, server.address = [], f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
@@ -44,7 +46,9 @@ def host(tmp_path, monkeypatch):
 def test_a_file_is_announced_shared_and_then_kept(host, capsys):
     download = detbench.Download(f"{host.address}/whole.bin", SHA256[:8])
     with ThreadPoolExecutor(4) as pool:
-        assert {path.read_bytes() for path in pool.map(lambda _: download.fetch(), range(4))} == {CONTENT}
+        assert {path.read_bytes() for path in pool.map(lambda _: download.fetch(), range(4))} == {
+            CONTENT
+        }
     assert "MB)" in capsys.readouterr().err
     host.asked.clear()
     download.fetch()
@@ -52,7 +56,8 @@ def test_a_file_is_announced_shared_and_then_kept(host, capsys):
 
 
 @pytest.mark.parametrize(
-    ("name", "sha256", "cause"), [("cut.bin", "", "cut short"), ("whole.bin", "00", "checksum"), ("none.bin", "", "404")]
+    ("name", "sha256", "cause"),
+    [("cut.bin", "", "cut short"), ("whole.bin", "00", "checksum"), ("none.bin", "", "404")],
 )
 def test_a_broken_download_is_never_taken_for_a_whole_one(host, name, sha256, cause):
     with pytest.raises(detbench.Unavailable, match=cause):
@@ -72,7 +77,12 @@ def test_coco_comes_photo_by_photo_or_as_its_archive(host, monkeypatch):
     Path("packed/annotations").mkdir(parents=True)
     shutil.move("served/val2017/labels.json", "packed/annotations/instances_val2017.json")
     for constant, archive, *content in (
-        ("COCO_LABELS_SHA256", "served/annotations/annotations_trainval2017", "packed", "annotations"),
+        (
+            "COCO_LABELS_SHA256",
+            "served/annotations/annotations_trainval2017",
+            "packed",
+            "annotations",
+        ),
         ("COCO_PHOTOS_SHA256", "served/zips/val2017", "served", "val2017"),
     ):
         made = Path(shutil.make_archive(archive, "zip", *content))
@@ -87,10 +97,10 @@ def test_coco_comes_photo_by_photo_or_as_its_archive(host, monkeypatch):
 
 def test_published_weights_load_from_their_host(host, monkeypatch):
     import torch
-    from helpers import vendors
     from torchvision.models.detection._utils import overwrite_eps
 
     from detbench_plugins import detectors
+    from helpers import vendors
 
     vendor = vendors.torchvision_model("retinanet_resnet50_fpn", frozen=True)
     for module in vendor.modules():  # small variances, as in real weights, make eps matter
@@ -101,8 +111,12 @@ def test_published_weights_load_from_their_host(host, monkeypatch):
     digest = hashlib.sha256(Path("made.pth").read_bytes()).hexdigest()[:8]
     shutil.copy("made.pth", f"served/retinanet_resnet50_fpn_coco-{digest}.pth")
     monkeypatch.setattr(detectors, "TORCHVISION_HOST", host.address)
-    monkeypatch.setitem(detectors.TORCHVISION, "retinanet-r50", ("RetinaNet", "retinanet_resnet50_fpn", digest, 0))
-    local, published = (detbench.load_detector("retinanet-r50", w, size=vendors.SIZE) for w in ("made.pth", None))
+    monkeypatch.setitem(
+        detectors.TORCHVISION, "retinanet-r50", ("RetinaNet", "retinanet_resnet50_fpn", digest, 0)
+    )
+    local, published = (
+        detbench.load_detector("retinanet-r50", w, size=vendors.SIZE) for w in ("made.pth", None)
+    )
     vendors.assert_matches(local, vendors.torchvision_predict(vendor))
     overwrite_eps(vendor, 0.0)
     vendors.assert_matches(published, vendors.torchvision_predict(vendor))

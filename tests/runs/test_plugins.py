@@ -6,21 +6,32 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers.colour_plugin import NAMES, rectangles
-from helpers.scenes import COLOUR_PLUGIN, DETBENCH
 
 import detbench
 from detbench import Detections, boxes
 from detbench.plugin import check
+from helpers.colour_plugin import NAMES, rectangles
+from helpers.scenes import COLOUR_PLUGIN, DETBENCH
 
 REPOSITORY = Path(__file__).parents[2]
-PIP = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-index", "--no-build-isolation"]
+PIP = [
+    sys.executable,
+    "-m",
+    "pip",
+    "install",
+    "--quiet",
+    "--no-deps",
+    "--no-index",
+    "--no-build-isolation",
+]
 
 
 def reboxed(change):
     def find(image, batch):
         found = rectangles(image)
-        return Detections(change(found.xyxy, np.array(image.shape[1::-1] * 2)), found.scores, found.labels)
+        return Detections(
+            change(found.xyxy, np.array(image.shape[1::-1] * 2)), found.scores, found.labels
+        )
 
     return find
 
@@ -80,7 +91,9 @@ def test_box_layouts_are_told_apart_without_labels(diagnosis, painted, monkeypat
     from dataclasses import replace
 
     dataset = detbench.load_dataset(painted)
-    [fault] = faults_of(LAYOUTS[diagnosis], replace(dataset, objects=dataset.objects.take([])), monkeypatch)
+    [fault] = faults_of(
+        LAYOUTS[diagnosis], replace(dataset, objects=dataset.objects.take([])), monkeypatch
+    )
     assert re.search(diagnosis, fault)
 
 
@@ -95,14 +108,25 @@ def test_a_new_plugin_installs_passes_its_test_and_runs_beside_a_broken_one(cli,
         assert cli("plugin", "new", name).code == 0
     Path("broken/detbench_broken.py").write_text("import not_there")
     subprocess.run([*PIP, "--target", "site", "./my-detector", "./broken"], check=True)
-    installed = {"env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}, "capture_output": True, "text": True}
+    installed = {
+        "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")},
+        "capture_output": True,
+        "text": True,
+    }
     subprocess.run([sys.executable, "-m", "pytest", "my-detector"], check=True, **installed)
-    subprocess.run([DETBENCH, "run", "--detector", "my-detector", "--data", painted, "--out", "run"], check=True, **installed)
+    subprocess.run(
+        [DETBENCH, "run", "--detector", "my-detector", "--data", painted, "--out", "run"],
+        check=True,
+        **installed,
+    )
     assert detbench.read_results("run")["AP50"][0] > 0.1
     listing = subprocess.run([DETBENCH, "list"], check=True, **installed)
     assert "my-detector" in listing.stdout
     assert re.search("detbench_broken is broken.*not_there", listing.stderr)
-    assert Path("my-detector/detbench_my_detector.py").read_text() in (REPOSITORY / "docs/plugins.md").read_text()
+    assert (
+        Path("my-detector/detbench_my_detector.py").read_text()
+        in (REPOSITORY / "docs/plugins.md").read_text()
+    )
 
 
 def test_a_name_offered_twice_is_refused(cli):
@@ -112,17 +136,34 @@ def test_a_name_offered_twice_is_refused(cli):
 
 
 def test_listing_imports_no_framework():
-    script = "import sys; from detbench.cli.catalogue import list_plugins as show; show(); print(*sys.modules)"
-    imported = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()[-1].split()
+    script = "import sys, detbench.cli.catalogue as c; c.list_plugins(); print(*sys.modules)"
+    imported = (
+        subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()[-1].split()
+    )
     assert {"torch", "transformers", "ultralytics", "openvino", "onnxruntime"}.isdisjoint(imported)
 
 
 def test_the_wheel_runs_outside_the_checkout(painted, tmp_path):
     subprocess.run([*PIP, "--target", "site", REPOSITORY], check=True)
-    script = "import detbench; assert 'site' in detbench.__file__; from detbench.cli.main import main; main()"
-    arguments = ["run", "--plugin", COLOUR_PLUGIN, "--detector", "colours", "--data", painted, "--out", "run"]
+    script = "import detbench.cli.main as m; assert m.__file__.startswith(SITE); m.main()"
+    script = script.replace("SITE", repr(str(tmp_path)))
+    arguments = [
+        "run",
+        "--plugin",
+        COLOUR_PLUGIN,
+        "--detector",
+        "colours",
+        "--data",
+        painted,
+        "--out",
+        "run",
+    ]
     # With no compiled kernels in the fresh copy, plain Python is the quicker way through.
     settings = {"PYTHONPATH": str(tmp_path / "site"), "NUMBA_DISABLE_JIT": "1"}
-    subprocess.run([sys.executable, "-c", script, *arguments, "--limit", "2"], check=True, env=os.environ | settings)
+    subprocess.run(
+        [sys.executable, "-c", script, *arguments, "--limit", "2"],
+        check=True,
+        env=os.environ | settings,
+    )
     shipped = {path.name for path in Path("site").rglob("*")}
     assert {"sample.json", "py.typed", "my_detector.py.in", "report.js"} <= shipped

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers.scenes import paint_dataset
 
 import detbench
 from detbench.run.folder import Run
+from helpers.scenes import paint_dataset
 
 AWKWARD = ("</script><b>x", "=1+1", "a|[red]b")
 AWKWARD_DETECTOR = "a|[red]b</script><b>x"
@@ -23,10 +23,16 @@ def opened(path, width=1280):
         pytest.skip("chromium is not installed")
     with sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=chromium)
-        page, problems = browser.new_page(offline=True, viewport={"width": width, "height": 800}), []
+        page, problems = (
+            browser.new_page(offline=True, viewport={"width": width, "height": 800}),
+            [],
+        )
         page.on("pageerror", problems.append)
         page.on("console", problems.append)
-        page.on("request", lambda request: request.url.startswith(("file:", "data:")) or problems.append(request))
+        page.on(
+            "request",
+            lambda request: request.url.startswith(("file:", "data:")) or problems.append(request),
+        )
         page.goto(Path(path).absolute().as_uri())
         yield page
         assert problems == []
@@ -38,8 +44,12 @@ def test_the_page_sorts_switches_class_and_explores_nms(finished_run):
         assert page.locator("#frontier circle").count() == 4
         assert page.locator("#disagreements figure image").count() > 0
         for order in (-1, 1):
-            page.get_by_role("button", name="AP", exact=True).or_(page.locator("th[aria-sort] button")).first.click()
-            shown = [float(text) for text in page.locator("#results td:nth-child(4)").all_inner_texts()]
+            page.get_by_role("button", name="AP", exact=True).or_(
+                page.locator("th[aria-sort] button")
+            ).first.click()
+            shown = [
+                float(text) for text in page.locator("#results td:nth-child(4)").all_inner_texts()
+            ]
             assert shown == sorted(shown)[::order]
 
         page.select_option("#row", label="blurry none")
@@ -49,12 +59,16 @@ def test_the_page_sorts_switches_class_and_explores_nms(finished_run):
 
         page.select_option("#explored", label="blurry")
         explored = page.evaluate("DATA.explorers[1]")
-        stored = Run(finished_run).rows[explored["row"] - 1].candidates().photos[explored["position"]]
+        stored = (
+            Run(finished_run).rows[explored["row"] - 1].candidates().photos[explored["position"]]
+        )
         counts = set()
         for score, iou in (("0.05", "0.3"), ("0.05", "0.8"), ("0.3", "0.8")):
             page.fill("#score", score)
             page.fill("#iou", iou)
-            drawn = page.locator("#explorer figure:last-child rect").evaluate_all("all => all.map(r => +r.dataset.index)")
+            drawn = page.locator("#explorer figure:last-child rect").evaluate_all(
+                "all => all.map(r => +r.dataset.index)"
+            )
             kept = detbench.nms(stored, iou=float(iou), score_floor=float(score))
             np.testing.assert_array_equal([explored["xyxy"][at] for at in drawn], kept.xyxy)
             counts.add(len(drawn))
@@ -74,16 +88,23 @@ def test_several_runs_on_a_phone_without_photos(cli, finished_run):
 def test_awkward_names_stay_text_everywhere(run_cli, cli, tmp_path):
     data = paint_dataset(tmp_path / "=cmd $x^$", 20, AWKWARD)
     Path("names.txt").write_text("\n".join(AWKWARD))
-    outcome = run_cli("--data", data, "--detector", f"{AWKWARD_DETECTOR}=names.txt,blurry=names.txt")
+    outcome = run_cli(
+        "--data", data, "--detector", f"{AWKWARD_DETECTOR}=names.txt,blurry=names.txt"
+    )
     assert (outcome.code, AWKWARD_DETECTOR in outcome.out) == (0, True)
     assert all(name in cli("sweep", "run:1", "--method", "none").out for name in AWKWARD)
 
     for file in ("results.csv", "per_class.csv"):
-        cells = {cell for row in csv.reader(Path("run", file).read_text().splitlines()) for cell in row}
+        cells = {
+            cell for row in csv.reader(Path("run", file).read_text().splitlines()) for cell in row
+        }
         assert "'=1+1" in cells
         assert not any(cell.startswith("=") for cell in cells)
     assert detbench.read_results("run")["licence"][0] == "=1+1"
-    for markdown in (Path("run/results.md").read_text(), cli("compare", "run:1", "run:2", "--markdown").out):
+    for markdown in (
+        Path("run/results.md").read_text(),
+        cli("compare", "run:1", "run:2", "--markdown").out,
+    ):
         assert r"| a\|\[red\]b&lt;/script&gt;&lt;b&gt;x " in markdown
     with opened("run/report.html") as page:
         assert page.locator("b").count() == 0

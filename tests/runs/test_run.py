@@ -5,12 +5,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from helpers.scenes import COLOUR_PLUGIN, paint_dataset
 
 import detbench
 from detbench.metrics.cross_check import CrossCheck
 from detbench.run import plan, scoring
 from detbench.run.machine import Load
+from helpers.scenes import COLOUR_PLUGIN, paint_dataset
 
 STAGES = [f"{stage}_ms" for stage in ("preprocess", "network", "decode", "nms", "finish")]
 
@@ -34,25 +34,47 @@ def test_stages_add_up_and_recipes_share_the_network_pass(finished_run):
     np.testing.assert_allclose(first[STAGES].sum(axis=1), first["total_ms"])
     assert first["network_ms"].equals(second["network_ms"])
     assert not first["nms_ms"].equals(second["nms_ms"])
-    assert detbench.read_results(finished_run)["p50_ms"][0] == pytest.approx(first["total_ms"].median())
+    assert detbench.read_results(finished_run)["p50_ms"][0] == pytest.approx(
+        first["total_ms"].median()
+    )
 
 
 def test_stored_files_serve_detbench_evaluate(cli, finished_run):
-    outcome = cli("evaluate", finished_run / "dataset.json", finished_run / "rows/3/predictions.parquet", "--json")
+    outcome = cli(
+        "evaluate",
+        finished_run / "dataset.json",
+        finished_run / "rows/3/predictions.parquet",
+        "--json",
+    )
     assert json.loads(outcome.out)["metrics"]["AP"] == detbench.read_results(finished_run)["AP"][2]
 
 
 def test_the_matrix_its_skips_and_its_table(run_cli):
-    outcome = run_cli("--detector", "colours,plain,absent", "--precision", "fp32,fp16", "--batch", "1,3", "--nms", "native,deploy", "--limit", 20)
+    outcome = run_cli(
+        "--detector",
+        "colours,plain,absent",
+        "--precision",
+        "fp32,fp16",
+        "--batch",
+        "1,3",
+        "--nms",
+        "native,deploy",
+        "--limit",
+        20,
+    )
     table = detbench.read_results("run")
     assert outcome.code == 0
     assert "Plan: 24 rows" in outcome.err
     assert max(map(len, outcome.out.splitlines())) <= 100
     done = table[table["status"] == "ok"]
     assert done[["detector", "batch", "nms"]].to_numpy().tolist() == [
-        ["colours", 1, "native"], ["colours", 1, "deploy"], ["colours", 3, "native"], ["colours", 3, "deploy"],
-        ["plain", 1, "native"], ["plain", 3, "native"],
-    ]  # fmt: skip
+        ["colours", 1, "native"],
+        ["colours", 1, "deploy"],
+        ["colours", 3, "native"],
+        ["colours", 3, "deploy"],
+        ["plain", 1, "native"],
+        ["plain", 3, "native"],
+    ]
     assert done["score_floor"].tolist()[:2] == [0.05, 0.25]
     assert done["samples"].tolist()[:3] == [20, 20, 6]
     assert done["p50_ms"].isna().tolist() == (done["batch"] == 3).tolist()
@@ -66,7 +88,10 @@ def test_repeats_alternate_and_threads_are_set_before_imports(run_cli, monkeypat
     outcome = run_cli("--detector", "threads,plain", "--threads", 3, "--repeats", 2, "--limit", 10)
     order = [line.split("]")[0] for line in outcome.err.splitlines() if line.endswith("done")]
     assert order == ["[1/2, repeat 1", "[2/2, repeat 1", "[1/2, repeat 2", "[2/2, repeat 2"]
-    assert detbench.read_results("run")[["threads", "samples", "repeats"]].to_numpy().tolist() == [[3, 20, 2]] * 2
+    assert (
+        detbench.read_results("run")[["threads", "samples", "repeats"]].to_numpy().tolist()
+        == [[3, 20, 2]] * 2
+    )
 
 
 def test_weights_that_cannot_be_had(run_cli, monkeypatch):
@@ -84,9 +109,22 @@ def test_weights_that_cannot_be_had(run_cli, monkeypatch):
 
 def test_without_coco_the_sample_stands_in_and_runs_never_overwrite(cli):
     for _ in range(2):
-        outcome = cli("run", "--plugin", COLOUR_PLUGIN, "--detector", "plain", "--map", "person=red", "--limit", 2)
+        outcome = cli(
+            "run",
+            "--plugin",
+            COLOUR_PLUGIN,
+            "--detector",
+            "plain",
+            "--map",
+            "person=red",
+            "--limit",
+            2,
+        )
     assert "COCO's host cannot be reached" in outcome.err
-    for shown in (outcome.text, *(Path("results/latest", n).read_text() for n in ("results.md", "report.html"))):
+    for shown in (
+        outcome.text,
+        *(Path("results/latest", n).read_text() for n in ("results.md", "report.html")),
+    ):
         assert "sample is a smoke test" in shown
     runs = sorted(Path("results").glob("2*"))
     assert len(runs) == 2
@@ -108,7 +146,9 @@ def test_classes_go_by_name(run_cli):
 def test_a_config_file_and_a_predictions_row(cli, painted, finished_run):
     Path("conf").mkdir()
     shutil.copy(finished_run / "rows/1/predictions.parquet", "conf/found.parquet")
-    Path("conf/a.toml").write_text(f"data = '{painted}'\ndetector = 'predictions=found.parquet'\nlimit = 5")
+    Path("conf/a.toml").write_text(
+        f"data = '{painted}'\ndetector = 'predictions=found.parquet'\nlimit = 5"
+    )
     assert cli("run", "conf/a.toml", "--limit", 12, "--out", "run").code == 0
     [row] = detbench.read_results("run").to_dict("records")
     assert (row["images"], row["AP"] > 0.9, np.isnan(row["p50_ms"])) == (12, True, True)

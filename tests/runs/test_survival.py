@@ -10,10 +10,10 @@ import numpy as np
 import pandas as pd
 import psutil
 import pytest
-from helpers.scenes import COLOUR_PLUGIN, DETBENCH, paint_dataset
 
 import detbench
 from detbench.metrics.protocols import COCO_METRICS
+from helpers.scenes import COLOUR_PLUGIN, DETBENCH, paint_dataset
 
 
 def wait_for(condition, seconds=90):
@@ -43,7 +43,12 @@ def assert_same_accuracy(first, second):
 
 @pytest.mark.parametrize(
     ("name", "reason"),
-    [("raises", "ZeroDivisionError"), ("segfaults", "Segmentation"), ("killed", "memory"), ("hangs", "Hung")],
+    [
+        ("raises", "ZeroDivisionError"),
+        ("segfaults", "Segmentation"),
+        ("killed", "memory"),
+        ("hangs", "Hung"),
+    ],
 )
 def test_a_bad_worker_costs_its_own_row_and_leaves_no_process(run_cli, name, reason):
     patience = 4 if name == "hangs" else 600
@@ -63,7 +68,9 @@ def test_a_run_killed_at_twenty_points_ends_as_an_unbroken_one(run_cli, cli, tmp
     for point, stored in enumerate([*np.sort(rng.choice(28, 17, replace=False)), 30, 30, 30]):
         Path("run/results.csv").unlink(missing_ok=True)
         process = subprocess.Popen([DETBENCH, "run", *command], stderr=subprocess.DEVNULL)
-        wait_for(lambda least=stored: Path("run/results.csv").exists() and chunks_in("run") >= least)
+        wait_for(
+            lambda least=stored: Path("run/results.csv").exists() and chunks_in("run") >= least
+        )
         time.sleep(rng.uniform(0, 0.05 if stored < 30 else 0.3))
         workers = psutil.Process(process.pid).children()
         process.send_signal(signal.SIGINT if point % 5 == 4 else signal.SIGKILL)
@@ -82,7 +89,9 @@ def test_a_full_disk_stops_the_run_and_it_resumes(cli, finished_run):
     def little_room():
         resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))
 
-    stopped = subprocess.run([DETBENCH, "run", "--resume", "run"], preexec_fn=little_room, capture_output=True, text=True)
+    stopped = subprocess.run(
+        [DETBENCH, "run", "--resume", "run"], preexec_fn=little_room, capture_output=True, text=True
+    )
     assert stopped.returncode == 2
     assert "--resume run" in stopped.stderr
     assert "Traceback" not in stopped.stderr
@@ -112,10 +121,21 @@ def test_resume_refuses_what_has_changed(run_cli, cli, tmp_path):
 def cluster():
     """A scheduler and two worker processes, on loopback alone."""
     dask = [sys.executable, "-m", "dask"]
-    local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0", "--scheduler-file", "cluster.json"]
+    local = [
+        "--host",
+        "127.0.0.1",
+        "--no-dashboard",
+        "--dashboard-address",
+        "127.0.0.1:0",
+        "--scheduler-file",
+        "cluster.json",
+    ]
     quiet = {"stderr": subprocess.DEVNULL}
     processes = [subprocess.Popen([*dask, "scheduler", "--port", "0", *local], **quiet)]
-    processes += [subprocess.Popen([*dask, "worker", "--nthreads", "1", "--no-nanny", *local], **quiet) for _ in range(2)]
+    processes += [
+        subprocess.Popen([*dask, "worker", "--nthreads", "1", "--no-nanny", *local], **quiet)
+        for _ in range(2)
+    ]
     try:
         from distributed import Client
 
@@ -132,18 +152,39 @@ def cluster():
 def test_a_cluster_that_loses_a_worker_gives_the_local_metrics(run_cli, cluster, painted):
     address, workers = cluster
     run_cli("--detector", "slow,colours", "--out", "local")
-    common = ["--plugin", COLOUR_PLUGIN, "--data", painted, "--detector", "slow,colours", "--cluster", address]
+    common = [
+        "--plugin",
+        COLOUR_PLUGIN,
+        "--data",
+        painted,
+        "--detector",
+        "slow,colours",
+        "--cluster",
+        address,
+    ]
     process = subprocess.Popen([DETBENCH, "run", *common, "--no-timing", "--out", "run"])
     wait_for(lambda: all(each.children() for each in workers))
     workers[0].kill()
     assert process.wait(90) == 0
     assert_same_accuracy("local", "run")
-    assert "No worker of the cluster has the device" in run_cli(*common, "--device", "cuda:99", "--out", "gpu").err
+    assert (
+        "No worker of the cluster has the device"
+        in run_cli(*common, "--device", "cuda:99", "--out", "gpu").err
+    )
 
 
 def test_timed_cells_take_turns_on_one_machine(cluster, painted):
     address, workers = cluster
-    common = ["--plugin", COLOUR_PLUGIN, "--data", painted, "--detector", "slow,colours", "--cluster", address]
+    common = [
+        "--plugin",
+        COLOUR_PLUGIN,
+        "--data",
+        painted,
+        "--detector",
+        "slow,colours",
+        "--cluster",
+        address,
+    ]
     process, most = subprocess.Popen([DETBENCH, "run", *common, "--out", "run"]), 0
     while process.poll() is None:
         first = workers[0].children()

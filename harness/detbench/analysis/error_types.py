@@ -62,7 +62,8 @@ def find_errors(evaluation: Evaluation) -> Errors:
     ap = _ap_after_each_fix(
         matches.class_start, matches.ranked_count, matches.ranked, partners, kind, becomes_hit,
         found.scores, found.scores[movers[order]], mover_start, matches.objects[:, 0].copy(),
-        np.bincount(objects.label[missed], minlength=classes), np.array(evaluation.protocol.recall_grid),
+        np.bincount(objects.label[missed], minlength=classes),
+        np.array(evaluation.protocol.recall_grid),
     )  # fmt: skip
     scored = ap[matches.objects[:, 0] > 0]
     gains = (scored[:, :NO_ERROR] - scored[:, NO_ERROR:]).sum(0) / max(1, len(scored))

@@ -89,9 +89,10 @@ def progress_bars() -> Iterator[Callable[[str, float, str], None]]:
     It draws only when called, never from a thread, so it cannot disturb a timed call.
     """
     from rich.console import Console
-    from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+    from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 
-    console, tasks, shown_at = Console(stderr=True), {}, -float(LOG_EVERY_S)
+    console, shown_at = Console(stderr=True), -float(LOG_EVERY_S)
+    tasks: dict[str, TaskID] = {}
     text = [
         TextColumn(f"{{task.{field}}}", markup=False) for field in ("description", "fields[status]")
     ]

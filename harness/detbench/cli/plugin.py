@@ -46,6 +46,7 @@ def check(
     for line in [f"Fault: {fault}" for fault in found.faults] + [f"Note: {n}" for n in found.notes]:
         show(line, indent="  ")
     show(
-        f"{name}: {'fails' if found.faults else 'passes'} on {found.photos} photos of {dataset.name}."
+        f"{name}: {'fails' if found.faults else 'passes'} on {found.photos} photos of "
+        f"{dataset.name}."
     )
     raise Exit(1 if found.faults else 0)

@@ -75,7 +75,11 @@ def run(
             name: path and str(path)
             for name, path in (("images", images), ("calibration", calibration))
         },
-        **{"data": data, "split": split, "limit": limit, "repeats": repeats, "timeout": timeout},
+        "data": data,
+        "split": split,
+        "limit": limit,
+        "repeats": repeats,
+        "timeout": timeout,
         **{
             name: False
             for name, off in (

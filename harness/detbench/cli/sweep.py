@@ -44,14 +44,7 @@ def sweep(
     show(data_line(rows[0].run))
     for row in rows:
         with progress_bars() as report:
-            sweep_row(
-                row,
-                grid,
-                aim,
-                per_class,
-                registry,
-                lambda share: report(row.name, share, "sweeping"),
-            )  # noqa: B023
+            sweep_row(row, grid, aim, per_class, registry, report)
         show(f"\nRow {row['row']}, {row.name}")
         show_blocks(sweep_blocks(row))
         show(f"\nTo use it: --nms {shlex.quote(str(recipe_path(row)))}, or nms= in load_detector.")

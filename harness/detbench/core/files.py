@@ -1,6 +1,7 @@
 """Reading files with errors that name them, and writing files that are never half there."""
 
 import codecs
+import errno
 import hashlib
 import os
 import uuid
@@ -15,6 +16,7 @@ from detbench.core.errors import DetbenchError
 
 Record = TypeVar("Record")
 
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 MAX_JSON_BYTES = 4 << 30
 MAX_TEXT_BYTES = 256 << 20
 MAX_CONFIG_BYTES = 2 << 20
@@ -67,6 +69,10 @@ def replacing(path: Path) -> Iterator[Path]:
         with open(scratch, "rb+") as file:
             os.fsync(file.fileno())
         scratch.replace(path)
+    except OSError as error:
+        if error.errno in DISK_FULL:
+            error.filename = str(path)
+        raise
     finally:
         scratch.unlink(missing_ok=True)
 

@@ -43,7 +43,7 @@ def best_first(scores: Floats) -> Ints:
         buckets = _spread(keys[start:stop], order[start:stop], spare_keys, spare_order, ends)
         begin = start
         for bucket in range(buckets):
-            end = start + np.int64(ends[bucket])
+            end = start + int(np.int64(ends[bucket]))
             if end - begin > SHORT_RUN:
                 pending.append((int(begin), int(end)))
             begin = end

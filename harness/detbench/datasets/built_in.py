@@ -1,7 +1,6 @@
 """The datasets that have a name: COCO val2017, downloaded once, and the offline `sample`."""
 
 import importlib.util
-import shutil
 import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +10,7 @@ from pathlib import Path
 from detbench.core.dataset import Dataset
 from detbench.core.downloads import Download, cache_folder
 from detbench.core.errors import Unavailable
-from detbench.core.files import replacing
+from detbench.core.files import write_file
 from detbench.datasets.coco import read_coco
 from detbench.datasets.splits import choose_split
 
@@ -54,9 +53,7 @@ def _unpack(address: str, sha256: str, members: list[str]) -> None:
     archive = Download(f"{COCO_HOST}/{address}", sha256, COCO_FOLDER).fetch()
     with zipfile.ZipFile(archive) as packed:
         for member in members:
-            with replacing(archive.parent / member) as scratch, packed.open(member) as content:
-                with open(scratch, "wb") as file:
-                    shutil.copyfileobj(content, file)
+            write_file(archive.parent / member, packed.read(member))
     archive.unlink(missing_ok=True)
 
 

@@ -21,14 +21,12 @@ def read_frame(path: Path) -> pd.DataFrame:
     try:
         if path.suffix.lower() == ".parquet":
             return pd.read_parquet(path)
-        # round_trip: the default parser is off in the last bit, which can change a tie.
         frame = pd.read_csv(
             path,
             dtype=dict.fromkeys(("image_id", "category_id", "category_name"), "category"),
             keep_default_na=False,
             na_values=[""],
             skipinitialspace=True,
-            float_precision="round_trip",
             index_col=False,
         )
     except (OSError, ValueError) as error:

@@ -128,8 +128,10 @@ def _results_table(content: bytes, path: Path) -> Table:
         all_masks = np.concatenate(
             [np.full(len(s), b"", object) if m is None else m for m, s in filled]
         )
-    columns = [Coded(np.concatenate(coded[field]), coders[field].values) for field in coders]
-    return Table(*columns, np.concatenate(boxes), np.concatenate(scores), all_masks)  # type: ignore[call-arg]
+    photo, category, name = [
+        Coded(np.concatenate(coded[field]), coders[field].values) for field in coders
+    ]
+    return Table(photo, category, name, np.concatenate(boxes), np.concatenate(scores), all_masks)
 
 
 def _box_of_mask(segmentation: msgspec.Raw, where: str) -> Any:
@@ -138,7 +140,7 @@ def _box_of_mask(segmentation: msgspec.Raw, where: str) -> Any:
     code = msgspec.json.decode(segmentation) if segmentation else None
     if not (isinstance(code, dict) and isinstance(code.get("counts"), str) and "size" in code):
         raise DetbenchError(f"{where}: has no bbox, nor a run-length mask to take one from")
-    return toBbox(code)  # type: ignore[call-overload]
+    return toBbox(code)
 
 
 def tie(table: Table, dataset: Dataset, source: object) -> Predictions:

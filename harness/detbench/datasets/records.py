@@ -57,7 +57,7 @@ def whole_id(value: Any, source: object) -> int | str:
         return value
     if isinstance(value, int | np.integer):
         return int(value)
-    if not (isinstance(value, float | np.floating) and value % 1 == 0 and abs(value) < 2**53):
+    if not (isinstance(value, float | np.floating) and value % 1 == 0 and -(2**53) < value < 2**53):
         raise DetbenchError(f"{source}: the id {value!r} is not exactly an integer, nor text")
     return int(value)
 

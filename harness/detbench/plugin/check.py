@@ -58,12 +58,12 @@ def check_plugin(
         _check_boxes(detector, dataset, images, found, findings)
         if not findings.faults:
             _check_alternatives(detector, dataset, images, found, findings)
-        doing = "predicting on a batch of two"
-        _check_neighbours(detector, images[int(np.argmax([len(each) for each in found]))], findings)
         doing = "predicting on an empty scene"
         _check_values(
             detector, _predict(detector, [np.full((360, 480, 3), 114, np.uint8)]), findings
         )
+        doing = "predicting on a batch of two"
+        _check_neighbours(detector, images[int(np.argmax([len(each) for each in found]))], findings)
     except Exception as error:
         if doing == "loading" and isinstance(error, DetbenchError):
             raise
@@ -90,7 +90,7 @@ def _surest(found: Detections) -> Floats:
 
 
 def _moved(image: Pixels) -> tuple[Pixels, Floats]:
-    """A smaller copy, off centre on a canvas of another shape; and its offset there."""
+    """A smaller, mirrored copy, off centre on a canvas of another shape; and its offset there."""
     small = np.asarray(
         Image.fromarray(image).resize([round(side * SHRINK) for side in image.shape[1::-1]])
     )
@@ -99,11 +99,17 @@ def _moved(image: Pixels) -> tuple[Pixels, Floats]:
     )
     canvas = np.empty((small.shape[0] + top, small.shape[1] + left, 3), np.uint8)
     canvas[:], canvas[top:, left:] = np.median(image, (0, 1)), small
-    return canvas, np.array([left, top] * 2, float)
+    return canvas[:, ::-1], np.array([left, top] * 2, float)
+
+
+def _fixed(xyxy: Floats, read: Read) -> Floats:
+    return xyxy
 
 
 def _moved_back(raw: Floats, size: tuple[int, int], offset: Floats, read: Read) -> Floats:
-    return (read(raw, size) - offset) / SHRINK
+    unmirrored = read(raw, size)[:, [2, 1, 0, 3]] * [-1, 1, -1, 1] + [size[0], 0] * 2
+    back: Floats = (unmirrored - offset) / SHRINK
+    return back
 
 
 def _check_boxes(
@@ -119,8 +125,8 @@ def _check_boxes(
     ]
     truth, photo = xywh_to_xyxy(dataset.objects.xywh), dataset.objects.image
     fault, fit = diagnose(
-        [Evidence(raw, size, lambda _, at=at: truth[photo == at]) for at, raw, size in seen]
-    )  # type: ignore[misc]
+        [Evidence(raw, size, partial(_fixed, truth[photo == at])) for at, raw, size in seen]
+    )
     if fit < CONVINCING:
         evidence = []
         for at, raw, size in seen[:MOVED_PHOTOS]:

@@ -68,7 +68,8 @@ class Registry:
         return method
 
     def _collect(self, hook: str, noun: str) -> dict[str, Any]:
-        found, owner = {}, {}
+        found: dict[str, Any] = {}
+        owner: dict[str, str] = {}
         for offer in getattr(self._manager.hook, hook).get_hookimpls():
             try:
                 specs = [(spec.name, spec) for spec in offer.function()]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import PurePath
+from typing import Any
 
 import msgspec
 
@@ -113,10 +114,11 @@ def _pair_up(before: Sequence[Row], after: Sequence[Row]) -> list[tuple[Row | No
 
 def _compare_pair(old: Row | None, new: Row | None, gate: Gate) -> Pair:
     names = dict.fromkeys(row.name for row in (old, new) if row)
-    pair = Pair(" → ".join(names), (old and old["row"], new and new["row"]))
-    pair.ap, pair.p50_ms = (
-        (old and old[column], new and new[column]) for column in ("AP", "p50_ms")
-    )
+
+    def both(column: str) -> tuple[Any, Any]:
+        return old[column] if old else None, new[column] if new else None
+
+    pair = Pair(" → ".join(names), both("row"), both("AP"), both("p50_ms"))
     worked = old is not None and old["status"] in ("ok", "untrained")
     if new is not None and new["status"] == "failed":
         return _judged(pair, gate, [(REGRESSION, f"The row failed: {new['note']}")])
@@ -231,11 +233,12 @@ def comparison_blocks(comparison: Comparison) -> list[Block]:
     rows = [
         [
             pair.name,
-            *[pair.verdict or "-"] * gated,
+            *([pair.verdict or "-"] * gated),
             " → ".join(map(points, pair.ap)),
             pair.ap_change.text(),
+            " → ".join(map(figure, pair.p50_ms)),
+            pair.latency_change.text("%"),
         ]
-        + [" → ".join(map(figure, pair.p50_ms)), pair.latency_change.text("%")]
         for pair in comparison.pairs
     ]
     headers = ["row", *["gate"] * gated, "AP", "change (95%)", "p50 ms", "change (95%)"]

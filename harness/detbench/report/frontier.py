@@ -1,8 +1,10 @@
 """The rows that nothing beats on both accuracy and latency, and their picture for a README."""
 
 import io
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from detbench.core.files import write_file
 from detbench.run.folder import Row
@@ -18,7 +20,8 @@ def placed(rows: Sequence[Row]) -> list[Row]:
 
 def frontier(rows: Sequence[Row]) -> list[Row]:
     """Fastest first. Each kind of hardware has a frontier of its own."""
-    found, best = [], {}
+    found = []
+    best: dict[str, float] = {}
     for row in sorted(placed(rows), key=lambda row: (row["p50_ms"], -row["AP"])):
         if round(row["AP"], 3) > best.get(row["hardware"], -1):
             found.append(row)
@@ -51,13 +54,13 @@ def draw_frontier(rows: Sequence[Row], title: str, path: Path) -> None:
         for row in placed(rows):
             colour = COLOURS[kinds.index(row.detector) % len(COLOURS)]
             marker = MARKERS[settings.index(row.setting) % len(MARKERS)]
-            errors = {
+            errors: dict[str, Any] = {
                 "yerr": reach(row, "AP", "AP_low", "AP_high", 100),
                 "xerr": reach(row, "p50_ms", "p50_low_ms", "p50_high_ms", 1),
             }
             axes.errorbar(
                 row["p50_ms"], 100 * row["AP"], fmt="none", c=colour, alpha=0.35, lw=1, **errors
-            )  # type: ignore[arg-type]
+            )
             axes.plot(row["p50_ms"], 100 * row["AP"], marker, c=colour, ms=7, mec="white", mew=0.6)
             handles[0, row.detector] = axes.plot([], [], c=colour, lw=5)[0]
             if len(settings) > 1:
@@ -77,7 +80,7 @@ def draw_frontier(rows: Sequence[Row], title: str, path: Path) -> None:
         axes.minorticks_off()
         axes.grid(color="#eee")
         axes.spines[["top", "right"]].set_visible(False)
-        axes.set_title(title, loc="left", fontsize=9, wrap=True)
+        axes.set_title(textwrap.fill(title, 90), loc="left", fontsize=9)
         picture = io.BytesIO()
         figure.savefig(picture, format="png", dpi=130)
     write_file(path, picture.getvalue())

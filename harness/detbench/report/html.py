@@ -45,9 +45,7 @@ def write_page(rows: Sequence[Row], page: Path, picture: Path, photos: bool) -> 
             )
     if len(runs) > 1:
         rows = _renamed(rows)
-    ranked = sorted(
-        (row for row in rows if row.scored), key=by_accuracy
-    )
+    ranked = sorted((row for row in rows if row.scored), key=by_accuracy)
     pages = jinja2.Environment(
         loader=jinja2.FileSystemLoader(PAGE), autoescape=True, trim_blocks=True
     )
@@ -94,7 +92,8 @@ def verdict(ranked: Sequence[Row]) -> list[str]:
         return f" at {figure(row['p50_ms'])} ms" if row["p50_ms"] else ""
 
     said = [
-        f"Most accurate: {best.name}, with AP {points(best['AP'])} ({bounds(best['AP_low'], best['AP_high'])}){speed(best)}."
+        f"Most accurate: {best.name}, with AP {points(best['AP'])} "
+        f"({bounds(best['AP_low'], best['AP_high'])}){speed(best)}."
     ]
     faster = [
         row
@@ -103,12 +102,13 @@ def verdict(ranked: Sequence[Row]) -> list[str]:
     ]
     faster.sort(key=slowness)
     equal = next((row for row in faster if rivals(best, [row])), None)
-    headings = {row: "Fastest" for row in faster[:1]}
+    headings = dict.fromkeys(faster[:1], "Fastest")
     headings |= {equal: "Fastest that these photos cannot tell from it"} if equal else {}
     for row, heading in reversed(headings.items()):
         difference = change((row.resampled - best.resampled).interval())
         said.append(
-            f"{heading}: {row.name}{speed(row)}, {slowness(best) / slowness(row):.1f} times as fast, for AP {difference}."
+            f"{heading}: {row.name}{speed(row)}, {slowness(best) / slowness(row):.1f} times as "
+            f"fast, for AP {difference}."
         )
     if len(said) == 1 and ranked[1:]:
         difference = change((ranked[1].resampled - best.resampled).interval())

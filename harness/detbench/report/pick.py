@@ -111,7 +111,8 @@ def pick(rows: Sequence[Row], limits: Sequence[Limit]) -> tuple[Row | None, list
     best = fitting[0]
     blocks.append(
         f"Pick row {best['row']}, {best.name}: the {'fastest' if by_speed else 'most accurate'} of "
-        f"the {len(fitting)} that fit. AP {points(best['AP'])} ({bounds(best['AP_low'], best['AP_high'])})."
+        f"the {len(fitting)} that fit. AP {points(best['AP'])} "
+        f"({bounds(best['AP_low'], best['AP_high'])})."
     )
     if by_speed:
         close = [

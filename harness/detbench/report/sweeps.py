@@ -25,7 +25,7 @@ def sweep_row(
     goal: Goal,
     per_class: bool,
     registry: Registry,
-    report: Callable[[float], None],
+    report: Callable[[str, float, str], None],
 ) -> None:
     """Write sweep.csv, sweep.json and recipe.toml in the row's folder."""
     facts = next(row.run.chunks(row.cell)).facts()
@@ -34,11 +34,12 @@ def sweep_row(
     if grid.floors and min(grid.floors) < stored:
         raise DetbenchError(
             f"Row {row['row']} stored no candidates below score {stored:g}, so a floor of "
-            f"{min(grid.floors):g} cannot be replayed. Run it again with a recipe that has that floor."
+            f"{min(grid.floors):g} cannot be replayed. Run it again with a recipe that has that "
+            "floor."
         )
     sweep = Sweep(row.run.dataset, row.candidates(), facts.class_names, registry)
     recipes = sweep.recipes(own, grid)
-    table = sweep.table(recipes, report)
+    table = sweep.table(recipes, lambda share: report(row.name, share, "sweeping"))
     choice, shipped = sweep.choose(own, recipes[int(table["tuning_AP"].argmax())], goal, per_class)
     write_table(
         row.folder / "sweep.csv", table.sort_values("tuning_AP", ascending=False, kind="stable")
@@ -69,7 +70,8 @@ def sweep_blocks(row: Row) -> list[Block]:
     ]
     headers = ["method", "IoU", "floor", "cap", "tuning AP", "AP", "AP50", "AR100", "NMS ms"]
     opening = (
-        f"The best of {len(table)} recipes on {choice.photos[0]} tuning photos. All other figures are "
+        f"The best of {len(table)} recipes on {choice.photos[0]} tuning photos. All other "
+        "figures are "
         f"from the {choice.photos[1]} photos that were held out."
     )
     return [opening, Table(headers, lines), _gain(choice, table), *_operating_point(choice)]
@@ -87,7 +89,10 @@ def _gain(choice: Choice, table: pd.DataFrame) -> str:
     said = f"Against the row's own recipe, {name} changes held-out AP by {change(choice.gain)}"
     if choice.clear:
         return f"{said}, which is clear, so it is chosen."
-    return f"{said}. That is {'a loss' if (choice.gain[2] or 0) < 0 else 'within noise'}, so the row's own stays."
+    return (
+        f"{said}. That is {'a loss' if (choice.gain[2] or 0) < 0 else 'within noise'}, so the "
+        "row's own stays."
+    )
 
 
 def _operating_point(choice: Choice) -> list[Block]:
@@ -105,5 +110,6 @@ def _operating_point(choice: Choice) -> list[Block]:
     return [
         f"Score thresholds for {choice.goal}, at IoU 0.5:",
         Table(["class", "objects", "threshold", "precision", "recall"], lines),
-        f"The calibration error (ECE) of scores from 0.1 up is {figure(choice.calibration_error)}.{rest}",
+        "The calibration error (ECE) of scores from 0.1 up is "
+        f"{figure(choice.calibration_error)}.{rest}",
     ]

@@ -70,7 +70,8 @@ class Chunk:
                 return [arrays[name] for name in names]
         except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
             raise DetbenchError(
-                f"{self.path}: is missing or damaged. Delete it, and resume the run to make it again."
+                f"{self.path}: is missing or damaged. Delete it, and resume the run to make it "
+                "again."
             ) from None
 
     def facts(self) -> Facts:

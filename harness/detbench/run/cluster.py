@@ -70,7 +70,7 @@ class Cluster:
         waiting = Counter(job.cell.number for job, _ in owner.values())
         done: Counter[int] = Counter()
         ended: list[tuple[Job, Message]] = []
-        for future in as_completed(list(owner)):
+        for future in as_completed(list(owner), loop=self._client.loop):
             job, shard = owner.pop(future)
             number = job.cell.number
             if not waiting[number]:

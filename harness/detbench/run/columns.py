@@ -27,9 +27,9 @@ COLUMNS = (
     *COCO_METRICS,
     *"""AP_low AP_high AP_change AP_change_low AP_change_high mask_AP cross_check_gap
     cross_check_images preprocess_ms network_ms decode_ms nms_ms finish_ms p50_ms p50_low_ms
-    p50_high_ms p95_ms p95_low_ms p95_high_ms images_per_s samples repeats flags load_s first_call_ms
-    peak_mb gpu_peak_mb parameters gflops nms_method nms_iou score_floor max_detections provider
-    hardware allocator licence""".split(),
+    p50_high_ms p95_ms p95_low_ms p95_high_ms images_per_s samples repeats flags load_s
+    first_call_ms peak_mb gpu_peak_mb parameters gflops nms_method nms_iou score_floor
+    max_detections provider hardware allocator licence""".split(),
 )
 TEXT = """detector family weights device runtime precision nms dataset split status note flags
     nms_method provider hardware allocator licence class method""".split()
@@ -70,7 +70,6 @@ def read_table(path: Path, required: Sequence[str] = COLUMNS) -> pd.DataFrame:
                 dtype=dict.fromkeys(TEXT, str),
                 keep_default_na=False,
                 na_values=[""],
-                float_precision="round_trip",
                 index_col=False,
             ).dropna(how="all")
         )

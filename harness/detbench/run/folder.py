@@ -74,7 +74,8 @@ def read_manifest(folder: Path) -> Manifest:
         raise DetbenchError(f"{folder}: {cause}")
     if (version := read_record(path, _Versioned).format) > FORMAT:
         raise DetbenchError(
-            f"{folder}: has format {version}, and this detbench reads up to {FORMAT}. Upgrade detbench."
+            f"{folder}: has format {version}, and this detbench reads up to {FORMAT}. Upgrade "
+            "detbench."
         )
     return read_record(path, Manifest)
 

@@ -30,7 +30,8 @@ from detbench.suppression.recipe import Recipe
 DEFAULT_DETECTORS = ("faster-rcnn-r50", "retinanet-r50", "fcos-r50", "yolov8n", "detr-r50")
 DEFAULT_PHOTOS = 50
 MAX_ROWS = 2000
-PACKAGES = "detbench numpy numba pillow pycocotools torch torchvision timm transformers ultralytics onnxruntime onnxruntime-gpu openvino nncf".split()
+PACKAGES = """detbench numpy numba pillow pycocotools torch torchvision timm transformers
+    ultralytics onnxruntime onnxruntime-gpu openvino nncf""".split()
 
 
 def open_data(config: RunConfig, say: Callable[[str], None]) -> Dataset:
@@ -136,7 +137,7 @@ def _settings(
         dict.fromkeys(axis or [usual])
         for axis, usual in zip(chosen, ("cpu", "", "fp32"), strict=True)
     )
-    yield from product(*axes)  # type: ignore[misc]
+    yield from product(*axes)
     if config.survey and not any(chosen):
         if "openvino" in registry.runtimes:
             yield "cpu", "openvino", "bf16" if has_bf16() else "fp32"
@@ -171,7 +172,7 @@ def _cells_of(
             base.verdict, base.untrained = ("failed", False) if config.detector else ("", True)
     sizes: list[int | None] = [*config.size] or [None]
     axes = sizes, settings, config.threads or [loading.default_threads()], config.batch or [1]
-    for size, (device, runtime, precision), threads, batch in product(*map(dict.fromkeys, axes)):
+    for size, (device, runtime, precision), threads, batch in dict.fromkeys(product(*axes)):
         cell = replace(base, device=device, runtime=runtime or spec.runtime, precision=precision)
         yield replace(cell, threads=threads, batch=batch, size=size)
 

@@ -70,7 +70,8 @@ def _run_once(job: Job, on_progress: Callable[[Message], None]) -> Message:
             env=os.environ | switches,
             start_new_session=True,
         )
-    assert worker.stdin and worker.stdout
+    assert worker.stdin
+    assert worker.stdout
     hung = threading.Event()
 
     def kill() -> None:

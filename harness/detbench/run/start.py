@@ -39,8 +39,10 @@ def start_run(
         if cell.detector == PREDICTIONS:
             file_predictions(config, dataset, cell)
     folder = resume.resolve() if resume and resume.is_symlink() else resume or new_folder(out)
-    write_record(folder / "manifest.json", manifest)  # first, so that any start can be resumed
-    write_coco(dataset, folder / "dataset.json")
+    if manifest != stored:
+        write_record(folder / "manifest.json", manifest)  # first, so that any start can be resumed
+    if not (folder / "dataset.json").exists():
+        write_coco(dataset, folder / "dataset.json")
     run = Run(folder, manifest)
     run.dataset = dataset
     return run

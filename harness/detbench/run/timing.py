@@ -14,7 +14,7 @@ from detbench.run.chunks import STAGES
 class Call(NamedTuple):
     found: list[list[Detections]]
     """Per recipe, per photo."""
-    seconds: list[tuple[float, ...]]
+    seconds: Sequence[tuple[float, ...]]
     """Per recipe: each stage, and then the total."""
     candidates: Sequence[Detections] = ()
     transforms: Sequence[Transform] = ()

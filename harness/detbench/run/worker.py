@@ -1,6 +1,5 @@
 """A worker process: load one cell's detector, time it on photos, and store chunks."""
 
-import errno
 import gc
 import os
 import signal
@@ -17,6 +16,7 @@ import msgspec
 from detbench.core.arrays import Pixels
 from detbench.core.detections import Detections, Transform
 from detbench.core.errors import DetbenchError, Unsupported, some_of, summary_of
+from detbench.core.files import DISK_FULL
 from detbench.core.images import read_image
 from detbench.core.telemetry import opt_out
 from detbench.datasets.classes import class_key
@@ -78,7 +78,8 @@ class Worker:
         self._require_common_class()
         self.prepared = apply_runtime(
             registry, spec, self.detector, options,
-            runtime=cell.runtime, precision=cell.precision, batch=self.batch, calibration=job.calibration,
+            runtime=cell.runtime, precision=cell.precision, batch=self.batch,
+            calibration=job.calibration,
         )  # fmt: skip
         self.call, recipes = self._choose_call(registry)
         self.facts = Facts(
@@ -150,7 +151,7 @@ class Worker:
 
     def _run_chunk(self, first: int, paths: list[str], last: bool) -> None:
         job, facts, before = self.job, self.facts, machine.Load.now()
-        rows = [RowChunk() for _ in facts.recipes or [None]]
+        rows = [RowChunk() for _ in range(len(facts.recipes) or 1)]
         candidates: list[Detections] = []
         transforms: list[Transform] = []
         for start in range(0, len(paths), self.batch):
@@ -216,7 +217,7 @@ def main() -> None:
     except Unsupported as error:
         parent.tell("skipped", str(error))
     except Exception as error:
-        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if getattr(error, "errno", None) in DISK_FULL:
             parent.tell("disk", summary_of(error))
         if not isinstance(error, DetbenchError):
             traceback.print_exc()

@@ -16,6 +16,7 @@ from detbench.core.sorting import best_first
 BLOCK = 128  # boxes compared between looks at whether one has already suppressed the candidate
 SHELF_LABELS = 1 << 14
 NOT_FINITE, SPARSE_LABELS = 1, 2
+Place = int | np.uint64  # unsigned spares numba its check for negative indices
 Box = tuple[float, float, float, float, float]  # left, top, right, bottom, area
 
 
@@ -43,7 +44,7 @@ def _shelve(shelf: Floats, place: int, box: Box) -> None:
 
 
 @inlined
-def _iou(shelf: Floats, place: np.uint64, box: Box) -> float:
+def _iou(shelf: Floats, place: Place, box: Box) -> float:
     """NaN for two empty boxes, which fails every comparison and so suppresses nothing."""
     zero = np.float32(0)
     width = max(zero, min(box[2], shelf[2, place]) - max(box[0], shelf[0, place]))
@@ -54,7 +55,7 @@ def _iou(shelf: Floats, place: np.uint64, box: Box) -> float:
 
 
 @inlined
-def _distance(shelf: Floats, place: np.uint64, box: Box) -> float:
+def _distance(shelf: Floats, place: Place, box: Box) -> float:
     """DIoU's penalty: the squared distance of the centres over the enclosing diagonal's."""
     across = (box[0] + box[2]) - (shelf[0, place] + shelf[2, place])
     down = (box[1] + box[3]) - (shelf[1, place] + shelf[3, place])

@@ -1,6 +1,7 @@
 """The built-in suppression methods."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -40,12 +41,12 @@ def _greedy(
     labels = _shelf_labels(found)
     if agnostic:
         labels = np.zeros_like(labels)
-    iou = found.xyxy.dtype.type(recipe.iou)
+    iou: Any = found.xyxy.dtype.type(recipe.iou)
     if float(iou) > recipe.iou:  # round down, so that `>` agrees with a comparison in float64
         iou = np.nextafter(iou, -1)
     rows, xyxy = kernels.greedy(
         found.xyxy, found.scores, labels, iou, _cap(found, recipe), diou, merge
-    )  # type: ignore[arg-type]
+    )
     return _kept(found, rows, xyxy, found.scores[rows])
 
 

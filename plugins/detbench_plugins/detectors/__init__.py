@@ -14,7 +14,9 @@ ULTRALYTICS_HOST = "https://github.com/ultralytics/assets/releases/download/v8.4
 TORCHVISION = {  # name: family, builder, start of the weights' SHA-256, published AP
     "faster-rcnn-r50": ("Faster R-CNN", "fasterrcnn_resnet50_fpn", "258fb6c6", 37.0),
     "faster-rcnn-r50-v2": ("Faster R-CNN", "fasterrcnn_resnet50_fpn_v2", "dd69338a", 46.7),
-    "faster-rcnn-mobilenet": ("Faster R-CNN", "fasterrcnn_mobilenet_v3_large_fpn", "fb6a3cc7", 32.8),
+    "faster-rcnn-mobilenet": (
+        "Faster R-CNN", "fasterrcnn_mobilenet_v3_large_fpn", "fb6a3cc7", 32.8,
+    ),
     "faster-rcnn-mobilenet-320": (
         "Faster R-CNN", "fasterrcnn_mobilenet_v3_large_320_fpn", "907ea3f9", 22.8,
     ),
@@ -26,7 +28,7 @@ TORCHVISION = {  # name: family, builder, start of the weights' SHA-256, publish
     "ssd300": ("SSD", "ssd300_vgg16", "b556d3b4", 25.1),
     "ssdlite320": ("SSD", "ssdlite320_mobilenet_v3_large", "a79551df", 21.3),
 }  # fmt: skip
-ULTRALYTICS = {  # family: published AP by name
+ULTRALYTICS: dict[str, dict[str, float | None]] = {  # family: published AP by name
     "YOLOv8": {"yolov8n": 37.3, "yolov8s": 44.9, "yolov8m": 50.2, "yolov8l": 52.9, "yolov8x": 53.9},
     "YOLOv3": {"yolov3-tiny": None},
     "YOLOv5": {"yolov5n": 34.3, "yolov5s": 43.0},

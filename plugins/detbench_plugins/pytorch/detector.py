@@ -43,7 +43,7 @@ class TorchDetector(detbench.StagedDetector):
             # The counter cannot see inside the CPU's fused attention.
             with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
                 self.forward(batch)
-            return counter.get_total_flops()
+            return int(counter.get_total_flops())
         finally:
             self.networks = in_use
 
@@ -74,7 +74,7 @@ def cuda_devices() -> dict[str, str]:
 
 def as_planes(image: detbench.Pixels, device: torch.device) -> Tensor:
     """A (3, height, width) uint8 view, on the device before it grows to floats."""
-    return torch.from_numpy(np.require(image, requirements="CW")).to(device).permute(2, 0, 1)
+    return torch.from_numpy(np.require(image, requirements=["C", "W"])).to(device).permute(2, 0, 1)
 
 
 def round_up(length: float, step: int) -> int:

@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import detbench
 from detbench_plugins.lazy import lazy
 
-EXPORTER = ("torch", "onnx", "onnxscript")
-
 
 @detbench.hookimpl
-def detbench_runtimes() -> list[detbench.RuntimeSpec]:
-    gpus = lazy("pytorch.detector:cuda_devices")
-    return [
-        detbench.RuntimeSpec(
+def detbench_runtimes() -> Iterator[detbench.RuntimeSpec]:
+    for name in ("torch", "torch-compile"):
+        yield detbench.RuntimeSpec(
             name=name,
-            prepare=lazy(*prepare),
-            requires=requires,
+            prepare=lazy("runtimes.torch:prepare", name == "torch-compile"),
+            devices=lazy("pytorch.detector:cuda_devices"),
+            requires=("torch",),
+            extra="torchvision",
+        )
+    for name, module, extra, *variant in (
+        ("onnxruntime", "onnxruntime", "onnxruntime", False),
+        ("tensorrt", "onnxruntime", "onnxruntime-gpu", True),
+        ("openvino", "openvino", "openvino"),
+    ):
+        yield detbench.RuntimeSpec(
+            name=name,
+            prepare=lazy(f"runtimes.{module}:prepare", *variant),
+            requires=("torch", "onnx", "onnxscript", module),
             extra=extra,
-            devices=gpus if name == "torch" else None,
         )
-        for name, prepare, requires, extra in (
-            ("torch", ("runtimes.torch:prepare", False), ("torch",), "torchvision"),
-            ("torch-compile", ("runtimes.torch:prepare", True), ("torch",), "torchvision"),
-            ("onnxruntime", ("runtimes.onnxruntime:prepare", False), (*EXPORTER, "onnxruntime"), "onnxruntime"),
-            ("tensorrt", ("runtimes.onnxruntime:prepare", True), (*EXPORTER, "onnxruntime"), "onnxruntime-gpu"),
-            ("openvino", ("runtimes.openvino:prepare",), (*EXPORTER, "openvino"), "openvino"),
-        )
-    ]  # fmt: skip

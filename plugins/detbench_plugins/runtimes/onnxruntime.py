@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 import torch
+from torch.utils.dlpack import from_dlpack
 
 import detbench
 from detbench_plugins.runtimes import export
@@ -101,7 +102,7 @@ def _runner(session: Any, options: detbench.RuntimeOptions) -> Any:
             torch.cuda.current_stream(device).synchronize()
         session.run_with_iobinding(binding)
         binding.synchronize_outputs()
-        return tuple(torch.from_dlpack(each) for each in binding.get_outputs())
+        return tuple(from_dlpack(each) for each in binding.get_outputs())
 
     first = session.get_inputs()[0].shape[0]
     return export.for_any_batch(run, first if isinstance(first, int) else None)

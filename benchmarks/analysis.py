@@ -1,0 +1,64 @@
+"""The paired bootstrap and error analysis beside hotcoco's.
+
+    python benchmarks/analysis.py [FOLDER]
+
+The folder holds gt.json and predictions.json. Without one, it makes 5,000 photos.
+"""
+
+import sys
+from pathlib import Path
+
+import hotcoco
+
+import detbench
+from common import median_seconds, scratch, show, synthetic_pair
+from detbench.analysis.bootstrap import RESAMPLES, resample
+from detbench.analysis.error_types import find_errors
+
+PEER_RESAMPLES = 20
+
+
+def measure(folder):
+    dataset = detbench.load_dataset(folder / "gt.json")
+    predictions = detbench.load_predictions(folder / "predictions.json", dataset)
+    truth = hotcoco.COCO(str(folder / "gt.json"))
+    ours = [detbench.evaluate(dataset, predictions) for _ in range(2)]
+    theirs = [
+        hotcoco.COCOeval(truth, truth.loadRes(str(folder / "predictions.json")), "bbox")
+        for _ in ours
+    ]
+    for each in theirs:
+        each.evaluate()
+
+    def errors():
+        vars(ours[0]).pop("partners", None)  # nothing is kept from the last round
+        return find_errors(ours[0])
+
+    seconds = median_seconds(
+        {
+            "bootstrap": lambda: (resample(ours[0]) - resample(ours[1])).interval(),
+            "their bootstrap": lambda: hotcoco.compare(*theirs, n_bootstrap=PEER_RESAMPLES, seed=0),
+            "their comparison alone": lambda: hotcoco.compare(*theirs, n_bootstrap=0),
+            "errors": errors,
+            "their errors": lambda: theirs[0].tide_errors(pos_thr=0.5, bg_thr=0.1),
+        },
+        rounds=3,
+    )
+    peer_resample = (
+        seconds["their bootstrap"] - seconds["their comparison alone"]
+    ) / PEER_RESAMPLES
+    pairs = {
+        "one paired resample": (seconds["bootstrap"] / RESAMPLES, peer_resample),
+        "error types": (seconds["errors"], seconds["their errors"]),
+    }
+    show(
+        [
+            {"work": n, "detbench_ms": 1e3 * a, "hotcoco_ms": 1e3 * b, "ratio": b / a}
+            for n, (a, b) in pairs.items()
+        ]
+    )
+
+
+if __name__ == "__main__":
+    with scratch() as made:
+        measure(Path(sys.argv[1]) if sys.argv[1:] else synthetic_pair(Path(made), 5000, 80, 8, 100))

@@ -1,0 +1,170 @@
+"""Each family's stock `predict` beside detbench's settings, on the same photos and input size.
+
+    python benchmarks/runtimes.py PHOTOS CALIBRATION NAME[=WEIGHTS]... [--size N]
+
+Every contender gets fresh processes, in turn. The stock one has the library's defaults and the
+system's allocator. `=untrained` compares preprocessing and networks alone.
+"""
+
+import argparse
+import multiprocessing
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import detbench
+from common import scratch, show
+from detbench.datasets.photos import list_files
+from detbench.plugin.loading import default_threads, find_weights
+from detbench.plugin.registry import Registry
+
+SETTINGS = [
+    "torch/fp32",
+    "torch/bf16",
+    "onnxruntime/fp32",
+    "onnxruntime/int8",
+    "openvino/fp32",
+    "openvino/bf16",
+    "openvino/int8",
+]
+
+
+def stock_torchvision(spec, options, whole):
+    from torchvision.transforms.functional import to_tensor
+
+    from detbench_plugins.detectors.torchvision_models import restore, set_input_size
+
+    model, card = restore(spec.aliases[0], options)
+    set_input_size(model.eval(), options.size or card.size)
+    if not whole:
+        getattr(model, "roi_heads", model).postprocess_detections = lambda *_: (
+            ([], [], []) if hasattr(model, "rpn") else []
+        )
+    return lambda image: model([to_tensor(image)])
+
+
+def stock_ultralytics(spec, options, whole):
+    import torch
+
+    from detbench_plugins.detectors.ultralytics_models import restore
+
+    from ultralytics import YOLO  # isort: skip
+
+    model, card = restore(spec.name, options)
+    with scratch() as folder:
+        torch.save({"model": model, "train_args": {"task": "detect"}}, Path(folder, "model.pt"))
+        yolo = YOLO(Path(folder, "model.pt"))
+
+    def call(image):
+        # Our canvas is the validator's, with half a stride to spare; predict is given the same.
+        canvas = [
+            -(-int(side / max(image.shape) * size + 16) // 32) * 32 for side in image.shape[:2]
+        ]
+        [result] = yolo.predict(
+            image, imgsz=canvas, rect=False, conf=0.001 if whole else 1.0, verbose=False
+        )
+        torch.set_num_threads(default_threads())  # its first call takes one away
+        return result
+
+    size = options.size or card.size or 640
+    return call
+
+
+def stock_transformers(spec, options, whole):
+    from PIL import Image
+
+    from detbench_plugins.detectors.transformers_models import restore, set_input_size
+
+    model, processor = restore(spec.name, options)
+    set_input_size(model.eval(), processor, options.size)
+
+    def call(image):
+        outputs = model(**processor(images=Image.fromarray(image), return_tensors="pt"))
+        return processor.post_process_object_detection(outputs, 0, [image.shape[:2]])
+
+    return call
+
+
+def median_ms(entry, setting, arguments):
+    detbench.opt_out()
+    import torch
+
+    name, _, written = entry.partition("=")
+    whole = written != "untrained"
+    if setting == "stock":
+        spec = Registry().detector(name)
+        weights, published = find_weights(spec, written or None)
+        options = detbench.LoadOptions(weights=weights, published=published, size=arguments.size)
+        call = globals()[f"stock_{spec.extra}"](spec, options, whole)
+    else:
+        detbench.keep_freed_memory()
+        runtime, precision = setting.split("/")
+        settings = {
+            "runtime": runtime,
+            "precision": precision,
+            "calibration": arguments.calibration,
+        }
+        try:
+            detector = detbench.load_detector(entry, size=arguments.size, **settings)
+        except detbench.Unsupported:
+            return None
+
+        def call(image):
+            return (
+                detector.predict([image])
+                if whole
+                else detector.forward(detector.preprocess([image]))
+            )
+
+    images, times = (
+        [detbench.read_image(p) for p in list_files(arguments.photos)[: arguments.limit]],
+        [],
+    )
+    with torch.no_grad():
+        for image in images[:3] + images:
+            start = time.perf_counter()
+            call(image)
+            times.append(time.perf_counter() - start)
+    return 1000 * statistics.median(times[3:])
+
+
+def in_fresh_process(*arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(median_ms, *arguments).result()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("photos", type=Path)
+    parser.add_argument("calibration", type=Path)
+    parser.add_argument("detectors", nargs="+")
+    parser.add_argument("--size", type=int)
+    parser.add_argument("--limit", type=int, default=10)
+    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--settings", nargs="+", default=SETTINGS)
+    arguments = parser.parse_args()
+    lines = []
+    for entry in arguments.detectors:
+        names = ["stock", *arguments.settings]
+        rounds = [
+            [in_fresh_process(entry, name, arguments) for name in names]
+            for _ in range(arguments.rounds)
+        ]
+        times = {
+            name: statistics.median(own)
+            for name, *own in zip(names, *rounds, strict=True)
+            if own[0]
+        }
+        lines.append(
+            {
+                "detector": entry.partition("=")[0],
+                **times,
+                "best_ratio": times["stock"] / min(times.values()),
+            }
+        )
+    show(lines)
+
+
+if __name__ == "__main__":
+    main()
