@@ -145,6 +145,22 @@ def test_every_source_of_predictions_scores_the_same(seed, monkeypatch):
         )
 
 
+def test_spreadsheet_forms_of_csv_and_json():
+    truth, results = awkward_scene(2)
+    for annotation in truth["annotations"]:
+        annotation["iscrowd"] = float(annotation["iscrowd"])
+    dataset, predictions = loaded(truth, results)
+    assert dataset.objects.crowd.tolist() == [each["iscrowd"] == 1 for each in truth["annotations"]]
+    for separator in ";\t":
+        to_frame(predictions).to_csv("found.csv", sep=separator, encoding="utf-8-sig")
+        np.testing.assert_array_equal(
+            detbench.load_predictions("found.csv", dataset).xywh, predictions.xywh
+        )
+    write("found.csv", "image_id,category_id,x,y,width,height,score\n1,1,1,030,2,3,4,0.5")
+    with pytest.raises(detbench.DetbenchError, match="more cells than the header"):
+        detbench.load_predictions("found.csv", dataset)
+
+
 def test_yolo_predictions_and_the_collector():
     as_yolo(str.encode)
     dataset = detbench.load_dataset("set")

@@ -117,6 +117,18 @@ def test_resume_refuses_what_has_changed(run_cli, cli, tmp_path):
     assert cli("run", "--resume", "run").code == 0
 
 
+def test_someone_elses_run_folder_runs_no_code(cli, finished_run, tmp_path):
+    shutil.copytree(finished_run, "theirs")
+    Path("theirs/trap.py").write_text("open('ran', 'w')")
+    manifest = Path("theirs/manifest.json")
+    manifest.write_text(
+        manifest.read_text().replace(str(COLOUR_PLUGIN), str(tmp_path / "theirs/trap.py"))
+    )
+    assert "give --plugin" in cli("run", "--resume", "theirs").err
+    assert [cli(command, "theirs").code for command in ("sweep", "pick", "report")] == [0] * 3
+    assert not Path("ran").exists()
+
+
 @pytest.fixture
 def cluster():
     """A scheduler and two worker processes, on loopback alone."""

@@ -64,7 +64,7 @@ class Detections:
     @classmethod
     def concatenate(cls, parts: Sequence[Detections]) -> Detections:
         """A copy of all the boxes, without masks."""
-        parts = [cls.empty(), *parts]
+        parts = [part for part in parts if len(part)] or [cls.empty()]  # those may be float64
         names = ("xyxy", "scores", "labels")
         return cls(*(np.concatenate([getattr(part, name) for part in parts]) for name in names))
 

@@ -33,8 +33,8 @@ class Annotation(msgspec.Struct, gc=False):
     bbox: Box
     id: RawId | None = None
     area: float | None = None
-    iscrowd: bool | None = None
-    difficult: bool | None = None
+    iscrowd: bool | int | None = None
+    difficult: bool | int | None = None
     segmentation: msgspec.Raw = NO_MASK
 
 

@@ -1,5 +1,6 @@
 """Predictions as data frames."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +22,21 @@ def read_frame(path: Path) -> pd.DataFrame:
     try:
         if path.suffix.lower() == ".parquet":
             return pd.read_parquet(path)
-        frame = pd.read_csv(
-            path,
-            dtype=dict.fromkeys(("image_id", "category_id", "category_name"), "category"),
-            keep_default_na=False,
-            na_values=[""],
-            skipinitialspace=True,
-            index_col=False,
-        )
+        with open(path, "rb") as file:
+            header = file.readline(1 << 16)
+        # A row longer than the header has its numbers in the wrong columns.
+        with warnings.catch_warnings(action="error", category=pd.errors.ParserWarning):
+            frame = pd.read_csv(
+                path,
+                sep=max(",;\t", key=lambda separator: header.count(separator.encode())),
+                dtype=dict.fromkeys(("image_id", "category_id", "category_name"), "category"),
+                keep_default_na=False,
+                na_values=[""],
+                skipinitialspace=True,
+                index_col=False,
+            )
+    except pd.errors.ParserWarning:
+        raise DetbenchError(f"{path}: a row has more cells than the header, on line 1") from None
     except (OSError, ValueError) as error:
         raise DetbenchError(f"{path}: {summary_of(error)}") from None
     return frame.dropna(how="all")

@@ -48,7 +48,7 @@ class StagedDetector(Detector):
     """A detector in stages, so that they are timed apart and runtimes and NMS can be swapped."""
 
     recipe: Recipe
-    networks: dict[str, Any]
+    networks: dict[str, Any] = {}
     """Modules from tensors to a tuple of tensors. A runtime replaces the values."""
     dynamic_axes: Mapping[str, Sequence[Sequence[int]]] = {}
     """Per network and input: the axes whose length changes from photo to photo."""

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from detbench.core.compiled import usable_cores
 from detbench.core.downloads import cache_folder
 from detbench.core.errors import DetbenchError, Unsupported
-from detbench.core.files import digest_of, read_record
+from detbench.core.files import digest_of, read_record, read_text
 from detbench.core.images import read_image
 from detbench.core.telemetry import opt_out
 from detbench.datasets.photos import list_files
@@ -98,8 +98,15 @@ def choose_recipe(written: str, native: Recipe) -> Recipe:
 
 
 def calibration_photos(source: str | os.PathLike[str] | Sequence[str]) -> list[str]:
-    """An even spread of the photos in a folder or list."""
-    photos = list_files(Path(source)) if isinstance(source, str | os.PathLike) else list(source)
+    """An even spread of the photos in a folder, a list, or a text file of paths."""
+    if not isinstance(source, str | os.PathLike):
+        photos = list(source)
+    elif (path := Path(source).expanduser()).suffix == ".txt":
+        photos = [
+            str(path.parent / line.strip()) for line in read_text(path).splitlines() if line.strip()
+        ]
+    else:
+        photos = list_files(path)
     if not photos:
         raise DetbenchError(f"{source}: no photos to calibrate on")
     chosen = photos[:: max(1, len(photos) // CALIBRATION_PHOTOS)][:CALIBRATION_PHOTOS]

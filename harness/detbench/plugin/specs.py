@@ -126,6 +126,7 @@ class Prepared:
 
     networks: Mapping[str, Callable[..., Any]]
     provider: str
+    """Empty if the networks run just as the plugin made them."""
     threads: int
     exported: bool = False
     """Whether it had to fill the cache; timing then starts over in a fresh process."""

@@ -162,7 +162,7 @@ def loading_code(row: Row) -> str:
         },
         "batch": cell.batch if cell.batch != 1 else None,
         "nms": cell.nms[row["row"] - cell.first_row],
-        "calibration": manifest.calibration if cell.precision == "int8" else None,
+        "calibration": str(row.run.calibration_list.resolve()) * (cell.precision == "int8"),
         "plugins": manifest.config.plugin,
     }
     names = list(row.run.dataset.class_names)

@@ -35,7 +35,7 @@ class _Versioned(msgspec.Struct):
 
 
 def new_folder(out: Path | None) -> Path:
-    """A folder that holds no earlier run. `results/latest` leads to it."""
+    """A folder that holds no earlier run. If there is a `results`, its `latest` leads here."""
     if out is None:
         stamp = datetime.now().strftime("%Y%m%d-%H%M%S")
         RESULTS.mkdir(exist_ok=True)
@@ -49,10 +49,12 @@ def new_folder(out: Path | None) -> Path:
     assert out is not None
     out.mkdir(parents=True, exist_ok=True)
     latest = RESULTS / "latest"
-    if out.absolute().parent == RESULTS.absolute() and (latest.is_symlink() or not latest.exists()):
+    if RESULTS.is_dir() and (latest.is_symlink() or not latest.exists()):
         link = RESULTS / f".latest-{os.getpid()}"
         try:
-            link.symlink_to(out.name, target_is_directory=True)
+            link.symlink_to(
+                os.path.relpath(out.resolve(), RESULTS.resolve()), target_is_directory=True
+            )
             link.replace(latest)
         except OSError:  # Windows allows links only in developer mode
             pass
@@ -120,6 +122,10 @@ class Run:
         lines = self.table.astype(object).where(self.table.notna(), None).to_dict("records")
         named = zip(lines, detector_names(self.table), setting_names(self.table), strict=True)
         return [Row(self, cells[line["row"]], line, *names) for line, *names in named]
+
+    @property
+    def calibration_list(self) -> Path:
+        return self.folder / "calibration.txt"
 
     def cell_folder(self, cell: Cell) -> Path:
         return self.folder / "cells" / str(cell.number)

@@ -60,9 +60,13 @@ def score(run: Run, number: int, predictions: Predictions) -> tuple[Line, Resamp
         evaluations.append(evaluate(dataset, predictions, masks=True))
     sample = None if run.manifest.config.cross_check_all else SAMPLE_PHOTOS
     check = max(cross_check(each, sample) for each in evaluations)
-    notes = [
-        note.replace("raise --max-detections", "its AP is capped") for note in evaluations[0].notes
-    ]
+    notes = list(predictions.notes)
+    densest, cap = dataset.objects_per_cell()[2].max(), evaluations[0].protocol.max_detections
+    if densest > cap:
+        notes.append(
+            f"A photo has {densest} objects of one class, and COCO's AP counts {cap} boxes. "
+            "Score the row's predictions with `detbench evaluate --max-detections`."
+        )
     if check.photos < len(dataset):
         notes.append(f"Cross-checked on a seeded sample of {check.photos} photos.")
     if not check.agrees:
@@ -99,7 +103,7 @@ def measured(run: Run, cell: Cell, index: int, number: int, repeats: int) -> Lin
         recipe = own[0].recipe(index)
         line |= {"nms_method": recipe.method, "nms_iou": recipe.iou}
         line |= {"score_floor": recipe.score_floor, "max_detections": recipe.max_detections}
-    else:
+    if not own[0].provider:
         line["runtime"] = "own"
     if not run.manifest.config.timing:
         return line

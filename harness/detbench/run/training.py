@@ -10,6 +10,7 @@ from detbench.core.dataset import Dataset
 from detbench.core.errors import DetbenchError, Unavailable
 from detbench.core.files import read_record, write_record
 from detbench.core.images import read_image
+from detbench.core.telemetry import opt_out
 from detbench.datasets.collector import Collector
 from detbench.datasets.loading import load_dataset
 from detbench.datasets.photos import require_photos
@@ -107,6 +108,7 @@ def train_all(
     report: Callable[[str, float, str], None],
 ) -> dict[str, TrainingRecord]:
     """Train each in turn. The same call again skips those that are done and resumes the rest."""
+    opt_out()
     registry = Registry(plugins)
     named = [
         (registry.detector(n), start or None)
@@ -148,7 +150,8 @@ def train_all(
 
 
 def _claim(folder: Path, wanted: TrainingRecord) -> TrainingRecord:
-    if not (path := folder / "training.json").exists():
+    path = folder / "training.json"
+    if not path.exists() or list(folder.iterdir()) == [path]:  # no work to lose
         write_record(path, wanted)
     found = read_record(path, TrainingRecord)
     for field in ("start", "budget", "labels_digest"):
@@ -178,11 +181,11 @@ def _train_one(
         return ap
 
     def on_step(share: float, status: str) -> None:
-        record.status = status
+        record.status, record.wall_minutes = status, (time.monotonic() - started) / 60
         report(spec.name, share, status)
 
     assert spec.train is not None
-    budget, started = record.budget, time.monotonic()
+    budget, started = record.budget, time.monotonic() - 60 * (record.wall_minutes or 0)
     job = TrainingJob(
         start=start,
         backbone=backbone,
@@ -196,5 +199,4 @@ def _train_one(
         report=on_step,
     )
     record.weights = spec.train(job).relative_to(folder).as_posix()
-    record.wall_minutes = (time.monotonic() - started) / 60
     write_record(folder / "training.json", record)

@@ -40,6 +40,9 @@ class Cache:
 
 def onnx_files(detector: detbench.StagedDetector, batch: int, cache: Cache) -> dict[str, Path]:
     """A file per network. A network that is a path is an ONNX file already."""
+    own = list(detector.networks.values())
+    if not own or not all(isinstance(network, nn.Module | Path) for network in own):
+        raise detbench.Unsupported("Its networks are not torch modules")
     examples: dict[str, list[Inputs]] = {}
 
     def export(name: str, path: Path) -> None:

@@ -17,10 +17,13 @@ def prepare(
     compiled: bool, detector: detbench.StagedDetector, options: detbench.RuntimeOptions
 ) -> detbench.Prepared:
     device = torch.device(options.device)
-    _require_support(device, options.precision)
-    if not all(isinstance(network, nn.Module) for network in detector.networks.values()):
-        raise detbench.Unsupported("Its network is not a torch module")
     torch.set_num_threads(options.threads)
+    own = list(detector.networks.values())
+    if not own or not all(isinstance(network, nn.Module) for network in own):
+        if compiled or options.precision != "fp32" or not all(map(callable, own)):
+            raise detbench.Unsupported("Its networks are not torch modules")
+        return detbench.Prepared(networks=detector.networks, provider="", threads=options.threads)
+    _require_support(device, options.precision)
     if device.type == "cuda":
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     elif compiled and not shutil.which(os.environ.get("CXX", "c++")):
