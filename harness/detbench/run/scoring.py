@@ -1,5 +1,6 @@
 """From a cell's stored chunks to its lines of results.csv."""
 
+import os
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -29,10 +30,11 @@ Line = dict[str, Any]
 
 def planned_line(run: Run, cell: Cell, index: int) -> Line:
     """What is known before anything runs."""
-    fields = "detector family licence weights device runtime precision threads batch size note"
+    fields = "detector family licence device runtime precision threads batch size note"
     data, nms = run.manifest.data, cell.nms[index]
     return {name: getattr(cell, name) for name in fields.split()} | {
         "row": cell.first_row + index,
+        "weights": cell.weights.removeprefix(f"{Path.cwd()}{os.sep}"),  # tables get shared
         "nms": Path(nms).name if nms.endswith(".toml") else nms,
         "dataset": data.name,
         "split": data.split,

@@ -58,11 +58,16 @@ def build(builder: str, card: Card, pretrained_backbone: bool = False) -> Any:
     """A model with fresh weights and one output per entry of `card.class_names`."""
     slots = len(card.class_names)
     if card.backbone is None:
-        return models.get_model(builder, weights=None, weights_backbone=None, num_classes=slots)
-    if builder not in ON_ANY_BACKBONE:
+        model = models.get_model(builder, weights=None, weights_backbone=None, num_classes=slots)
+    elif builder in ON_ANY_BACKBONE:
+        pyramid = TimmPyramid(card.backbone, "rcnn" in builder, pretrained_backbone)
+        model = ON_ANY_BACKBONE[builder](pyramid, num_classes=slots)
+    else:
         raise detbench.DetbenchError(f"{builder} takes no other backbone than its own")
-    pyramid = TimmPyramid(card.backbone, "rcnn" in builder, pretrained_backbone)
-    return ON_ANY_BACKBONE[builder](pyramid, num_classes=slots)
+    if scale := card.layout.get("anchor_scale"):
+        anchors = model.anchor_generator
+        anchors.cell_anchors = [level * scale for level in anchors.cell_anchors]
+    return model
 
 
 def restore(builder: str, options: detbench.LoadOptions) -> tuple[Any, Card]:

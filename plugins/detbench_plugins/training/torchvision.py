@@ -17,6 +17,7 @@ from detbench_plugins.pytorch.detector import as_planes, seeded
 from detbench_plugins.training.loop import Example, Trainee, fit, take_what_fits
 
 REGIONS_PER_PHOTO = 128  # a quarter of COCO's 512, which would take most of each step
+FULL_ANCHORS_FROM = 640  # px
 CLASS_LAYERS = ("box_predictor", "cls_logits", "classification_head.module_list")
 
 
@@ -29,6 +30,9 @@ def train(builder: str, job: detbench.TrainingJob) -> Path:
         size=job.start.size or card.size,
         backbone=job.backbone or card.backbone,
     )
+    if start is None and builder.startswith("retinanet") and card.size:
+        # Its smallest anchor is 32 px, and it never learns an object that fits no anchor.
+        card.layout = {"anchor_scale": min(1.0, card.size / FULL_ANCHORS_FROM)}
     with seeded(job.seed):
         model = build(builder, card, pretrained_backbone=job.backbone is not None)
     if start is not None:
