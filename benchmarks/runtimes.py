@@ -9,6 +9,7 @@ system's allocator. `=untrained` compares preprocessing and networks alone.
 import argparse
 import multiprocessing
 import statistics
+import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -88,8 +89,6 @@ def stock_transformers(spec, options, whole):
 
 def median_ms(entry, setting, arguments):
     detbench.opt_out()
-    import torch
-
     name, _, written = entry.partition("=")
     whole = written != "untrained"
     if setting == "stock":
@@ -121,7 +120,7 @@ def median_ms(entry, setting, arguments):
         [detbench.read_image(p) for p in list_files(arguments.photos)[: arguments.limit]],
         [],
     )
-    with torch.no_grad():
+    with sys.modules["torch"].no_grad():  # imported only now, as in a run
         for image in images[:3] + images:
             start = time.perf_counter()
             call(image)

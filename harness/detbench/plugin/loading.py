@@ -113,6 +113,13 @@ def calibration_photos(source: str | os.PathLike[str] | Sequence[str]) -> list[s
     return [os.path.abspath(photo) for photo in chosen]
 
 
+def prepare_process(registry: Registry, runtime: str) -> None:
+    """Set what libraries read while they are imported."""
+    opt_out()
+    for name, value in registry.runtime(runtime).environment.items():
+        os.environ.setdefault(name, value)
+
+
 def apply_runtime(
     registry: Registry,
     spec: DetectorSpec,
@@ -188,7 +195,6 @@ def load_detector(
     `class_names` are the prompts of an open-vocabulary detector. `calibration` is a folder or list
     of photos for int8. An exported runtime is built for batches of exactly `batch`.
     """
-    opt_out()
     registry = Registry(plugins)
     name, _, inline = name.partition("=")
     spec = registry.detector(name)
@@ -196,6 +202,7 @@ def load_detector(
         raise Unsupported(missing)
     if precision not in PRECISIONS:
         raise DetbenchError(f"Unknown precision {precision!r}. Choose from {PRECISIONS}.")
+    prepare_process(registry, runtime or spec.runtime)
     found = find_weights(spec, os.fspath(weights) if weights else inline or None)
     options = LoadOptions(
         weights=found.path,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -140,3 +140,5 @@ class RuntimeSpec(_Spec):
     prepare: Callable[[StagedDetector, RuntimeOptions], Prepared]
     devices: Callable[[], Mapping[str, str]] | None = None
     """The accelerators that it finds, such as `{"cuda:0": "NVIDIA L4"}`."""
+    environment: Mapping[str, str] = field(default_factory=dict)
+    """Variables to set before the detector's framework is imported, unless the user has."""

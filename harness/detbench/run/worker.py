@@ -18,11 +18,10 @@ from detbench.core.detections import Detections, Transform
 from detbench.core.errors import DetbenchError, Unsupported, some_of, summary_of
 from detbench.core.files import DISK_FULL
 from detbench.core.images import read_image
-from detbench.core.telemetry import opt_out
 from detbench.datasets.classes import class_key
 from detbench.metrics.masks import encode_mask
 from detbench.plugin.detector import Detector, StagedDetector, Suppressor, require_detections
-from detbench.plugin.loading import apply_runtime, choose_recipe
+from detbench.plugin.loading import apply_runtime, choose_recipe, prepare_process
 from detbench.plugin.registry import Registry
 from detbench.plugin.specs import LoadOptions
 from detbench.run import machine, timing
@@ -63,9 +62,9 @@ class Worker:
         self.job, self.cell, self.tell = job, job.cell, tell
         self.batch, self.threads = job.cell.batch or 1, job.cell.threads or 1
         allocator, started, cell = machine.keep_freed_memory(), time.perf_counter(), job.cell
-        opt_out()
         registry = Registry(job.config.plugin)
         spec = registry.detector(cell.detector)
+        prepare_process(registry, cell.runtime)
         options = LoadOptions(
             weights=Path(cell.weights_path) if cell.weights_path else None,
             published=cell.published,

@@ -28,4 +28,6 @@ def detbench_runtimes() -> Iterator[detbench.RuntimeSpec]:
             prepare=lazy(f"runtimes.{module}:prepare", *variant),
             requires=("torch", "onnx", "onnxscript", module),
             extra=extra,
+            # After preprocessing, torch's threads would spin on the cores that the network needs.
+            environment={"GOMP_SPINCOUNT": "10000"},
         )
