@@ -90,6 +90,18 @@ def record_inputs(
     return seen
 
 
+def int8_overflows() -> bool:
+    """Full-range weights overflow the multiply-add of x86 processors without VNNI."""
+    has = torch.cpu.get_capabilities().get
+    return bool(has("avx2")) and not (has("avx512_vnni") or has("avx_vnni"))
+
+
+def variant(options: detbench.RuntimeOptions, version: str) -> str:
+    """Names what a reduced model depends on, besides its export."""
+    narrow = "-7bit" * (options.precision == "int8" and int8_overflows())
+    return f"{version}-{options.precision}{narrow}-{options.calibration_key}"
+
+
 def require_calibration(options: detbench.RuntimeOptions) -> None:
     if options.calibration is None:
         raise detbench.Unsupported("int8 needs photos that are not scored: give --calibration")

@@ -35,7 +35,7 @@ def prepare(
             _quantise(exact[name], examples()[name], path)
 
     if options.precision != "fp32" and not tensorrt:
-        tag = f"{ort.__version__}-{options.precision}-{options.calibration_key}"
+        tag = export.variant(options, ort.__version__)
         files = {name: store.get(f"{name}-{tag}.onnx", partial(reduce, name)) for name in exact}
     sessions = {name: _session(file, providers, options) for name, file in files.items()}
     first = next(iter(sessions.values()))
@@ -136,10 +136,7 @@ def _quantise(source: Path, examples: list[export.Inputs], target: Path) -> None
             per_channel=True,
             activation_type=quantization.QuantType.QUInt8,
             op_types_to_quantize=["Conv", "Gemm", "Relu", "MaxPool"],
-            # Full-range weights overflow the multiply-add of x86 processors without VNNI.
-            reduce_range=not any(
-                torch.cpu.get_capabilities().get(f) for f in ("avx512_vnni", "avx_vnni", "dot")
-            ),
+            reduce_range=export.int8_overflows(),
         )
     finally:
         logging.disable(logging.NOTSET)

@@ -42,7 +42,7 @@ def prepare(
         _quantise(models[name], examples()[name], path, weights_of(name))
 
     def weights_of(name: str) -> Path:
-        return options.cache / f"{name}-{ov.__version__[:8]}-int8-{options.calibration_key}.bin"
+        return options.cache / f"{name}-{export.variant(options, ov.__version__[:8])}.bin"
 
     for name in list(models) if options.precision == "int8" else ():
         graph = store.get(weights_of(name).with_suffix(".xml").name, partial(quantise, name))
@@ -95,17 +95,36 @@ def _quantise(model: Any, examples: list[export.Inputs], graph: Path, weights: P
 
     nncf.set_log_level(logging.ERROR)
     names = [each.any_name for each in model.inputs]
-    attends = any(op.get_type_name() == "MatMul" and _has_no_weights(op) for op in model.get_ops())
+    rest = _after_the_convolutions(model)
+    attends = any(op.get_type_name() == "MatMul" and _has_no_weights(op) for op in rest)
+    # int8 in DETR's transformer costs over 2 AP to save 5% of the time. A ViT has little else.
+    has_backbone = sum(op.get_type_name() == "Convolution" for op in model.get_ops()) > 10
+    spared = [op.get_friendly_name() for op in rest] if attends and has_backbone else []
+    overflow_fix = nncf.OverflowFix.ENABLE if export.int8_overflows() else nncf.OverflowFix.DISABLE
     with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
         quantised = nncf.quantize(
             model,
             nncf.Dataset(examples, partial(export.as_arrays, names)),
             subset_size=len(examples),
             preset=nncf.QuantizationPreset.MIXED,
-            model_type=nncf.ModelType.TRANSFORMER if attends else None,
+            model_type=nncf.ModelType.TRANSFORMER if attends and not spared else None,
+            ignored_scope=nncf.IgnoredScope(names=spared, validate=False),
+            advanced_parameters=nncf.AdvancedQuantizationParameters(overflow_fix=overflow_fix),
         )
     ov.save_model(quantised, graph, compress_to_fp16=False)
     graph.with_suffix(".bin").replace(weights)
+
+
+def _after_the_convolutions(model: Any) -> list[Any]:
+    """The operations that feed no convolution."""
+    feeding: set[str] = set()
+    rest = []
+    for op in reversed(model.get_ordered_ops()):
+        if op.get_type_name() == "Convolution" or op.get_name() in feeding:
+            feeding.update(each.get_node().get_name() for each in op.input_values())
+        elif op.get_type_name() not in ("Constant", "Parameter", "Result"):
+            rest.append(op)
+    return rest
 
 
 def _has_no_weights(op: Any) -> bool:
