@@ -4,6 +4,7 @@ import contextlib
 import io
 import logging
 import warnings
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -99,7 +100,8 @@ def int8_overflows() -> bool:
 def variant(options: detbench.RuntimeOptions, version: str) -> str:
     """Names what a reduced model depends on, besides its export."""
     narrow = "-7bit" * (options.precision == "int8" and int8_overflows())
-    return f"{version}-{options.precision}{narrow}-{options.calibration_key}"
+    code = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
+    return f"{version}-{code:08x}-{options.precision}{narrow}-{options.calibration_key}"
 
 
 def require_calibration(options: detbench.RuntimeOptions) -> None:
