@@ -7,10 +7,10 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from common import median_seconds, scratch, show
 from PIL import Image
 
 import detbench
+from common import median_seconds, scratch, show
 
 CORNERS = "<xmin>1</xmin><ymin>1</ymin><xmax>9</xmax><ymax>9</ymax>"
 VOC_OBJECT = f"<object><name>cat</name><bndbox>{CORNERS}</bndbox></object>"

@@ -6,6 +6,7 @@ torchvision's does. Equal scores keep their input order.
 """
 
 import heapq
+from typing import Any
 
 import numpy as np
 
@@ -44,11 +45,22 @@ def _shelve(shelf: Floats, place: int, box: Box) -> None:
 
 
 @inlined
+def _lesser(a: Any, b: Any) -> Any:
+    """A loop that calls numba's own min or max is not vectorised."""
+    return a if a < b else b
+
+
+@inlined
+def _greater(a: Any, b: Any) -> Any:
+    return a if a > b else b
+
+
+@inlined
 def _iou(shelf: Floats, place: Place, box: Box) -> float:
     """NaN for two empty boxes, which fails every comparison and so suppresses nothing."""
     zero = np.float32(0)
-    width = max(zero, min(box[2], shelf[2, place]) - max(box[0], shelf[0, place]))
-    height = max(zero, min(box[3], shelf[3, place]) - max(box[1], shelf[1, place]))
+    width = _greater(zero, _lesser(box[2], shelf[2, place]) - _greater(box[0], shelf[0, place]))
+    height = _greater(zero, _lesser(box[3], shelf[3, place]) - _greater(box[1], shelf[1, place]))
     shared = width * height
     overlap: float = shared / (shelf[4, place] + box[4] - shared)
     return overlap
@@ -59,8 +71,8 @@ def _distance(shelf: Floats, place: Place, box: Box) -> float:
     """DIoU's penalty: the squared distance of the centres over the enclosing diagonal's."""
     across = (box[0] + box[2]) - (shelf[0, place] + shelf[2, place])
     down = (box[1] + box[3]) - (shelf[1, place] + shelf[3, place])
-    width = max(box[2], shelf[2, place]) - min(box[0], shelf[0, place])
-    height = max(box[3], shelf[3, place]) - min(box[1], shelf[1, place])
+    width = _greater(box[2], shelf[2, place]) - _lesser(box[0], shelf[0, place])
+    height = _greater(box[3], shelf[3, place]) - _lesser(box[1], shelf[1, place])
     penalty: float = (across**2 + down**2) / (np.float32(4) * (width**2 + height**2))
     return penalty
 

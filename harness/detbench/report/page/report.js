@@ -39,12 +39,15 @@ function showFrontier() {
     line(aps[at].map((ap) => [row.p50_ms, ap]), faint);
     line(times[at].map((ms) => [ms, 100 * row.AP]), faint);
   });
-  for (const row of rows) {
+  const marks = [];
+  for (const row of rows.toSorted((a, b) => b.frontier - a.frontier)) {
     const x = across(row.p50_ms), y = up(100 * row.AP);
-    const tip = make("title", {}, `${row.name}: AP ${points(row.AP)}, ${figure(row.p50_ms)} ms`);
-    svg.append(make("circle", { cx: x, cy: y, r: row.frontier ? 7 : 5, fill: colourOf(row), stroke: "var(--paper)" }, tip),
-      make("text", { class: "mark", x: x + 4, y: y - 8 }, row.row));
+    const tip = make("title", {}, `Row ${row.row}, ${row.name}: AP ${points(row.AP)}, ${figure(row.p50_ms)} ms`);
+    svg.append(make("circle", { cx: x, cy: y, r: row.frontier ? 7 : 5, fill: colourOf(row), stroke: "var(--paper)" }, tip));
+    // Two numbers that touch would read as one.
+    if (marks.every(([a, b]) => Math.abs(a - x) > 20 || Math.abs(b - y) > 12)) marks.push([x, y, row.row]);
   }
+  svg.append(...marks.map(([x, y, number]) => make("text", { class: "mark", x: x + 4, y: y - 8 }, number)));
   fillLegend($("#frontier .legend"), [...new Map(rows.map((row) => [row.detector, colourOf(row)]))]);
 }
 
