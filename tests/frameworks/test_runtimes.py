@@ -7,7 +7,6 @@ from PIL import Image
 
 import detbench
 from detbench.run.machine import has_bf16
-from detbench_plugins.detectors import TORCHVISION
 from detbench_plugins.runtimes import export
 from helpers import vendors
 from helpers.vendors import NAMES, PHOTOS, SIZE, assert_matches
@@ -18,12 +17,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
 def loader(name):
     """Save seeded weights, and return a function that loads them under any settings."""
-    if name in TORCHVISION:
-        vendors.save_torchvision(TORCHVISION[name][1], weights := "model.pth")
-    elif name.startswith("yolo"):
-        vendors.save_ultralytics(name, weights := "model.pt")
-    else:
-        vendors.save_transformers("detr", weights := "model")
+    weights = vendors.save_any(name)
     return lambda **settings: detbench.load_detector(
         name, weights, **{"size": SIZE, "threads": 1} | settings
     )

@@ -49,14 +49,7 @@ def test_yolo_grid_learns_and_its_config_runs_as_it_is(cli, splits):
     ["faster-rcnn-mobilenet-320", "retinanet-r50", "fcos-r50", "yolov8n", "yolov10n", "detr-r50"],
 )
 def test_each_family_trains_on_from_a_checkpoint_with_other_classes(cli, splits, name):
-    from detbench_plugins.detectors import TORCHVISION
-
-    if name in TORCHVISION:
-        vendors.save_torchvision(TORCHVISION[name][1], start := "start.pth")
-    elif name.startswith("yolo"):
-        vendors.save_ultralytics(name, start := "start.pt")
-    else:
-        vendors.save_transformers("detr", start := "start")
+    start = vendors.save_any(name)
     assert (
         cli("train", "--detector", f"{name}={start}", *splits(), "--epochs", 1, "--out", "out").code
         == 0

@@ -194,6 +194,19 @@ def save_transformers(kind, folder):
     processor.save_pretrained(folder)
 
 
+def save_any(name):
+    """Seeded weights for a detector of any library, in the working folder. Gives their path."""
+    from detbench_plugins.detectors import TORCHVISION
+
+    if name in TORCHVISION:
+        save_torchvision(TORCHVISION[name][1], path := "model.pth")
+    elif name.startswith("yolo"):
+        save_ultralytics(name, path := "model.pt")
+    else:
+        save_transformers("detr", path := "model")
+    return path
+
+
 def transformers_predict(folder):
     import transformers as hf
 

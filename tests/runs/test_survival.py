@@ -161,19 +161,15 @@ def cluster():
             process.wait()
 
 
+def on_cluster(address, data):
+    detectors = "--plugin", COLOUR_PLUGIN, "--detector", "slow,colours"
+    return [*detectors, "--data", data, "--cluster", address]
+
+
 def test_a_cluster_that_loses_a_worker_gives_the_local_metrics(run_cli, cluster, painted):
     address, workers = cluster
     run_cli("--detector", "slow,colours", "--out", "local")
-    common = [
-        "--plugin",
-        COLOUR_PLUGIN,
-        "--data",
-        painted,
-        "--detector",
-        "slow,colours",
-        "--cluster",
-        address,
-    ]
+    common = on_cluster(address, painted)
     process = subprocess.Popen([DETBENCH, "run", *common, "--no-timing", "--out", "run"])
     wait_for(lambda: all(each.children() for each in workers))
     workers[0].kill()
@@ -187,16 +183,7 @@ def test_a_cluster_that_loses_a_worker_gives_the_local_metrics(run_cli, cluster,
 
 def test_timed_cells_take_turns_on_one_machine(cluster, painted):
     address, workers = cluster
-    common = [
-        "--plugin",
-        COLOUR_PLUGIN,
-        "--data",
-        painted,
-        "--detector",
-        "slow,colours",
-        "--cluster",
-        address,
-    ]
+    common = on_cluster(address, painted)
     process, most = subprocess.Popen([DETBENCH, "run", *common, "--out", "run"]), 0
     while process.poll() is None:
         first = workers[0].children()
