@@ -2,7 +2,7 @@
 
     python benchmarks/analysis.py [FOLDER]
 
-The folder holds gt.json and predictions.json. Without one, it makes 5,000 photos.
+The folder holds gt.json and predictions.json. Without one, it makes 5,000 images.
 """
 
 import sys
@@ -12,8 +12,8 @@ import hotcoco
 
 import detbench
 from common import median_seconds, scratch, show, synthetic_pair
-from detbench.analysis.bootstrap import RESAMPLES, resample
 from detbench.analysis.error_types import find_errors
+from detbench.metrics.bootstrap import RESAMPLES
 
 PEER_RESAMPLES = 20
 
@@ -36,7 +36,7 @@ def measure(folder):
 
     seconds = median_seconds(
         {
-            "bootstrap": lambda: (resample(ours[0]) - resample(ours[1])).interval(),
+            "bootstrap": lambda: (ours[0].resampled() - ours[1].resampled()).interval(),
             "their bootstrap": lambda: hotcoco.compare(*theirs, n_bootstrap=PEER_RESAMPLES, seed=0),
             "their comparison alone": lambda: hotcoco.compare(*theirs, n_bootstrap=0),
             "errors": errors,

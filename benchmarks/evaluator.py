@@ -19,7 +19,7 @@ import vernier.instance
 import detbench
 from common import DETBENCH, median_seconds, run_command, scratch, show, synthetic_pair
 
-SHAPES = {  # photos, classes, objects and predictions per photo
+SHAPES = {  # images, classes, objects and predictions per image
     "500": (500, 80, 8, 100),
     "5000": (5000, 80, 8, 100),
     "50000": (50000, 80, 8, 100),

@@ -1,35 +1,39 @@
 """What the harness itself costs.
 
-    python benchmarks/harness.py PHOTOS [overhead repeats share cluster large]
+    python benchmarks/harness.py IMAGES [overhead repeats share cluster large sizes]
 
-PHOTOS is a folder of real photos, which are used over and over.
+IMAGES is a folder of real images, which are used over and over.
 """
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import time
-from itertools import cycle
+from itertools import cycle, product
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
 
 import detbench
 from common import DETBENCH, run_command, scratch, show, synthetic_pair
-from detbench.datasets.photos import list_files
-from detbench.plugin.detector import Suppressor
-from detbench.run.timing import time_plain, time_staged
+from detbench.datasets.image_files import list_files
+from detbench.measure.timing import time_predict
+from detbench.plugin.detector import run_stages
+from detbench.suppression.suppressor import Suppressor
+from detbench_plugins.runtimes import has_bf16
 
 PLUGIN = Path(__file__).with_name("stand_ins.py")
 
 
-def dataset(folder, photos, count):
-    """Synthetic labels and predictions over real photos."""
+def dataset(folder, images, count):
+    """Synthetic labels and predictions over real images."""
     synthetic_pair(folder, count, 80, 8, 100)
     truth = json.loads((folder / "gt.json").read_text())
-    for image, path in zip(truth["images"], cycle(list_files(photos.absolute()))):
+    for image, path in zip(truth["images"], cycle(list_files(images.absolute()))):
         image |= {"file_name": path, "width": None, "height": None}
     (folder / "gt.json").write_text(json.dumps(truth))
     return folder / "gt.json"
@@ -71,13 +75,13 @@ class Sleeper(detbench.StagedDetector):
 NOTHING = detbench.Detections.empty()
 
 
-def overhead(folder, photos):
+def overhead(folder, images):
     detector, lines = Sleeper(), []
     method = detbench.NmsMethod("greedy", lambda found, recipe: detector.sleep(0.001, found))
-    suppressors = [Suppressor(detector.recipe, detector.class_names, method)]
+    suppressors = [Suppressor(detector.recipe, detector.class_names, {"greedy": method})]
     for name, call in {
-        "plain": lambda: time_plain(detector, [None]),
-        "staged": lambda: time_staged(detector, [None], suppressors),
+        "plain": lambda: time_predict(detector, [None]),
+        "staged": lambda: run_stages(detector, [None], suppressors),
     }.items():
         extra, gaps = [], []
         for _ in range(300):
@@ -95,8 +99,8 @@ def overhead(folder, photos):
     show(lines)
 
 
-def repeats(folder, photos):
-    data = dataset(folder, photos, 30)
+def repeats(folder, images):
+    data = dataset(folder, images, 30)
     settings = (
         "--detector",
         "detr-r50",
@@ -116,13 +120,13 @@ def repeats(folder, photos):
     )
 
 
-def share(folder, photos):
-    seconds, _ = run(dataset(folder, photos, 1000), folder / "run", "--detector", "sleeps-200ms")
+def share(folder, images):
+    seconds, _ = run(dataset(folder, images, 1000), folder / "run", "--detector", "sleeps-200ms")
     own = pd.read_csv(folder / "run/rows/1/timings.csv")["total_ms"].sum() / 1000
     show(
         [
             {
-                "photos": 1000,
+                "images": 1000,
                 "wall_s": seconds,
                 "detector_s": own,
                 "the_rest_percent": 100 * (1 - own / seconds),
@@ -131,8 +135,8 @@ def share(folder, photos):
     )
 
 
-def cluster(folder, photos):
-    data, file, seconds = dataset(folder, photos, 768), folder / "cluster.json", []
+def cluster(folder, images):
+    data, file, seconds = dataset(folder, images, 768), folder / "cluster.json", []
     local = [
         "--host",
         "127.0.0.1",
@@ -177,45 +181,54 @@ def cluster(folder, photos):
     )
 
 
-def large(folder, photos):
-    """Every command that reads runs, on 500 and on 5,000 photos with 1,000 candidates each."""
+def large(folder, images):
+    """Every command on runs, at ten times the rows and the images, with 1,000 candidates each."""
     lines = []
-    for count in (500, 5000):
-        data, out = dataset(folder, photos, count), folder / f"run{count}"
-        recipes = ",".join(f"greedy:{iou:.2f}" for iou in np.linspace(0.3, 0.87, 20))
-        timed = {"run, 20 rows": run(data, out, "--detector", "instant", "--nms", recipes)}
-        grid = (
-            "--iou",
-            "0.4,0.5,0.6,0.7,0.8",
-            "--method",
-            "greedy,diou,merge,agnostic,soft-linear",
-            "--cap",
-            "100,300",
-        )
+    grid = "--iou", "0.4,0.5,0.6,0.7,0.8", "--cap", "100,300"
+    methods = "--method", "greedy,diou,merge,agnostic,soft-linear"
+    for rows, count in product((5, 50), (500, 5000)):
+        data, out = dataset(folder, images, count), folder / f"run-{rows}-{count}"
+        recipes = ",".join(f"greedy:{iou:.2f}" for iou in np.linspace(0.3, 0.87, rows))
+        timed = {"run": run(data, out, "--detector", "instant", "--nms", recipes)}
         commands = {
-            "report, 20 rows": ["report", out],
+            "report": ["report", out],
             "pick": ["pick", out],
             "compare two rows": ["compare", f"{out}:1", f"{out}:2"],
-            "sweep, 50 recipes": ["sweep", f"{out}:1", *grid, "--plugin", PLUGIN],
+            "sweep, 50 recipes": ["sweep", f"{out}:1", *grid, *methods],
+            "add a row": ["run", "--add-to", out, "--nms", "merge"],
         }
         timed |= {name: run_command([DETBENCH, *command]) for name, command in commands.items()}
         lines += [
-            {"photos": count, "command": name, "s": s, "peak_mb": mb}
-            for name, (s, mb) in timed.items()
+            {"command": name, "rows": rows, "images": count, "s": seconds, "peak_mb": peak_mb}
+            for name, (seconds, peak_mb) in timed.items()
         ]
-        print(f"report.html on {count} photos: {(out / 'report.html').stat().st_size / 1e6:.1f} MB")
-    show(lines)
+        print(f"report.html, {rows} rows: {(out / 'report.html').stat().st_size / 1e6:.1f} MB")
+    show(sorted(lines, key=lambda line: line["command"]))
+
+
+def sizes(folder, images):
+    """Five sizes of DETR on OpenVINO, from an empty cache."""
+    data, cache = dataset(folder, images, 150), folder / "cache"
+    settings = "--detector", "detr-r50", "--runtime", "openvino", "--map", "class 1=person"
+    precision = "--precision", "bf16" if has_bf16() else "fp32"
+    with mock.patch.dict(os.environ, DETBENCH_CACHE=str(cache)):
+        seconds, _ = run(
+            data, folder / "run", *settings, *precision, "--size", "384,512,640,800,1066"
+        )
+    calls = [pd.read_csv(file)["total_ms"].sum() for file in folder.glob("run/rows/*/timings.csv")]
+    exports = len(list(cache.glob("exports/*/*.onnx")))
+    show([{"wall_s": seconds, "detector_s": sum(calls) / 1000, "exports": exports}])
 
 
 def main():
-    parts = {part.__name__: part for part in (overhead, repeats, share, cluster, large)}
+    parts = {part.__name__: part for part in (overhead, repeats, share, cluster, large, sizes)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("photos", type=Path)
+    parser.add_argument("images", type=Path)
     parser.add_argument("parts", nargs="*", default=list(parts))
     arguments = parser.parse_args()
     for name in arguments.parts:
         with scratch() as folder:
-            parts[name](Path(folder), arguments.photos)
+            parts[name](Path(folder), arguments.images)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
     python benchmarks/nms.py [RUN:ROW...]
 
-Each row of a run adds its real candidates: one photo's, or several photos' laid over each other
+Each row of a run adds its real candidates: one image's, or several images' laid over each other
 until there are enough.
 """
 
@@ -15,7 +15,7 @@ from torchvision.ops import batched_nms
 
 import detbench
 from common import clustered_boxes, median_seconds, show
-from detbench.run.folder import open_rows
+from detbench.results.run import select_rows
 
 COUNTS = (300, 3000, 30_000)
 
@@ -52,16 +52,18 @@ def line(name, found, cap, seconds):
 
 
 def real(row, count):
-    photos = sorted(row.candidates().photos, key=len, reverse=True)
-    enough = np.searchsorted(np.cumsum([len(each) for each in photos]), count) + 1
-    found = detbench.Detections.concatenate(photos[:enough])
+    images = sorted(
+        row.stored.candidates(np.arange(len(row.dataset))).images, key=len, reverse=True
+    )
+    enough = np.searchsorted(np.cumsum([len(each) for each in images]), count) + 1
+    found = detbench.Detections.concatenate(images[:enough])
     return found[np.sort(np.argsort(-found.scores)[:count])]
 
 
 def main():
     lines = [greedy("clustered", clustered_boxes(count)) for count in COUNTS]
-    for row in (row for written in sys.argv[1:] for row in open_rows(written)):
-        lines += [greedy(row.detector, real(row, count)) for count in COUNTS]
+    for row in (row for written in sys.argv[1:] for row in select_rows(written)):
+        lines += [greedy(row.label.detector, real(row, count)) for count in COUNTS]
     for count in COUNTS:
         lines.append(greedy("no cap", clustered_boxes(count), None))
         lines.append(greedy("one class, no cap", clustered_boxes(count, classes=1), None))

@@ -1,4 +1,4 @@
-"""Loading YOLO and VOC labels at two sizes, and a detector's work on a 12-megapixel photo.
+"""Loading YOLO and VOC labels at two sizes, and a detector's work on a 12-megapixel image.
 
 python benchmarks/readers.py
 """
@@ -17,28 +17,28 @@ VOC_OBJECT = f"<object><name>cat</name><bndbox>{CORNERS}</bndbox></object>"
 VOC_SIZE = "<size><width>64</width><height>48</height></size>"
 
 
-def write_sets(folder, photos):
-    """Eight objects a photo, in both formats."""
+def write_sets(folder, images):
+    """Eight objects an image, in both formats."""
     for name in ("yolo/images", "yolo/labels", "voc/Annotations"):
         (folder / name).mkdir(parents=True)
     (folder / "voc/JPEGImages").symlink_to(folder / "yolo/images")
     (folder / "yolo/data.yaml").write_text("val: images\nnames: [cat]")
     Image.new("RGB", (64, 48)).save(folder / "photo.jpg")
-    photo, xml = (folder / "photo.jpg").read_bytes(), VOC_SIZE + VOC_OBJECT * 8
-    for number in range(photos):
-        (folder / f"yolo/images/{number}.jpg").write_bytes(photo)
+    image, xml = (folder / "photo.jpg").read_bytes(), VOC_SIZE + VOC_OBJECT * 8
+    for number in range(images):
+        (folder / f"yolo/images/{number}.jpg").write_bytes(image)
         (folder / f"yolo/labels/{number}.txt").write_text("0 0.5 0.5 0.2 0.2\n" * 8)
         (folder / f"voc/Annotations/{number}.xml").write_text(f"<annotation>{xml}</annotation>")
 
 
 def main():
-    for photos in (5000, 50_000):
+    for images in (5000, 50_000):
         with scratch() as folder:
-            write_sets(Path(folder), photos)
+            write_sets(Path(folder), images)
             work = {
                 kind: partial(detbench.load_dataset, Path(folder, kind)) for kind in ("yolo", "voc")
             }
-            show([{"photos": photos, **median_seconds(work, 1)}])
+            show([{"images": images, **median_seconds(work, 1)}])
     detbench.keep_freed_memory()
     with scratch() as folder:
         small = np.random.default_rng(0).integers(0, 256, (300, 400, 3), np.uint8)

@@ -1,6 +1,6 @@
-"""Each family's stock `predict` beside detbench's settings, on the same photos and input size.
+"""Each family's stock `predict` beside detbench's settings, on the same images and input size.
 
-    python benchmarks/runtimes.py PHOTOS CALIBRATION NAME[=WEIGHTS]... [--size N]
+    python benchmarks/runtimes.py IMAGES CALIBRATION NAME[=WEIGHTS]... [--size N]
 
 Every contender gets fresh processes, in turn. The stock one has the library's defaults and the
 system's allocator. `=untrained` compares preprocessing and networks alone.
@@ -16,9 +16,10 @@ from pathlib import Path
 
 import detbench
 from common import scratch, show
-from detbench.datasets.photos import list_files
-from detbench.plugin.loading import default_threads, find_weights
+from detbench.core.machine import default_threads
+from detbench.datasets.image_files import list_files
 from detbench.plugin.registry import Registry
+from detbench.plugin.weights import find_weights
 
 SETTINGS = [
     "torch/fp32",
@@ -93,7 +94,7 @@ def median_ms(entry, setting, arguments):
     whole = written != "untrained"
     if setting == "stock":
         spec = Registry().detector(name)
-        weights, published = find_weights(spec, written or None)
+        weights, published = find_weights(spec, written), not written
         options = detbench.LoadOptions(weights=weights, published=published, size=arguments.size)
         call = globals()[f"stock_{spec.extra}"](spec, options, whole)
     else:
@@ -117,7 +118,7 @@ def median_ms(entry, setting, arguments):
             )
 
     images, times = (
-        [detbench.read_image(p) for p in list_files(arguments.photos)[: arguments.limit]],
+        [detbench.read_image(p) for p in list_files(arguments.images)[: arguments.limit]],
         [],
     )
     with sys.modules["torch"].no_grad():  # imported only now, as in a run
@@ -135,7 +136,7 @@ def in_fresh_process(*arguments):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("photos", type=Path)
+    parser.add_argument("images", type=Path)
     parser.add_argument("calibration", type=Path)
     parser.add_argument("detectors", nargs="+")
     parser.add_argument("--size", type=int)

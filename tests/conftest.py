@@ -1,4 +1,5 @@
 import os
+import shutil
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -74,7 +75,7 @@ def painted(tmp_path_factory):
 
 @pytest.fixture
 def run_cli(cli, painted):
-    """`detbench run` on the painted photos with the test plugin, into ./run unless told."""
+    """`detbench run` on the painted images with the test plugin, into ./run unless told."""
     common = "--plugin", COLOUR_PLUGIN, "--data", painted, "--out", "run"
     return lambda *arguments: cli("run", *common, *arguments)
 
@@ -86,3 +87,9 @@ def finished_run(tmp_path_factory, painted):
     common = "--plugin", COLOUR_PLUGIN, "--data", painted, "--out", out
     assert call("run", *common, "--detector", "colours,blurry", "--nms", "native,none") == 0
     return out
+
+
+@pytest.fixture
+def copy(finished_run):
+    """A copy of `finished_run` that a test may change."""
+    return Path(shutil.copytree(finished_run, "copy"))

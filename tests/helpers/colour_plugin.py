@@ -27,7 +27,7 @@ def rectangles(image):
 
 
 class Colours(detbench.StagedDetector):
-    """Doubles the photo, and proposes each rectangle several times, less and less exactly."""
+    """Doubles the image, and proposes each rectangle several times, less and less exactly."""
 
     recipe = detbench.Recipe("greedy", 0.5, 0.05, 20)
     parameters = 3
@@ -118,7 +118,7 @@ def detbench_detectors():
     yield detbench.DetectorSpec(name="absent", load=None, requires=("not_there",), extra="more")
     weights = detbench.Download("http://127.0.0.1:9/colours.txt")
     yield detbench.DetectorSpec(
-        name="remote", load=partial(Colours, 1), runtime="numpy", weights=weights
+        name="remote", load=partial(Colours, 1), runtime="numpy", weights=weights, default=True
     )
 
 

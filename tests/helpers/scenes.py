@@ -1,4 +1,4 @@
-"""Seeded datasets: labels alone, or photos of coloured rectangles."""
+"""Seeded datasets: labels alone, or images of coloured rectangles."""
 
 import json
 import sys
@@ -14,12 +14,12 @@ DETBENCH = str(Path(sys.executable).with_name("detbench"))
 COLOURS = ("red", "green", "blue")
 
 
-def paint_dataset(folder, photos, names=COLOURS, seed=0, file="labels.json"):
-    """Photos of two shapes, each with up to three rectangles of different colours."""
+def paint_dataset(folder, count, names=COLOURS, seed=0, file="labels.json"):
+    """Images of two shapes, each with up to three rectangles of different colours."""
     rng = np.random.default_rng(seed)
     images, annotations = [], []
     folder.mkdir(parents=True, exist_ok=True)
-    for number in range(photos):
+    for number in range(count):
         height, width = (96, 150) if number % 3 else (144, 90)
         pixels = np.full((height, width, 3), 40, np.uint8)
         for band, label in enumerate(rng.permutation(3)[: rng.integers(1, 4)].tolist()):
@@ -37,7 +37,7 @@ def paint_dataset(folder, photos, names=COLOURS, seed=0, file="labels.json"):
 
 
 def awkward_scene(seed):
-    """COCO labels and results full of ties, crowds, border areas and empty photos, shuffled."""
+    """COCO labels and results full of ties, crowds, border areas and empty images, shuffled."""
     rng = np.random.default_rng(seed)
     ids = rng.permutation(50)[: rng.integers(1, 8)].tolist()
 
@@ -92,7 +92,7 @@ def loaded(truth, results):
     return dataset, detbench.load_predictions(results, dataset)
 
 
-def one_photo(objects, predictions):
+def one_image(objects, predictions):
     """From (class, xywh) objects and (class, xywh, score) predictions, of cats and dogs."""
     truth = {
         "images": [{"id": 1, "file_name": "1.jpg"}],

@@ -1,4 +1,4 @@
-"""Vendors' models with seeded weights that find many things, and the vendors' own predictions."""
+"""Vendors' models with random weights that find many things, and the vendors' own predictions."""
 
 import json
 from pathlib import Path
@@ -14,9 +14,9 @@ import detbench
 
 SIZE = 160
 NAMES = ["cat", "dog", "fox", "owl", "elk"]
-PHOTOS = [
-    np.array(Image.fromarray(photo).resize(size))
-    for photo, size in (
+IMAGES = [
+    np.array(Image.fromarray(image).resize(size))
+    for image, size in (
         (data.coffee(), (213, 131)),
         (data.astronaut(), (101, 150)),
         (data.chelsea(), (320, 111)),
@@ -24,12 +24,12 @@ PHOTOS = [
 ]
 
 
-def as_tensor(photo):
-    return torch.from_numpy(photo).permute(2, 0, 1) / 255
+def as_tensor(image):
+    return torch.from_numpy(image).permute(2, 0, 1) / 255
 
 
 def enliven(model, run, layers):
-    """Settle batch norms on real photos; give each layer in `layers` a (mean, spread) of output."""
+    """Settle batch norms on real images; give each layer in `layers` a (mean, spread) of output."""
 
     def rescale(layer, inputs, output):
         mean, spread = layers[layer]
@@ -74,7 +74,7 @@ def torchvision_model(builder, frozen=False):
             "bbox_pred" in name or "bbox_reg" in name
         ):
             layers[layer] = 1 if "fcos" in builder else 0, 0.3
-    enliven(model, lambda: model([as_tensor(each) for each in PHOTOS]), layers)
+    enliven(model, lambda: model([as_tensor(each) for each in IMAGES]), layers)
     if frozen:
         state = model.state_dict()
         freeze_batch_norms(model, 1e-5)
@@ -84,7 +84,7 @@ def torchvision_model(builder, frozen=False):
 
 def torchvision_predict(model):
     with torch.no_grad():
-        outputs = [model([as_tensor(photo)])[0] for photo in PHOTOS]
+        outputs = [model([as_tensor(image)])[0] for image in IMAGES]
     masks = [each["masks"][:, 0] > 0.5 if "masks" in each else None for each in outputs]
     return [
         detbench.Detections(o["boxes"], o["scores"], o["labels"], m)
@@ -116,7 +116,7 @@ def save_ultralytics(name, path):
     if name.startswith("rtdetr"):
         layers[head.dec_score_head[-1]] = -4, 1.5
     square = torch.stack(
-        [as_tensor(np.array(Image.fromarray(each).resize((SIZE, SIZE)))) for each in PHOTOS]
+        [as_tensor(np.array(Image.fromarray(each).resize((SIZE, SIZE)))) for each in IMAGES]
     )
     enliven(model, lambda: model(nn.functional.pad(square, [16] * 4, value=114 / 255)), layers)
     model.names = dict(enumerate(NAMES))
@@ -124,13 +124,13 @@ def save_ultralytics(name, path):
 
 
 def ultralytics_validate(path, **settings):
-    """What ultralytics' own validator predicts on the photos."""
+    """What ultralytics' own validator predicts on the images."""
     import ultralytics
 
     for folder in ("images", "labels"):
         Path("set", folder).mkdir(parents=True, exist_ok=True)
-    for number, photo in enumerate(PHOTOS):
-        Image.fromarray(photo).save(f"set/images/{number}.png")
+    for number, image in enumerate(IMAGES):
+        Image.fromarray(image).save(f"set/images/{number}.png")
         Path(f"set/labels/{number}.txt").write_text("0 0.5 0.5 0.2 0.2")
     Path("set/data.yaml").write_text(
         f"path: {Path('set').absolute()}\ntrain: images\nval: images\nnames: {NAMES}"
@@ -145,7 +145,7 @@ def ultralytics_validate(path, **settings):
             **settings,
         )
     rows = json.loads((done.save_dir / "predictions.json").read_text())
-    for number in range(len(PHOTOS)):
+    for number in range(len(IMAGES)):
         own = [row for row in rows if row["image_id"] == number]
         xywh, scores, ids = (
             np.array([row[key] for row in own]) for key in ("bbox", "score", "category_id")
@@ -195,7 +195,7 @@ def save_transformers(kind, folder):
 
 
 def save_any(name):
-    """Seeded weights for a detector of any library, in the working folder. Gives their path."""
+    """Random weights for a detector of any library, in the working folder. Gives their path."""
     from detbench_plugins.detectors import TORCHVISION
 
     if name in TORCHVISION:
@@ -212,21 +212,21 @@ def transformers_predict(folder):
 
     model = hf.AutoModelForObjectDetection.from_pretrained(folder)
     processor = hf.AutoImageProcessor.from_pretrained(folder)
-    for photo in PHOTOS:
+    for image in IMAGES:
         with torch.no_grad():
-            outputs = model(**processor(images=Image.fromarray(photo), return_tensors="pt"))
-        [found] = processor.post_process_object_detection(outputs, 0, [photo.shape[:2]])
+            outputs = model(**processor(images=Image.fromarray(image), return_tensors="pt"))
+        [found] = processor.post_process_object_detection(outputs, 0, [image.shape[:2]])
         yield detbench.Detections(found["boxes"], found["scores"], found["labels"])
 
 
-def assert_matches(detector, expected, photos=PHOTOS, share=0.95, score=1e-3, pixels=0.1):
+def assert_matches(detector, expected, images=IMAGES, share=0.95, score=1e-3, pixels=0.1):
     """Nearly every box has a twin on the other side; rounding may tip a few over a threshold."""
     expected = list(expected)
     whole = detbench.Detections.concatenate(expected)
     assert len(whole) >= 10 * len(expected)
     assert len(set(whole.labels)) > 1
-    for photo, theirs in zip(photos, expected, strict=True):
-        [ours] = detector.predict([photo])
+    for image, theirs in zip(images, expected, strict=True):
+        [ours] = detector.predict([image])
         twins = (
             (np.abs(ours.xyxy[:, None] - theirs.xyxy).max(2) < pixels)
             & (np.abs(ours.scores[:, None] - theirs.scores) < score)

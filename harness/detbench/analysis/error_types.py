@@ -68,7 +68,7 @@ def find_errors(evaluation: Evaluation) -> Errors:
     scored = ap[matches.objects[:, 0] > 0]
     gains = (scored[:, :NO_ERROR] - scored[:, NO_ERROR:]).sum(0) / max(1, len(scored))
     counts = [*np.bincount(kind, minlength=NO_ERROR)[:MISSED].tolist(), int(missed.sum())]
-    by_type = (dict(zip(ERROR_TYPES, each, strict=True)) for each in (gains.tolist(), counts))
+    by_type = (dict(zip(ERROR_TYPES, values, strict=True)) for values in (gains.tolist(), counts))
     return Errors(next(by_type), next(by_type), kind, target, missed)
 
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import special
 
-from detbench.analysis.bootstrap import Interval
 from detbench.core.arrays import Floats
+from detbench.core.interval import Interval
 
 FEWEST_SAMPLES = {50: 10, 95: 20}
 FEWEST_REPEATS = 3
@@ -14,10 +14,10 @@ DRIFT = 0.10
 
 
 def percentile(repeats: Sequence[Floats], percent: int) -> Interval:
-    """Over all calls. The interval covers other photos and, given repeats, other processes."""
+    """Over all calls. The interval covers other images and, given repeats, other processes."""
     calls = np.sort(np.concatenate([np.zeros(0), *repeats]))
     if len(calls) < FEWEST_SAMPLES[percent]:
-        return Interval(np.nan)
+        return Interval()
     value = float(np.percentile(calls, percent))
     # The chance that the true percentile lies below each sorted call.
     below = special.bdtr(np.arange(len(calls)), len(calls), percent / 100)
@@ -26,7 +26,7 @@ def percentile(repeats: Sequence[Floats], percent: int) -> Interval:
         return Interval(value)
     spread = 1.0
     if len(repeats) >= FEWEST_REPEATS:
-        logs = np.log([np.percentile(each, percent) for each in repeats])
+        logs = np.log([np.percentile(times, percent) for times in repeats])
         error = logs.std(ddof=1) / np.sqrt(len(logs))
         spread = float(np.exp(special.stdtrit(len(logs) - 1, 0.975) * error))
     return Interval(
@@ -37,8 +37,8 @@ def percentile(repeats: Sequence[Floats], percent: int) -> Interval:
 def median_change(before: Sequence[Floats], after: Sequence[Floats]) -> Interval:
     """The relative change in p50, with Welch's interval over processes if there are enough."""
     if min(sum(map(len, side)) for side in (before, after)) < FEWEST_SAMPLES[50]:
-        return Interval(np.nan)
-    sides = [np.log([np.median(each) for each in side]) for side in (before, after)]
+        return Interval()
+    sides = [np.log([np.median(times) for times in side]) for side in (before, after)]
     change, counts = sides[1].mean() - sides[0].mean(), np.array([len(side) for side in sides])
     if counts.min() < FEWEST_REPEATS:
         return Interval(float(np.expm1(change)))

@@ -75,7 +75,9 @@ class Outcomes(NamedTuple):
             return np.nan, []
         scores, hits = self.scores[shown], self.hits[shown]
         bins = np.minimum(scores * BINS, BINS - 1).astype(int)
-        counts, claimed, right = (np.bincount(bins, each, BINS) for each in (None, scores, hits))
+        counts, claimed, right = (
+            np.bincount(bins, weights, BINS) for weights in (None, scores, hits)
+        )
         table = [
             {"score": float(claimed[b] / n), "precision": float(right[b] / n), "count": int(n)}
             for b, n in enumerate(counts)

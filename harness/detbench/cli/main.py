@@ -5,9 +5,9 @@ import sys
 
 import typer
 
-from detbench.cli import catalogue, compare, evaluate, inspect, plugin, report, run, sweep, train
-from detbench.cli.console import say
+from detbench.cli import catalogue, deciding, plugin, run, scoring, train
 from detbench.core.errors import DetbenchError
+from detbench.render.terminal import log
 
 BAD_INPUT = 2
 
@@ -19,12 +19,12 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(run.run)
-app.command()(compare.pick)
-app.command()(compare.compare)
-app.command()(sweep.sweep)
-app.command()(report.report)
-app.command()(evaluate.evaluate)
-app.command()(inspect.inspect)
+app.command()(deciding.pick)
+app.command()(deciding.compare)
+app.command()(deciding.sweep)
+app.command()(deciding.report)
+app.command()(scoring.evaluate)
+app.command()(scoring.inspect)
 app.command()(train.train)
 app.command("list")(catalogue.list_plugins)
 app.command()(catalogue.fetch)
@@ -37,10 +37,10 @@ def main() -> None:
     try:
         app()
     except DetbenchError as error:
-        say(f"Error: {error}")
+        log(f"Error: {error}")
         sys.exit(BAD_INPUT)
     except OSError as error:
-        say(f"Error: {error.filename}: {error.strerror}" if error.filename else f"Error: {error}")
+        log(f"Error: {error.filename}: {error.strerror}" if error.filename else f"Error: {error}")
         sys.exit(BAD_INPUT)
     finally:
         gc.freeze()  # the last scan before exit frees nothing that matters

@@ -6,8 +6,9 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option, Typer
 
+import detbench
 from detbench.cli import options
-from detbench.cli.console import show
+from detbench.render.terminal import show
 
 app = Typer(help="Write and check a detector plugin.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -18,9 +19,7 @@ def new(
     out: Annotated[Path | None, Option(help="Default: a folder of that name.")] = None,
 ) -> None:
     """Write a small working package with a test."""
-    from detbench.plugin.scaffold import write_package
-
-    module = write_package(name, out or Path(name))
+    module = detbench.new_plugin(name, out=out)
     show(f"Wrote {module}. Put your model in it, then:\n")
     print(f"  pip install -e {shlex.quote(str(module.parent.absolute()))}")
     print(f"  detbench plugin check {name}\n  detbench run --detector {name} --data DATASET")
@@ -30,23 +29,22 @@ def new(
 def check(
     name: Annotated[str, Argument(metavar="NAME[=WEIGHTS]")],
     data: Annotated[
-        str, Option(metavar="DATASET", help="Photos in which it finds things.")
+        str, Option(metavar="DATASET", help="Images in which it finds things.")
     ] = "sample",
     split: options.Split = None,
     images: options.Images = None,
+    option: options.PluginOptions = None,
     device: str = "cpu",
     plugins: options.Plugins = None,
 ) -> None:
     """Look for the classic mistakes in a detector. Exit 1 if there is one."""
-    from detbench.datasets.loading import load_dataset
-    from detbench.plugin.check import check_plugin
-
-    dataset = load_dataset(data, split=split, images=images, limit=200)
-    found = check_plugin(name, dataset, device=device, plugins=plugins or [])
-    for line in [f"Fault: {fault}" for fault in found.faults] + [f"Note: {n}" for n in found.notes]:
-        show(line, indent="  ")
-    show(
-        f"{name}: {'fails' if found.faults else 'passes'} on {found.photos} photos of "
-        f"{dataset.name}."
+    found = detbench.check_plugin(
+        name, data, split=split, images=images, options=option, device=device, plugins=plugins
     )
+    for fault in found.faults:
+        show(f"Fault: {fault}", indent="  ")
+    for note in found.notes:
+        show(f"Note: {note}", indent="  ")
+    verdict = "fails" if found.faults else "passes"
+    show(f"{name}: {verdict} on {found.images} images of {found.dataset}.")
     raise Exit(1 if found.faults else 0)

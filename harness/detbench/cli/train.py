@@ -6,11 +6,11 @@ from typing import Annotated
 
 from typer import Option
 
+import detbench
 from detbench.cli import options
-from detbench.cli.console import progress_bars, show, show_table
-from detbench.report.formats import points
-
-DEFAULT_EPOCHS = 10
+from detbench.render.blocks import Table
+from detbench.render.formats import points
+from detbench.render.terminal import show_blocks
 
 
 def train(
@@ -22,7 +22,7 @@ def train(
     ],
     data: Annotated[str, Option(metavar="DATASET", help="A dataset with train and val splits.")],
     out: Annotated[Path, Option(help="The folder for checkpoints. Repeat the command to resume.")],
-    epochs: Annotated[int | None, Option(min=1, help=f"Default: {DEFAULT_EPOCHS}.")] = None,
+    epochs: Annotated[int | None, Option(min=1, help="Default: 10.")] = None,
     minutes: Annotated[
         float | None, Option(min=0.001, help="Of training steps, per detector.")
     ] = None,
@@ -35,18 +35,24 @@ def train(
     plugins: options.Plugins = None,
 ) -> None:
     """Fine-tune detectors on your own classes, all under one budget."""
-    from detbench.plugin.specs import LoadOptions
-    from detbench.run.machine import keep_freed_memory
-    from detbench.run.training import Budget, train_all
-
-    keep_freed_memory()
-    budget = Budget(epochs or (None if minutes else DEFAULT_EPOCHS), minutes, size, batch, seed)
-    names = options.listed(detector, str, "--detector")
-    where = LoadOptions(device=device, threads=threads)
-    with progress_bars() as report:
-        records = train_all(names, data, images, out, budget, where, plugins or [], report)
-    rows = [
-        (name, r.start, r.status.partition(",")[0], points(r.val_ap)) for name, r in records.items()
+    detbench.keep_freed_memory()
+    trained = detbench.train(
+        detector=options.joined(detector),
+        data=data,
+        out=out,
+        epochs=epochs,
+        minutes=minutes,
+        size=size,
+        batch=batch,
+        seed=seed,
+        device=device,
+        threads=threads,
+        images=images,
+        plugin=plugins,
+    )
+    lines = [
+        (name, record.start, record.status.partition(",")[0], points(record.val_ap))
+        for name, record in trained.records.items()
     ]
-    show_table(["detector", "start", "reached", "val AP"], rows, left=3)
-    show(f"\nNext: detbench run {shlex.quote(str(out / 'run.toml'))}")
+    table = Table(["detector", "start", "reached", "val AP"], lines, left=3)
+    show_blocks([table, f"Next: detbench run {shlex.quote(str(trained.config))}"])

@@ -9,7 +9,7 @@ Floats: TypeAlias = NDArray[np.floating[Any]]
 Ints: TypeAlias = NDArray[np.integer[Any]]
 Bools: TypeAlias = NDArray[np.bool_]
 Pixels: TypeAlias = NDArray[np.uint8]
-"""An upright RGB photo, (height, width, 3)."""
+"""An upright RGB image, (height, width, 3)."""
 
 
 def to_numpy(values: Any) -> NDArray[Any]:

@@ -1,4 +1,4 @@
-"""A labelled set of photos, and predictions on it, as flat columns."""
+"""A labelled set of images, and predictions on it, as flat columns."""
 
 from __future__ import annotations
 
@@ -24,11 +24,13 @@ class Category(NamedTuple):
     name: str
     label: int
     """A position in `Dataset.class_names`, or `LEFT_OUT`."""
+    seen: bool = False
+    """Whether the class had objects before some of the images were selected."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Boxes:
-    """Rows of boxes over many photos, in the order of the file that they came from."""
+    """Rows of boxes over many images, in the order of the file that they came from."""
 
     image: Ints
     """int32 positions in `Dataset.image_ids`."""
@@ -88,16 +90,16 @@ class Objects(Boxes):
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Dataset:
-    """Photos in ascending order of id, which is how equal scores are ranked, and their objects."""
+    """Images in ascending order of id, which is how equal scores are ranked, and their objects."""
 
     name: str
     split: str = ""
     image_ids: Sequence[Id]
     files: Sequence[str]
-    """Each photo's path under `image_root`."""
+    """Each image's path under `image_root`."""
     image_root: Path
     sizes: Ints
-    """(photos, 2) width and height as the labels give them; 0 where they do not."""
+    """(images, 2) width and height as the labels give them; 0 where they do not."""
     class_names: tuple[str, ...]
     categories: tuple[Category, ...]
     objects: Objects
@@ -106,11 +108,11 @@ class Dataset:
         return len(self.image_ids)
 
     def __repr__(self) -> str:
-        counts = f"{len(self)} photos, {len(self.objects)} objects, {len(self.class_names)} classes"
+        counts = f"{len(self)} images, {len(self.objects)} objects, {len(self.class_names)} classes"
         return f"<Dataset {self.name!r}: {counts}>"
 
     def path_of(self, image: int) -> Path:
-        """Where the photo at this position should be."""
+        """Where the image at this position should be."""
         return self.image_root / self.files[image]
 
     def objects_per_class(self) -> Ints:
@@ -118,29 +120,41 @@ class Dataset:
         labels = self.objects.label[self.objects.required]
         return np.bincount(labels, minlength=len(self.class_names))
 
-    def objects_per_cell(self) -> tuple[Ints, Ints, Ints]:
-        """Photo, label and number of objects, for each pair of photo and class that has any."""
+    def class_counts(self) -> tuple[Ints, Ints, Ints]:
+        """Image, label and number of objects, for each pair of image and class that has any."""
         classes = max(1, len(self.class_names))
-        cell = self.objects.image.astype(np.int64) * classes + self.objects.label
-        cells, counts = np.unique(cell, return_counts=True)
-        return cells // classes, cells % classes, counts
+        pair = self.objects.image.astype(np.int64) * classes + self.objects.label
+        pairs, counts = np.unique(pair, return_counts=True)
+        return pairs // classes, pairs % classes, counts
+
+    def labelled_classes(self) -> set[int]:
+        """The classes that have objects, here or in the set that these images were taken from."""
+        seen = {category.label for category in self.categories if category.seen}
+        return seen.union(np.unique(self.objects.label).tolist())
 
     def select(self, images: Any) -> Dataset:
-        """The photos at these positions, with their objects."""
+        """The images at these positions, with their objects."""
         images = np.unique(np.asarray(images, np.int64))
         lookup = np.full(len(self), LEFT_OUT)
         lookup[images] = np.arange(len(images))
+        labelled = self.labelled_classes()
         return replace(
             self,
             image_ids=[self.image_ids[image] for image in images],
             files=[self.files[image] for image in images],
             sizes=self.sizes[images],
+            categories=tuple(c._replace(seen=c.label in labelled) for c in self.categories),
             objects=self.objects.renumbered(images=lookup),
         )
 
     def head(self, limit: int | None) -> Dataset:
-        """The first photos, or all of them for `None`."""
+        """The first images, or all of them for `None`."""
         return self if limit is None or limit >= len(self) else self.select(range(limit))
+
+    def seeded_order(self) -> Ints:
+        """Image positions, shuffled by a hash of their ids, so any prefix is a fair sample."""
+        keys = [hashlib.blake2b(str(name).encode(), digest_size=8) for name in self.image_ids]
+        return np.frombuffer(b"".join(key.digest() for key in keys), ">u8").argsort(kind="stable")
 
     def labels_digest(self) -> str:
         """A hash of everything that decides the metrics."""
@@ -161,7 +175,7 @@ class Predictions(Boxes):
     notes: tuple[str, ...] = ()
 
     def within(self, subset: Dataset) -> Predictions:
-        """Keep the predictions on the photos of `subset`, a selection from their own dataset."""
+        """Keep the predictions on the images of `subset`, a selection from their own dataset."""
         if subset is self.dataset:
             return self
         position = {image_id: image for image, image_id in enumerate(subset.image_ids)}
@@ -169,7 +183,7 @@ class Predictions(Boxes):
         same_classes = subset.class_names == self.dataset.class_names
         if not same_classes or (lookup != LEFT_OUT).sum() != len(subset):
             raise DetbenchError(
-                f"These predictions were loaded for other photos or classes than {subset!r}. "
+                f"These predictions were loaded for other images or classes than {subset!r}. "
                 "Load them again with that dataset."
             )
         return replace(self.renumbered(images=lookup), dataset=subset)

@@ -1,4 +1,4 @@
-"""The boxes found in one photo, and the way from network pixels back to the photo's."""
+"""The boxes found in one image, and the way from network pixels back to the image's."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Detections:
     labels: Ints
     """Positions in the detector's `class_names`."""
     masks: Bools | None
-    """(n, height, width) at the photo's size, from detectors that segment."""
+    """(n, height, width) at the image's size, from detectors that segment."""
 
     def __init__(self, xyxy: Any, scores: Any, labels: Any, masks: Any = None) -> None:
         xyxy, scores, labels = to_numpy(xyxy), to_numpy(scores), to_numpy(labels)
@@ -90,7 +90,7 @@ class Detections:
 
 
 class Transform(NamedTuple):
-    """How a photo was placed in the network's input: `network = photo * scale + pad`."""
+    """How an image was placed in the network's input: `network = image * scale + pad`."""
 
     width: float
     height: float
@@ -99,15 +99,15 @@ class Transform(NamedTuple):
     pad_x: float = 0.0
     pad_y: float = 0.0
     clip: bool = False
-    """Whether the vendor clips final boxes to the photo."""
+    """Whether the vendor clips final boxes to the image."""
 
     def to_network(self, xyxy: Floats) -> Floats:
-        """Photo pixels to network pixels."""
-        placed: Floats = xyxy * ((self.scale_x, self.scale_y) * 2) + (self.pad_x, self.pad_y) * 2
-        return placed
+        """Image pixels to network pixels."""
+        moved: Floats = xyxy * ((self.scale_x, self.scale_y) * 2) + (self.pad_x, self.pad_y) * 2
+        return moved
 
     def to_photo(self, xyxy: Floats) -> Floats:
-        """Network pixels to photo pixels."""
+        """Network pixels to image pixels."""
         return restore_boxes(xyxy, np.array([self], xyxy.dtype))
 
 

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import platformdirs
 
+from detbench.core.digests import file_digest
 from detbench.core.errors import Unavailable
-from detbench.core.files import digest_of, replacing
+from detbench.core.files import replacing
 
 TIMEOUT_S = 20
 
@@ -48,7 +49,7 @@ class Download:
         """The local file, downloaded first if need be."""
         if not self.cached():
             self._download()
-        elif self.sha256 and not digest_of(self.path).startswith(self.sha256):
+        elif self.sha256 and not file_digest(self.path).startswith(self.sha256):
             raise self._unavailable("the cached copy has the wrong checksum")
         return self.path
 
@@ -70,7 +71,7 @@ class Download:
                     print(f"Downloading {self.address}{size}", file=sys.stderr)
                 with open(scratch, "wb") as file:
                     file.writelines(reply.iter_content(1 << 20))
-                if not digest_of(scratch).startswith(self.sha256):
+                if not file_digest(scratch).startswith(self.sha256):
                     raise self._unavailable("the download has the wrong checksum")
         except requests.exceptions.ChunkedEncodingError:
             raise self._unavailable("the download was cut short") from None

@@ -1,6 +1,7 @@
 """The errors that users see without a traceback."""
 
 import difflib
+import textwrap
 from collections.abc import Iterable, Sequence
 
 
@@ -28,7 +29,17 @@ def some_of(items: Sequence[object], most: int = 6) -> str:
     return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
 
 
+def shorten(text: str) -> str:
+    """Cut a long message between words."""
+    return textwrap.shorten(text, 300, placeholder=" ...")
+
+
+def counted(count: int, noun: str) -> str:
+    """`1 image`, `1,200 images`."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def summary_of(error: BaseException) -> str:
     """One short line for an exception that came from someone else's code."""
     text = " ".join(str(error).split())
-    return text if isinstance(error, DetbenchError) else f"{type(error).__name__}: {text[:300]}"
+    return text if isinstance(error, DetbenchError) else f"{type(error).__name__}: {shorten(text)}"

@@ -2,13 +2,13 @@
 
 import codecs
 import errno
-import hashlib
+import math
 import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -20,6 +20,7 @@ DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 MAX_JSON_BYTES = 4 << 30
 MAX_TEXT_BYTES = 256 << 20
 MAX_CONFIG_BYTES = 2 << 20
+SCRATCH_PREFIX = ".detbench-unfinished-"
 
 
 def read_bytes(path: Path | str, limit: int) -> bytes:
@@ -52,7 +53,7 @@ def read_record(path: Path, kind: type[Record]) -> Record:
     try:
         if path.suffix == ".toml":
             return msgspec.toml.decode(read_text(path, MAX_CONFIG_BYTES), type=kind)
-        return msgspec.json.decode(read_text(path), type=kind)
+        return msgspec.json.decode(read_text(path), type=kind, strict=False)
     except msgspec.DecodeError as error:
         raise DetbenchError(f"{path}: {error}") from None
     except RecursionError:
@@ -60,14 +61,18 @@ def read_record(path: Path, kind: type[Record]) -> Record:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path that takes the place of `path` once it is whole and on disk."""
+def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
+    """Yield a scratch path that takes the place of `path` once it is whole.
+
+    If `durable`, it is also on the disk by then, so that a power cut cannot leave it empty.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{uuid.uuid4().hex[:8]}-{path.name}")
+    scratch = path.with_name(f"{SCRATCH_PREFIX}{uuid.uuid4().hex[:8]}-{path.name}")
     try:
         yield scratch
-        with open(scratch, "rb+") as file:
-            os.fsync(file.fileno())
+        if durable:
+            with open(scratch, "rb+") as file:
+                os.fsync(file.fileno())
         scratch.replace(path)
     except OSError as error:
         if error.errno in DISK_FULL:
@@ -77,9 +82,9 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
-def write_file(path: Path, content: bytes | str) -> None:
+def write_file(path: Path, content: bytes | str, durable: bool = True) -> None:
     """Replace a file in one step."""
-    with replacing(path) as scratch:
+    with replacing(path, durable) as scratch:
         scratch.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
@@ -88,13 +93,14 @@ def write_record(path: Path, record: object) -> None:
     if path.suffix == ".toml":
         write_file(path, msgspec.toml.encode(record))
     else:
-        write_file(path, msgspec.json.format(msgspec.json.encode(record), indent=1) + b"\n")
+        content = msgspec.json.encode(_with_spelled_floats(msgspec.to_builtins(record)))
+        write_file(path, msgspec.json.format(content, indent=1) + b"\n")
 
 
-def digest_of(path: Path) -> str:
-    """The SHA-256 of a file, or of the files directly in a folder."""
-    if path.is_dir():
-        parts = [digest_of(child) for child in sorted(path.iterdir()) if child.is_file()]
-        return hashlib.sha256("".join(parts).encode()).hexdigest()
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _with_spelled_floats(value: Any) -> Any:
+    """Write NaN and infinity as text, which `read_record` reads back. JSON has neither."""
+    if isinstance(value, dict):
+        return {key: _with_spelled_floats(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_with_spelled_floats(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

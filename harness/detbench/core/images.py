@@ -1,4 +1,4 @@
-"""Every photo becomes the same upright 8-bit RGB, whatever its format."""
+"""Every image becomes the same upright 8-bit RGB, whatever its format."""
 
 import warnings
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from detbench.core.arrays import Pixels
 from detbench.core.errors import DetbenchError
 
-PHOTO_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".avif", ".mpo")
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".avif", ".mpo")
 MAX_PIXELS = 150_000_000
 
 # Pillow's other formats include some that start outside programs.
@@ -34,55 +34,55 @@ def _opened(path: Path | str) -> Iterator[Image.Image]:
     too_large = f"{path}: more than the limit of {MAX_PIXELS // 10**6} megapixels"
     try:
         # From a file object, because Pillow's memory-mapped path misreads rotated TIFFs.
-        with open(path, "rb") as file, Image.open(file, formats=_FORMATS) as photo:
-            if photo.width * photo.height > MAX_PIXELS:
+        with open(path, "rb") as file, Image.open(file, formats=_FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
                 raise DetbenchError(too_large)
-            yield photo
+            yield image
     except Image.DecompressionBombError:
         raise DetbenchError(too_large) from None
     except UnidentifiedImageError:
-        raise DetbenchError(f"{path}: not a photo in a known format") from None
+        raise DetbenchError(f"{path}: not an image in a known format") from None
     except (OSError, ValueError, SyntaxError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise DetbenchError(f"{path}: cannot read the photo: {cause}") from None
+        raise DetbenchError(f"{path}: cannot read the image: {cause}") from None
 
 
-def _orientation(photo: Image.Image) -> int:
-    if photo.format == "TIFF":  # Pillow turns these upright by itself
+def _orientation(image: Image.Image) -> int:
+    if image.format == "TIFF":  # Pillow turns these upright by itself
         return 1
     # PNG's own getexif would decode every pixel.
-    return int(Image.Image.getexif(photo).get(ExifTags.Base.Orientation) or 1)
+    return int(Image.Image.getexif(image).get(ExifTags.Base.Orientation) or 1)
 
 
-def _upright_size(photo: Image.Image) -> tuple[int, int]:
-    return photo.size[::-1] if 5 <= _orientation(photo) <= 8 else photo.size
+def _upright_size(image: Image.Image) -> tuple[int, int]:
+    return image.size[::-1] if 5 <= _orientation(image) <= 8 else image.size
 
 
 def photo_size(path: Path | str) -> tuple[int, int]:
     """Upright width and height, from the header alone."""
-    with _opened(path) as photo:
-        return _upright_size(photo)
+    with _opened(path) as image:
+        return _upright_size(image)
 
 
 def verified_size(path: Path | str) -> tuple[int, int]:
     """Upright width and height, after a cheap decode that shows the file to be whole."""
-    with _opened(path) as photo:
-        size = _upright_size(photo)
-        photo.draft(None, (1, 1))
-        photo.load()
+    with _opened(path) as image:
+        size = _upright_size(image)
+        image.draft(None, (1, 1))
+        image.load()
         return size
 
 
 def read_image(path: Path | str) -> Pixels:
-    """Decode a photo as (height, width, 3). Alpha is dropped; 16 bits keep their upper 8."""
-    with _opened(path) as photo:
-        turn = _TO_UPRIGHT.get(_orientation(photo))
-        if photo.mode == "F":
+    """Decode an image as (height, width, 3). Alpha is dropped; 16 bits keep their upper 8."""
+    with _opened(path) as image:
+        turn = _TO_UPRIGHT.get(_orientation(image))
+        if image.mode == "F":
             raise DetbenchError(f"{path}: floating-point pixels have no known range; save as 8-bit")
-        if photo.mode.startswith("I"):  # convert() would clip these to white
-            photo = Image.fromarray((np.asarray(photo).clip(0, 65535) >> 8).astype(np.uint8))
-        elif photo.mode == "P":
-            photo = photo.convert("RGBA")
-        if photo.mode != "RGB":
-            photo = photo.convert("RGB")
-        return np.array(photo if turn is None else photo.transpose(turn))
+        if image.mode.startswith("I"):  # convert() would clip these to white
+            image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+        elif image.mode == "P":
+            image = image.convert("RGBA")
+        if image.mode != "RGB":
+            image = image.convert("RGB")
+        return np.array(image if turn is None else image.transpose(turn))

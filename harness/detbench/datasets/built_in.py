@@ -16,36 +16,36 @@ from detbench.datasets.splits import choose_split
 
 COCO_HOST = "http://images.cocodataset.org"  # its HTTPS certificate is for another name
 COCO_LABELS_SHA256 = "113a836d90195ee1f884e704da6304dfaaecff1f023f49b6ca93c4aaae470268"
-COCO_PHOTOS_SHA256 = "4f7e2ccb2866ec5041993c9cf2a952bbed69647b115d0f74da7ce8f4bef82f05"
+COCO_IMAGES_SHA256 = "4f7e2ccb2866ec5041993c9cf2a952bbed69647b115d0f74da7ce8f4bef82f05"
 COCO_FOLDER = "datasets/coco-val2017"
-MEAN_PHOTO_MB = 0.163
-WORTH_THE_ARCHIVE = 1500  # photos
-SMOKE_TEST = "sample is a smoke test: a few model-labelled photos, too few to choose a detector by."
+MEAN_IMAGE_MB = 0.163
+WORTH_THE_ARCHIVE = 1500  # images
+SMOKE_TEST = "sample is a smoke test: a few model-labelled images, too few to choose a detector by."
 
 
-def load_built_in(name: str, split: str | None, limit: int | None, photos: bool) -> Dataset:
-    """A built-in dataset's first photos."""
+def load_built_in(name: str, split: str | None, limit: int | None, download: bool) -> Dataset:
+    """A built-in dataset's first images."""
     choose_split(split, ["val"], Path(name))
-    return _sample().head(limit) if name == "sample" else _coco_val(limit, photos)
+    return _sample().head(limit) if name == "sample" else _coco_val(limit, download)
 
 
-def _coco_val(limit: int | None, photos_too: bool) -> Dataset:
+def _coco_val(limit: int | None, download: bool) -> Dataset:
     folder = cache_folder() / COCO_FOLDER
     labels = "annotations/instances_val2017.json"
     if not (folder / labels).is_file():
         _unpack("annotations/annotations_trainval2017.zip", COCO_LABELS_SHA256, [labels])
     dataset = read_coco(folder / labels, folder / "val2017").head(limit)
     missing = [file for file in dataset.files if not (dataset.image_root / file).is_file()]
-    if photos_too and len(missing) > WORTH_THE_ARCHIVE:
-        _unpack("zips/val2017.zip", COCO_PHOTOS_SHA256, [f"val2017/{file}" for file in missing])
-    elif photos_too and missing:
-        size = f"about {len(missing) * MEAN_PHOTO_MB:.0f} MB"
-        print(f"Downloading {len(missing)} COCO val2017 photos ({size})", file=sys.stderr)
+    if download and len(missing) > WORTH_THE_ARCHIVE:
+        _unpack("zips/val2017.zip", COCO_IMAGES_SHA256, [f"val2017/{file}" for file in missing])
+    elif download and missing:
+        size = f"about {len(missing) * MEAN_IMAGE_MB:.0f} MB"
+        print(f"Downloading {len(missing)} COCO val2017 images ({size})", file=sys.stderr)
         into = f"{COCO_FOLDER}/val2017"
-        photos = [Download(f"{COCO_HOST}/val2017/{file}", "", into, False) for file in missing]
-        photos[0].fetch()  # an unreachable host should cost one timeout, not one per photo
+        images = [Download(f"{COCO_HOST}/val2017/{file}", "", into, False) for file in missing]
+        images[0].fetch()  # an unreachable host should cost one timeout, not one per image
         with ThreadPoolExecutor(8) as pool:
-            list(pool.map(Download.fetch, photos))
+            list(pool.map(Download.fetch, images))
     return replace(dataset, name="coco-val2017")
 
 
@@ -58,7 +58,7 @@ def _unpack(address: str, sha256: str, members: list[str]) -> None:
 
 
 def _sample() -> Dataset:
-    """Photos that installed packages ship. Each file name begins with its package."""
+    """Images that installed packages ship. Each file name begins with its package."""
     dataset = read_coco(Path(__file__).with_name("sample.json"), Path("/"))
     files = []
     for file in dataset.files:
@@ -67,5 +67,5 @@ def _sample() -> Dataset:
         files.append(str(Path(spec.origin).parent / inside) if spec and spec.origin else "")
     present = [image for image, file in enumerate(files) if Path(file).is_file()]
     if not present:
-        raise Unavailable("The sample's photos come with scikit-image: pip install scikit-image")
+        raise Unavailable("The sample's images come with scikit-image: pip install scikit-image")
     return replace(dataset, name="sample", split="", files=files).select(present)

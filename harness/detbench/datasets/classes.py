@@ -33,13 +33,23 @@ def match_classes(names: Sequence[str], dataset: Dataset) -> Ints:
     by_key = defaultdict(list)
     for category in dataset.categories:
         by_key[class_key(category.name)].append(category)
-    used = set(np.unique(dataset.objects.label).tolist())
-    labels = [_best(name, by_key[class_key(name)] if name else [], used) for name in names]
+    labelled, given = dataset.labelled_classes(), set(names)
+    labels = [
+        _best(name, by_key[class_key(name)], labelled, given) if name else LEFT_OUT
+        for name in names
+    ]
     return np.array(labels, np.int32)
 
 
-def _best(name: str, alike: list[Category], used: set[int]) -> int:
-    choices = [category for category in alike if category.label in used] or alike[:1]
+def _best(name: str, alike: list[Category], labelled: set[int], given: set[str]) -> int:
+    """Choose among categories of like names: one with objects first, then the exact spelling.
+
+    An export may list an empty parent category beside the real class of the same name.
+    """
+    exact = [category for category in alike if category.name == name]
+    if exact:  # another of the names may claim its own spelling
+        alike = [c for c in alike if c.name == name or c.name not in given]
+    choices = [category for category in alike if category.label in labelled] or (exact or alike)[:1]
     choices = [category for category in choices if category.name == name] or choices
     if len({category.label for category in choices}) > 1:
         which = " or ".join(f"{category.name!r} (id {category.id})" for category in choices)

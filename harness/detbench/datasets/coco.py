@@ -50,15 +50,15 @@ class CocoFile(msgspec.Struct):
 
 
 def read_coco(path: Path, images: Path | None) -> Dataset:
-    """Read an annotation file. Photos are looked for in the usual places unless `images` says."""
+    """Read an annotation file. Images are looked for in the usual places unless `images` says."""
     content = _decode(path)
-    photos = sorted(content.images, key=lambda photo: (isinstance(photo.id, str), photo.id))
-    image_ids = _distinct_ids(photos, "images", path)
+    listed = sorted(content.images, key=lambda image: (isinstance(image.id, str), image.id))
+    image_ids = _distinct_ids(listed, "images", path)
     category_ids = _distinct_ids(content.categories, "categories", path)
-    names = [str(each.id if each.name is None else each.name) for each in content.categories]
+    names = [str(c.id if c.name is None else c.name) for c in content.categories]
     files = [
-        photo.file_name.replace("\\", "/") or (photo.coco_url or "").rpartition("/")[2]
-        for photo in photos
+        image.file_name.replace("\\", "/") or (image.coco_url or "").rpartition("/")[2]
+        for image in listed
     ]
     split = split_of(path)
     return Dataset(
@@ -67,7 +67,7 @@ def read_coco(path: Path, images: Path | None) -> Dataset:
         image_ids=image_ids,
         files=files,
         image_root=images or _find_image_root(path, split, files),
-        sizes=np.array([(p.width or 0, p.height or 0) for p in photos], np.int64).reshape(-1, 2),
+        sizes=np.array([(p.width or 0, p.height or 0) for p in listed], np.int64).reshape(-1, 2),
         class_names=tuple(names),
         categories=tuple(map(Category, category_ids, names, range(len(names)))),
         objects=_objects(content.annotations, image_ids, category_ids, path),
@@ -95,11 +95,11 @@ def _distinct_ids(rows: Sequence[Any], plural: str, path: Path) -> list[Id]:
     ids = [row.id if type(row.id) is int else whole_id(row.id, path) for row in rows]
     if len(set(ids)) < len(ids):
         seen: dict[Id, Any] = {}
-        for each, row in zip(ids, rows, strict=True):
-            if (twin := seen.setdefault(each, row)) is not row:
+        for given, row in zip(ids, rows, strict=True):
+            if (twin := seen.setdefault(given, row)) is not row:
                 field = "file_name" if plural == "images" else "name"
                 both = " and ".join(repr(getattr(one, field)) for one in (twin, row))
-                raise DetbenchError(f"{path}: two {plural} have the id {each!r}: {both}")
+                raise DetbenchError(f"{path}: two {plural} have the id {given!r}: {both}")
     return ids
 
 
@@ -114,7 +114,7 @@ def _objects(
     def positions(field: str, known: list[Id], plural: str) -> Ints:
         codes = Codes()
         coded = codes.of(map(attrgetter(field), rows), len(rows))
-        found = find_ids([whole_id(each, path) for each in codes.values], known)[coded]
+        found = find_ids([whole_id(given, path) for given in codes.values], known)[coded]
         if UNKNOWN in found:
             row = int(np.argmax(found == UNKNOWN))
             raise refuse(row, f"{field} {getattr(rows[row], field)!r} is not among the {plural}")
@@ -139,7 +139,7 @@ def _objects(
 
 def write_coco(dataset: Dataset, path: Path) -> None:
     """Write a dataset's labels. Its category ids are the positions of its classes."""
-    photos = zip(dataset.image_ids, dataset.files, dataset.sizes.tolist(), strict=True)
+    images = zip(dataset.image_ids, dataset.files, dataset.sizes.tolist(), strict=True)
     found, null = dataset.objects, msgspec.Raw(b"null")
     columns = (found.image, found.label, found.xywh, found.area, found.crowd, found.difficult)
     annotations = [
@@ -153,7 +153,7 @@ def write_coco(dataset: Dataset, path: Path) -> None:
     ):
         annotation.segmentation = mask or null
     content = CocoFile(
-        [Image(image_id, file, None, *size) for image_id, file, size in photos],
+        [Image(image_id, file, None, *size) for image_id, file, size in images],
         [CategoryRecord(label, name) for label, name in enumerate(dataset.class_names)],
         annotations,
     )

@@ -10,12 +10,12 @@ from detbench.core.dataset import Dataset, Id, Predictions
 from detbench.core.detections import Detections
 from detbench.core.errors import DetbenchError
 from detbench.datasets.classes import require_common_class
-from detbench.datasets.predictions import Coded, Table, tie
+from detbench.datasets.prediction_table import Coded, Table, to_predictions
 from detbench.datasets.records import whole_id
 
 
 class Collector:
-    """Collects each photo's `Detections`, whose labels are positions in `class_names`."""
+    """Collects each image's `Detections`, whose labels are positions in `class_names`."""
 
     def __init__(self, dataset: Dataset, class_names: Sequence[str]) -> None:
         self._dataset = dataset
@@ -37,9 +37,9 @@ class Collector:
             self._found[image_id] = Detections.concatenate([found])
 
     def predictions(self) -> Predictions:
-        """Everything added so far. Photos that were never added count as having no detections."""
+        """Everything added so far. Images that were never added count as having no detections."""
         found = Detections.concatenate(list(self._found.values()))
-        counts = [len(each) for each in self._found.values()]
+        counts = [len(boxes) for boxes in self._found.values()]
         named = np.array([bool(name) for name in self._class_names])[found.labels]
         table = Table(
             image_id=Coded(np.repeat(np.arange(len(counts)), counts)[named], list(self._found)),
@@ -48,4 +48,4 @@ class Collector:
             xywh=xyxy_to_xywh(found.xyxy[named].astype(np.float64)),
             scores=found.scores[named].astype(np.float64),
         )
-        return tie(table, self._dataset, "Collector")
+        return to_predictions(table, self._dataset, "Collector")

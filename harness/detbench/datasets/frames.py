@@ -11,7 +11,7 @@ from detbench.core.arrays import Floats
 from detbench.core.boxes import xyxy_to_xywh
 from detbench.core.dataset import Predictions
 from detbench.core.errors import DetbenchError, summary_of
-from detbench.datasets.predictions import Coded, Table
+from detbench.datasets.prediction_table import Coded, Table
 
 XYWH = ["x", "y", "width", "height"]
 CORNERS = (["x1", "y1", "x2", "y2"], ["xmin", "ymin", "xmax", "ymax"])
@@ -93,7 +93,7 @@ def _coded(frame: pd.DataFrame, name: str) -> Coded:
 def to_frame(predictions: Predictions) -> pd.DataFrame:
     """A frame that `load_predictions` reads back to the same predictions."""
     dataset = predictions.dataset
-    image_ids = pd.Index([str(each) for each in dataset.image_ids])
+    image_ids = pd.Index([str(name) for name in dataset.image_ids])
     names, name_of_label = np.unique(np.array(dataset.class_names, object), return_inverse=True)
     columns: dict[str, Any] = {
         "image_id": pd.Categorical.from_codes(predictions.image, image_ids),
@@ -104,7 +104,7 @@ def to_frame(predictions: Predictions) -> pd.DataFrame:
         **dict(zip(XYWH, predictions.xywh.T, strict=True)),
         "score": predictions.scores,
     }
-    if all(isinstance(each, int) and abs(each) < 2**63 for each in dataset.image_ids):
+    if all(isinstance(name, int) and abs(name) < 2**63 for name in dataset.image_ids):
         columns["image_id"] = np.array(dataset.image_ids, np.int64)[predictions.image]
     if predictions.masks is not None:
         columns["segmentation"] = [bytes(mask) for mask in predictions.masks]

@@ -1,4 +1,4 @@
-"""Find the photo or category that an id in another file means."""
+"""Find the image or category that an id in another file means."""
 
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import PurePosixPath
@@ -14,13 +14,13 @@ UNKNOWN = -2
 
 def find_ids(wanted: Sequence[Id], known: Sequence[Id]) -> Ints:
     """Positions in `known`. An integer and its digits as text are the same id."""
-    position: dict[Id, int] = {str(each): at for at, each in enumerate(known)}
-    position |= {each: at for at, each in enumerate(known)}
-    found = [position.get(each, position.get(str(each), UNKNOWN)) for each in wanted]
+    position: dict[Id, int] = {str(name): at for at, name in enumerate(known)}
+    position |= {name: at for at, name in enumerate(known)}
+    found = [position.get(name, position.get(str(name), UNKNOWN)) for name in wanted]
     return np.array(found, np.int32)
 
 
-def find_photos(
+def find_images(
     wanted: Sequence[Id], image_ids: Sequence[Id], files: Sequence[str], source: object
 ) -> Ints:
     """Positions by id, or else by file name. One reading holds for the whole file."""
@@ -35,7 +35,7 @@ def find_photos(
             f"of {files[by_name[at]]}. Write ids as the dataset does, or whole file names."
         )
     readings = [by_id, by_name]
-    if all(isinstance(each, str) for each in image_ids):  # tools turn the stem 000012 into 12
+    if all(isinstance(name, str) for name in image_ids):  # tools turn the stem 000012 into 12
         readings.append(_unique_matches(wanted, image_ids, _as_number))
     return min(readings, key=lambda reading: int((reading == UNKNOWN).sum()))
 
@@ -53,7 +53,7 @@ def _unique_matches(
     wanted: Sequence[Id], known: Sequence[Id], keys_of: Callable[[Id], Iterable[Id]]
 ) -> Ints:
     position: dict[Id, int] = {}
-    for at, each in enumerate(known):
-        for key in keys_of(each):
+    for at, name in enumerate(known):
+        for key in keys_of(name):
             position[key] = UNKNOWN if key in position else at
-    return np.array([position.get(each, UNKNOWN) for each in wanted], np.int32)
+    return np.array([position.get(name, UNKNOWN) for name in wanted], np.int32)

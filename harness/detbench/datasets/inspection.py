@@ -1,23 +1,28 @@
 """What a dataset holds, and what looks wrong in it."""
 
-from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
+import msgspec
 import numpy as np
 
 from detbench.core.arrays import Bools
 from detbench.core.boxes import xywh_to_xyxy
 from detbench.core.dataset import Dataset
 from detbench.core.grid import cluster_anchors, shape_iou
-from detbench.datasets.photos import photo_faults
+from detbench.core.tables import Tabular
+from detbench.datasets.image_files import image_faults
 
+if TYPE_CHECKING:
+    import pandas as pd
+
+_JSON_NAMES = {"images": "photos"}
 SLACK_PIXELS = 1  # rounding, and VOC's counting from 1
 
 
-@dataclass(frozen=True)
-class ClassCounts:
+class ClassCounts(msgspec.Struct, frozen=True, rename=_JSON_NAMES):
     name: str
     objects: int
-    photos: int
+    images: int
     small: int
     medium: int
     large: int
@@ -25,19 +30,27 @@ class ClassCounts:
     """Crowds and difficult objects."""
 
 
-@dataclass(frozen=True)
-class Inspection:
+class Inspection(msgspec.Struct, Tabular, frozen=True, rename=_JSON_NAMES):
+    """The outcome of `inspect`."""
+
     name: str
     split: str
-    photos: int
+    images: int
     objects: int
     classes: list[ClassCounts]
     findings: dict[str, list[str]]
-    """For each kind of oddity, the photo of every case."""
+    """For each kind of oddity, the image of every case."""
     anchors: list[list[float]]
-    """Widths and heights in the photos' own pixels."""
+    """Widths and heights in the images' own pixels."""
     anchor_fit: float | None
     """The mean shape IoU of an object with its best anchor."""
+
+    @property
+    def table(self) -> "pd.DataFrame":
+        """The counts of each class."""
+        import pandas as pd
+
+        return pd.DataFrame(map(msgspec.structs.asdict, self.classes))
 
 
 def inspect_dataset(dataset: Dataset, max_detections: int = 100) -> Inspection:
@@ -48,7 +61,7 @@ def inspect_dataset(dataset: Dataset, max_detections: int = 100) -> Inspection:
     return Inspection(
         name=dataset.name,
         split=dataset.split,
-        photos=len(dataset),
+        images=len(dataset),
         objects=len(objects),
         classes=_class_counts(dataset),
         findings=_findings(dataset, max_detections),
@@ -66,7 +79,7 @@ def _class_counts(dataset: Dataset) -> list[ClassCounts]:
 
     columns = (
         count(required),
-        np.bincount(dataset.objects_per_cell()[1], minlength=classes).tolist(),
+        np.bincount(dataset.class_counts()[1], minlength=classes).tolist(),
         count(required & (area < 32**2)),
         count(required & (area >= 32**2) & (area < 96**2)),
         count(required & (area >= 96**2)),
@@ -82,16 +95,16 @@ def _findings(dataset: Dataset, cap: int) -> dict[str, list[str]]:
     outside = (beyond | (xyxy[:, :2] < -SLACK_PIXELS)).any(1)
     rows = np.column_stack([objects.image, objects.label, objects.xywh])
     rows = rows[np.lexsort(rows.T[::-1])]
-    cell_photo, _, cell_count = dataset.objects_per_cell()
-    photos = {
+    image_of, _, counts = dataset.class_counts()
+    cases = {
         "backgrounds": np.setdiff1d(np.arange(len(dataset)), objects.image),
         "zero-size boxes": objects.image[(objects.xywh[:, 2:] == 0).any(1)],
         "duplicate boxes": rows[1:, 0][(rows[1:] == rows[:-1]).all(1)].astype(int),
-        "boxes outside the photo": objects.image[outside],
-        f"photos with over {cap} objects of a class": np.unique(cell_photo[cell_count > cap]),
+        "boxes outside the image": objects.image[outside],
+        f"images with over {cap} objects of a class": np.unique(image_of[counts > cap]),
     }
     named = {
         kind: [dataset.files[image] or str(dataset.image_ids[image]) for image in images]
-        for kind, images in photos.items()
+        for kind, images in cases.items()
     }
-    return named | {"missing or unusable photos": photo_faults(dataset)}
+    return named | {"missing or unusable images": image_faults(dataset)}

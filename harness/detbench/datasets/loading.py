@@ -25,18 +25,18 @@ def load_dataset(
 ) -> Dataset:
     """Read COCO JSON, YOLO or Pascal VOC labels from a file or folder, or a built-in set by name.
 
-    `limit` keeps the first photos by id. `class_map` lets one class stand for several names, and
+    `limit` keeps the first images by id. `class_map` lets one class stand for several names, and
     `classes` then narrows the set that is scored. Without `photos`, none are downloaded.
     """
     if limit is not None and limit < 1:
         raise DetbenchError(f"The limit must be at least 1, not {limit}")
     image_root = None if images is None else Path(images).expanduser().absolute()
     if image_root and not image_root.is_dir():
-        raise DetbenchError(f"{images}: no such folder of photos")
+        raise DetbenchError(f"{images}: no such folder of images")
     if isinstance(source, str) and source in BUILT_IN:
         from detbench.datasets.built_in import load_built_in
 
-        dataset = load_built_in(source, split, limit, photos)
+        dataset = load_built_in(source, split, limit, download=photos)
     else:
         dataset = _read(Path(source).expanduser(), split, image_root).head(limit)
     if class_map:

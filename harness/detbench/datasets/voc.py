@@ -1,4 +1,4 @@
-"""Pascal VOC datasets: one XML file per photo, whose stem identifies the photo."""
+"""Pascal VOC datasets: one XML file per image, whose stem identifies the image."""
 
 import math
 import os
@@ -11,7 +11,7 @@ import numpy as np
 from detbench.core.dataset import Dataset, Objects, numbered_categories
 from detbench.core.errors import DetbenchError
 from detbench.core.files import MAX_TEXT_BYTES, read_bytes, read_text
-from detbench.datasets.photos import by_name, list_files, stem_of
+from detbench.datasets.image_files import by_name, list_files, stem_of
 from detbench.datasets.splits import NoSuchSplit, choose_split, split_kind
 
 SPLIT_KINDS = ("train", "val", "test")
@@ -44,7 +44,7 @@ def read_voc(root: Path, split: str | Path | None, images: Path | None) -> Datas
     annotations = subfolder(root, "annotations")
     split_list = split if isinstance(split, Path) else _split_list(root, split)
     named_splits = [path.name for path in root.iterdir() if split_kind(path.name) in SPLIT_KINDS]
-    if not annotations and named_splits:  # Roboflow: a folder per split, XML beside the photos
+    if not annotations and named_splits:  # Roboflow: a folder per split, XML beside the images
         split = choose_split(str(split) if split else None, sorted(named_splits), root)
         annotations = images_folder = root / split
     elif split and not split_list:
@@ -58,25 +58,25 @@ def read_voc(root: Path, split: str | Path | None, images: Path | None) -> Datas
         raise DetbenchError(f"{split_list or root}: lists no VOC XML files")
 
     parsed = [_read_file(file) for file in files.values()]
-    rows = [(image, each) for image, file in enumerate(parsed) for each in file.objects]
-    names = tuple(sorted({each.name for _, each in rows}))
+    rows = [(image, box) for image, file in enumerate(parsed) for box in file.objects]
+    names = tuple(sorted({box.name for _, box in rows}))
     label_of = {name: label for label, name in enumerate(names)}
     image_root = (images or images_folder).absolute()
     return Dataset(
         name=root.name,
         split=split_list.stem if split_list else str(split or ""),
         image_ids=list(files),
-        files=_photo_files(list(files), parsed, image_root),
+        files=_image_files(list(files), parsed, image_root),
         image_root=image_root,
         sizes=np.array([file.size for file in parsed], np.int64),
         class_names=names,
         # VOC has no class numbers, so a numbered prediction could only be matched by luck.
-        categories=tuple(each._replace(id=None) for each in numbered_categories(names)),
+        categories=tuple(category._replace(id=None) for category in numbered_categories(names)),
         objects=Objects.plain(
             [image for image, _ in rows],
-            [label_of[each.name] for _, each in rows],
-            [each.xywh for _, each in rows],
-            [each.difficult for _, each in rows],
+            [label_of[box.name] for _, box in rows],
+            [box.xywh for _, box in rows],
+            [box.difficult for _, box in rows],
         ),
     )
 
@@ -103,7 +103,7 @@ def _listed(split_list: Path, files: dict[str, str]) -> dict[str, str]:
     return {name: file for name, file in files.items() if name in chosen}
 
 
-def _photo_files(names: list[str], parsed: list[VocFile], image_root: Path) -> list[str]:
+def _image_files(names: list[str], parsed: list[VocFile], image_root: Path) -> list[str]:
     on_disk = [path[len(str(image_root)) + 1 :] for path in list_files(image_root)]
     found = {stem_of(file): file for file in on_disk}
     found |= {os.path.splitext(file)[0]: file for file in on_disk}

@@ -1,4 +1,4 @@
-"""YOLO datasets: a `data.yaml`, photos, and a text file of fractions per photo."""
+"""YOLO datasets: a `data.yaml`, images, and a text file of fractions per image."""
 
 import math
 import os
@@ -14,7 +14,7 @@ from detbench.core.dataset import Dataset, Objects, numbered_categories
 from detbench.core.errors import DetbenchError
 from detbench.core.files import MAX_CONFIG_BYTES, read_text
 from detbench.core.images import photo_size
-from detbench.datasets.photos import by_name, list_files
+from detbench.datasets.image_files import by_name, list_files
 from detbench.datasets.splits import choose_split
 
 # Labelling tools leave fractions a little outside 0 to 1. Pixels are far outside.
@@ -28,27 +28,27 @@ def read_yolo(path: Path, split: str | None, images: Path | None) -> Dataset:
     others = ("names", "nc", "path", "download", "roboflow", "kpt_shape", "flip_idx", "channels")
     offered = [key for key, value in config.items() if value and key not in others]
     split = choose_split(split, offered, path) if offered or not images else split or ""
-    photos = by_name(list_files(images.absolute()) if images else _photos(config, split, path))
-    if not photos:
-        raise DetbenchError(f"{path}: found no photos for the split {split!r}")
+    paths = by_name(list_files(images.absolute()) if images else _image_files(config, split, path))
+    if not paths:
+        raise DetbenchError(f"{path}: found no images for the split {split!r}")
 
-    label_files = [_label_file(photo) for photo in photos.values()]
+    label_files = [_label_file(file) for file in paths.values()]
     present = [os.path.isfile(file) for file in label_files]
     if not any(present):
-        raise DetbenchError(f"{path}: no photo has a label file; looked for {label_files[0]}")
+        raise DetbenchError(f"{path}: no image has a label file; looked for {label_files[0]}")
     posed = "kpt_shape" in config
     rows = [
         read_rows(file, len(names), posed=posed) if there else []
         for file, there in zip(label_files, present, strict=True)
     ]
-    sizes = np.array([photo_size(photo) for photo in photos.values()], np.int64)
+    sizes = np.array([photo_size(file) for file in paths.values()], np.int64)
     image, label, xywh, _ = rows_to_columns(rows, sizes)
-    top = os.path.commonpath([os.path.dirname(photo) for photo in photos.values()])
+    top = os.path.commonpath([os.path.dirname(file) for file in paths.values()])
     return Dataset(
         name=path.resolve().parent.name,
         split=split,
-        image_ids=list(photos),
-        files=[photo[len(top) :].lstrip(os.sep) for photo in photos.values()],
+        image_ids=list(paths),
+        files=[file[len(top) :].lstrip(os.sep) for file in paths.values()],
         image_root=Path(top),
         sizes=sizes,
         class_names=names,
@@ -86,14 +86,14 @@ def _class_names(config: dict[str, Any], path: Path) -> tuple[str, ...]:
     return tuple(names)
 
 
-def _photos(config: dict[str, Any], split: str, path: Path) -> list[str]:
+def _image_files(config: dict[str, Any], split: str, path: Path) -> list[str]:
     here, root = path.absolute().parent, config.get("path", "")
     entries = config[split] if isinstance(config[split], list) else [config[split]]
     if not all(isinstance(entry, str) for entry in [root, *entries]):
         raise DetbenchError(f"{path}: `path` and `{split}` must be paths")
     # `path` is often stale, and Roboflow writes ../valid for a folder beside the file.
     bases = [here / Path(root.replace("\\", "/")).expanduser(), here]
-    photos = []
+    images = []
     for written in entries:
         entry = written.replace("\\", "/")
         place = _first_existing([entry.removeprefix("../"), entry], bases)
@@ -102,20 +102,20 @@ def _photos(config: dict[str, Any], split: str, path: Path) -> list[str]:
                 f"{path}: `{split}: {written}` is not at {bases[0] / entry}. "
                 "Correct it, or give --images."
             )
-        photos += list_files(Path(place)) if os.path.isdir(place) else _listed(place, bases)
-    return photos
+        images += list_files(Path(place)) if os.path.isdir(place) else _listed(place, bases)
+    return images
 
 
 def _listed(list_file: str, bases: list[Path]) -> list[str]:
-    photos, bases = [], [Path(list_file).parent, *bases]
+    images, bases = [], [Path(list_file).parent, *bases]
     for number, line in enumerate(read_text(list_file).splitlines(), 1):
         if entry := line.strip().replace("\\", "/"):
             # Darknet's lists start with data/, the name of the folder that they lie in.
-            photo = _first_existing([entry, entry.removeprefix("data/")], bases)
-            if photo is None:
-                raise DetbenchError(f"{list_file}, line {number}: there is no photo {entry}")
-            photos.append(photo)
-    return photos
+            image = _first_existing([entry, entry.removeprefix("data/")], bases)
+            if image is None:
+                raise DetbenchError(f"{list_file}, line {number}: there is no image {entry}")
+            images.append(image)
+    return images
 
 
 def _first_existing(entries: list[str], bases: list[Path]) -> str | None:
@@ -123,8 +123,8 @@ def _first_existing(entries: list[str], bases: list[Path]) -> str | None:
     return next(filter(os.path.exists, places), None)
 
 
-def _label_file(photo: str) -> str:
-    beside = os.path.splitext(photo)[0] + ".txt"
+def _label_file(image: str) -> str:
+    beside = os.path.splitext(image)[0] + ".txt"
     before, found, after = beside.rpartition(f"{os.sep}images{os.sep}")
     apart = os.path.join(before, "labels", after) if found else beside
     return beside if not os.path.isfile(apart) and os.path.isfile(beside) else apart
@@ -165,7 +165,7 @@ def _parse_row(fields: list[str], classes: int, scored: bool) -> list[float]:
         )
     if max(shape) > FRACTION_LIMIT or min(shape) < -FRACTION_LIMIT:
         raise ValueError(
-            "coordinates must be fractions of the photo's size; these look like pixels"
+            "coordinates must be fractions of the image's size; these look like pixels"
         )
     if len(shape) > 4:
         (left, right), (top, bottom) = ((min(v), max(v)) for v in (shape[::2], shape[1::2]))
@@ -178,9 +178,9 @@ def _parse_row(fields: list[str], classes: int, scored: bool) -> list[float]:
 def rows_to_columns(
     rows: Sequence[list[list[float]]], sizes: Ints
 ) -> tuple[Ints, Ints, Floats, Floats]:
-    """Each photo's rows as image, label, pixel xywh and score columns."""
-    image = np.repeat(np.arange(len(rows), dtype=np.int32), [len(each) for each in rows])
-    table = np.array([row for each in rows for row in each], np.float64).reshape(-1, 6)
+    """Each image's rows as image, label, pixel xywh and score columns."""
+    image = np.repeat(np.arange(len(rows), dtype=np.int32), [len(of_image) for of_image in rows])
+    table = np.array([row for of_image in rows for row in of_image], np.float64).reshape(-1, 6)
     centre, size = table[:, 1:3], table[:, 3:5]
     xywh = np.hstack([centre - size / 2, size]) * np.tile(sizes[image], 2)
     return image, table[:, 0].astype(np.int32), xywh, table[:, 5].copy()

@@ -9,8 +9,8 @@ from detbench.core.errors import DetbenchError
 from detbench.core.files import read_text
 from detbench.core.images import photo_size
 from detbench.datasets.classes import require_common_class
-from detbench.datasets.ids import UNKNOWN, find_photos
-from detbench.datasets.photos import by_name, list_files
+from detbench.datasets.ids import UNKNOWN, find_images
+from detbench.datasets.image_files import by_name, list_files
 from detbench.datasets.yolo import read_rows, rows_to_columns
 
 NAMES_FILE = "classes.txt"
@@ -23,16 +23,16 @@ def read_yolo_predictions(folder: Path, dataset: Dataset) -> Predictions:
     files = by_name(path for path in list_files(folder, (".txt",)) if Path(path).name != NAMES_FILE)
     if not files:
         raise DetbenchError(f"{folder}: holds no YOLO .txt predictions")
-    photos = find_photos(list(files), dataset.image_ids, dataset.files, folder)
-    if UNKNOWN in photos:
-        stray = list(files.values())[int(np.argmax(photos == UNKNOWN))]
-        raise DetbenchError(f"{stray}: no single photo of {dataset.name} has this stem")
+    positions = find_images(list(files), dataset.image_ids, dataset.files, folder)
+    if UNKNOWN in positions:
+        stray = list(files.values())[int(np.argmax(positions == UNKNOWN))]
+        raise DetbenchError(f"{stray}: no single image of {dataset.name} has this stem")
 
     if (folder / NAMES_FILE).is_file():
         names = [line.strip() for line in read_text(folder / NAMES_FILE).rstrip().splitlines()]
         labels = require_common_class(names, dataset, str(folder / NAMES_FILE))
     else:
-        numbered = {each.id: each.label for each in dataset.categories if each.id is not None}
+        numbered = {c.id: c.label for c in dataset.categories if c.id is not None}
         if not numbered or set(numbered) != set(range(len(numbered))):
             raise DetbenchError(
                 f"{folder}: {dataset.name} does not number its classes from 0, so add "
@@ -41,10 +41,10 @@ def read_yolo_predictions(folder: Path, dataset: Dataset) -> Predictions:
         labels = np.array([numbered[number] for number in range(len(numbered))])
 
     sizes = [
-        dataset.sizes[photo] if dataset.sizes[photo].all() else photo_size(dataset.path_of(photo))
-        for photo in photos
+        dataset.sizes[at] if dataset.sizes[at].all() else photo_size(dataset.path_of(at))
+        for at in positions
     ]
     rows = [read_rows(file, len(labels), scored=True) for file in files.values()]
     image, label, xywh, scores = rows_to_columns(rows, np.array(sizes))
     found = Predictions(image=image, label=label, xywh=xywh, scores=scores, dataset=dataset)
-    return found.renumbered(images=photos, labels=labels)
+    return found.renumbered(images=positions, labels=labels)

@@ -15,13 +15,13 @@ from detbench.metrics.evaluation import Evaluation, evaluate
 from detbench.metrics.masks import run_lengths
 
 TOLERANCE = 1e-9
-SAMPLE_PHOTOS = 300
+SAMPLE_IMAGES = 300
 
 
 class CrossCheck(NamedTuple):
     gap: float
     """The largest difference anywhere in the precision and recall arrays."""
-    photos: int
+    images: int
 
     @property
     def agrees(self) -> bool:
@@ -29,7 +29,7 @@ class CrossCheck(NamedTuple):
 
 
 def cross_check(evaluation: Evaluation, sample: int | None = None) -> CrossCheck:
-    """Compare with pycocotools on every photo, or on a seeded sample of this many."""
+    """Compare with pycocotools on every image, or on a seeded sample of this many."""
     dataset, protocol = evaluation.dataset, evaluation.protocol
     if protocol.devkit:
         raise DetbenchError("pycocotools has no VOC protocol; cross-check with --protocol coco")

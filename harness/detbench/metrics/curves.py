@@ -29,7 +29,7 @@ class Curves(NamedTuple):
     ap: Floats
     """(classes, sizes, thresholds)."""
     recall: Floats
-    """(classes, sizes, thresholds, 3): with 1, 10 and all predictions per photo."""
+    """(classes, sizes, thresholds, 3): with 1, 10 and all predictions per image."""
 
 
 @kernel

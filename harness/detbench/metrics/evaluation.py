@@ -10,8 +10,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from detbench.core.arrays import Floats, Ints
-from detbench.core.compiled import in_threads, usable_cores
 from detbench.core.dataset import Dataset, Predictions
+from detbench.core.errors import DetbenchError
+from detbench.core.interval import Interval
+from detbench.core.tables import Tabular
+from detbench.core.threads import in_threads, usable_cores
+from detbench.metrics.bootstrap import RESAMPLES, Resampled, resample
 from detbench.metrics.curves import RECALL_DEPTHS, Curves, score_classes
 from detbench.metrics.matching import BOX_OVERLAPS, Matches, prepare
 from detbench.metrics.protocols import PROTOCOLS, SIZE_NAMES, Protocol, choose_protocol
@@ -24,8 +28,15 @@ WORTH_A_THREAD = 10_000  # predictions
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Evaluation:
-    """The metrics, and the matches that further analysis reads."""
+class Evaluation(Tabular):
+    """The metrics of some predictions, and the matches that further analysis reads.
+
+    All figures are fractions from 0 to 1.
+
+    Example:
+        >>> result = detbench.evaluate("labels.json", "found.json")
+        >>> result.metrics["AP"], result.intervals["AP"].low, result.per_class
+    """
 
     predictions: Predictions
     protocol: Protocol
@@ -44,20 +55,54 @@ class Evaluation:
     def metrics(self) -> dict[str, float | None]:
         """Fractions, averaged over the classes that have objects; `None` where undefined."""
         defined = {name: values[~np.isnan(values)] for name, values in self.by_class.items()}
-        return {name: float(each.mean()) if len(each) else None for name, each in defined.items()}
+        return {
+            name: float(values.mean()) if len(values) else None for name, values in defined.items()
+        }
+
+    @cached_property
+    def intervals(self) -> dict[str, Interval]:
+        """Each AP metric with its 95% interval over images."""
+        return {metric: self.resampled(metric).ap_interval() for metric in self._ap_metrics}
+
+    @property
+    def headline(self) -> str:
+        """The protocol's main metric: `AP`, or `AP50` for VOC."""
+        return next(iter(self.by_class))
+
+    def resampled(self, metric: str = "", resamples: int = RESAMPLES) -> Resampled:
+        """An AP metric, by default the headline, in each resample. Subtract two to pair them."""
+        metric = metric or self.headline
+        if metric not in self._ap_metrics:
+            raise DetbenchError(f"{metric} has no interval; {', '.join(self._ap_metrics)} have")
+        size, thresholds = self._ap_metrics[metric]
+        ap = self.by_class[metric]
+        return resample(self.predictions, self.matches, ap, size, thresholds, resamples)
+
+    @cached_property
+    def _ap_metrics(self) -> dict[str, tuple[int, range]]:
+        """The size range and the IoU thresholds that each AP metric averages over."""
+        protocol = self.protocol
+        every = range(len(protocol.thresholds))
+        single = {f"AP{100 * protocol.thresholds[i]:.4g}": (0, range(i, i + 1)) for i in every}
+        if protocol.devkit:
+            return single if len(single) == 1 else {"AP": (0, every), **single}
+        if protocol.thresholds == PROTOCOLS["coco"].thresholds:
+            single = {name: single[name] for name in ("AP50", "AP75")}
+        by_size = {f"AP{SIZE_NAMES[size]}": (size, every) for size in (1, 2, 3)}
+        return {"AP": (0, every), **single, **by_size}
 
     @cached_property
     def by_class(self) -> dict[str, Floats]:
         """Each metric with one value per class; NaN where undefined."""
         protocol, ap, recall = self.protocol, self.curves.ap, self.curves.recall.mean(2)
         undefined = np.full(len(ap), np.nan)
-        at = {f"AP{100 * iou:.4g}": ap[:, 0, i] for i, iou in enumerate(protocol.thresholds)}
+        columns = {
+            metric: ap[:, size, thresholds.start : thresholds.stop].mean(1)
+            for metric, (size, thresholds) in self._ap_metrics.items()
+        }
         if protocol.devkit:
-            return at if len(at) == 1 else {"AP": ap[:, 0].mean(1), **at}
-        if protocol.thresholds == PROTOCOLS["coco"].thresholds:
-            at = {name: at[name] for name in ("AP50", "AP75")}
-        columns = {"AP": ap[:, 0].mean(1), "AP50": undefined, "AP75": undefined, **at}
-        columns |= {f"AP{SIZE_NAMES[size]}": ap[:, size].mean(1) for size in (1, 2, 3)}
+            return columns
+        columns = {"AP": undefined, "AP50": undefined, "AP75": undefined} | columns
         for i, depth in enumerate(RECALL_DEPTHS):
             columns[f"AR{depth}"] = (
                 recall[:, 0, i] if depth <= protocol.max_detections else undefined
@@ -72,6 +117,18 @@ class Evaluation:
 
         counts = {"class": self.dataset.class_names, "objects": self.matches.objects[:, 0]}
         return pd.DataFrame({**counts, **self.by_class})
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """A line for all classes together, and one for each class that has objects."""
+        import pandas as pd
+
+        classes = self.per_class.query("objects > 0")
+        together = {"class": "all", "objects": classes["objects"].sum(), **self.metrics}
+        table = pd.DataFrame([together, *classes.to_dict("records")])
+        _, low, high = self.resampled().ap_interval()
+        table.loc[0, [f"{self.headline}_low", f"{self.headline}_high"]] = low, high
+        return table
 
     @property
     def precision(self) -> Floats:
@@ -89,9 +146,9 @@ class Evaluation:
         notes = list(self.predictions.notes)
         cap = self.protocol.max_detections
         if cut := len(self.predictions) - int(self.matches.ranked_count.sum()):
-            note = f"The cap of {cap} per photo and class cut off {cut:,} predictions."
-            if (densest := int(self.dataset.objects_per_cell()[2].max(initial=0))) > cap:
-                note += f" One photo has {densest} objects of a class: raise --max-detections."
+            note = f"The cap of {cap} per image and class cut off {cut:,} predictions."
+            if (densest := int(self.dataset.class_counts()[2].max(initial=0))) > cap:
+                note += f" One image has {densest} objects of a class: raise --max-detections."
             notes.append(note)
         return notes
 
@@ -104,10 +161,10 @@ class Evaluation:
             matches.class_start, matches.ranked_count, matches.matched_count, strict=False
         ):
             partner[matches.ranked[start : start + ranked]] = FALSE_ALARM
-            own = slice(start, start + matched)
-            rows, hit = matches.ranked[start + matches.rank[own]], matches.hit[own] & 1 != 0
-            partner[rows[hit]] = matches.partner[own][hit]
-            partner[rows[matches.excused[own] & 1 != 0]] = IGNORED
+            span = slice(start, start + matched)
+            rows, hit = matches.ranked[start + matches.rank[span]], matches.hit[span] & 1 != 0
+            partner[rows[hit]] = matches.partner[span][hit]
+            partner[rows[matches.excused[span] & 1 != 0]] = IGNORED
         return partner
 
 
@@ -122,7 +179,7 @@ def evaluate(
 ) -> Evaluation:
     """Score predictions under `coco`, `voc07` or `voc12`.
 
-    `max_detections` caps each photo and class: 100 for COCO and no cap for VOC by default. Equal
+    `max_detections` caps each image and class: 100 for COCO and no cap for VOC by default. Equal
     scores rank by ascending image id and then by their order in the predictions.
     """
     chosen = choose_protocol(protocol, iou_thresholds, max_detections)

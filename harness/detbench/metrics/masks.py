@@ -27,7 +27,7 @@ def has_masks(dataset: Dataset) -> bool:
 
 
 def run_lengths(boxes: Boxes, dataset: Dataset, owner: str) -> list[Rle]:
-    """Every row's mask as a compressed run-length code of its photo's size."""
+    """Every row's mask as a compressed run-length code of its image's size."""
     codes = []
     for row, image in enumerate(boxes.image):
         width, height = dataset.sizes[image].tolist()
@@ -37,14 +37,14 @@ def run_lengths(boxes: Boxes, dataset: Dataset, owner: str) -> list[Rle]:
         if not shape:
             raise DetbenchError(f"Mask AP needs a segmentation, and {where} has none")
         if not width or not height:
-            raise DetbenchError(f"Mask AP needs the photo's width and height for {where}")
+            raise DetbenchError(f"Mask AP needs the image's width and height for {where}")
         try:
             code = _compress(shape, height, width)
         except Exception as error:  # pycocotools raises bare Exception
             raise DetbenchError(f"The segmentation of {where} is malformed: {error}") from None
         if list(code["size"]) != [height, width]:
             raise DetbenchError(
-                f"The mask of {where} has size {code['size']}, not the photo's {[height, width]}"
+                f"The mask of {where} has size {code['size']}, not the image's {[height, width]}"
             )
         codes.append(code)
     return codes
@@ -60,20 +60,20 @@ def _compress(shape: Any, height: int, width: int) -> Any:
 
 
 def mask_overlaps(predictions: Predictions, truth: Truth, found: Found) -> Overlaps:
-    """The IoU of each predicted mask with the objects of its photo and class."""
+    """The IoU of each predicted mask with the objects of its image and class."""
     dataset = predictions.dataset
     objects = run_lengths(dataset.objects, dataset, "annotation")
     predicted: Any = run_lengths(predictions, dataset, "prediction")
 
-    def cell_of(boxes: Boxes, rows: Any) -> Any:
+    def pair_of(boxes: Boxes, rows: Any) -> Any:
         return boxes.label[rows].astype(np.int64) * len(dataset) + boxes.image[rows]
 
-    object_cells, cells = cell_of(dataset.objects, truth.row), cell_of(predictions, found.row)
+    object_pairs, pairs = pair_of(dataset.objects, truth.row), pair_of(predictions, found.row)
     row_start = np.zeros(len(predictions), np.int64)
     blocks, filled = [np.zeros(0)], 0
-    for cell in np.intersect1d(object_cells, cells):
-        theirs = slice(*np.searchsorted(object_cells, [cell, cell + 1]))
-        rows = found.row[slice(*np.searchsorted(cells, [cell, cell + 1]))]
+    for pair in np.intersect1d(object_pairs, pairs):
+        theirs = slice(*np.searchsorted(object_pairs, [pair, pair + 1]))
+        rows = found.row[slice(*np.searchsorted(pairs, [pair, pair + 1]))]
         targets: Any = [objects[row] for row in truth.row[theirs]]
         block = np.asarray(rle.iou([predicted[row] for row in rows], targets, truth.crowd[theirs]))
         row_start[rows] = filled + np.arange(len(rows)) * len(targets)

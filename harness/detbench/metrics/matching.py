@@ -30,7 +30,7 @@ class Overlaps(NamedTuple):
 
     values: Floats
     row_start: Ints
-    """Per prediction: where its IoUs with the objects of its photo and class begin."""
+    """Per prediction: where its IoUs with the objects of its image and class begin."""
     areas: Floats
 
 
@@ -38,7 +38,7 @@ BOX_OVERLAPS = Overlaps(np.zeros(0), np.zeros(0, np.int64), np.zeros(0))
 
 
 class Truth(NamedTuple):
-    """Objects by class, then photo, then file order."""
+    """Objects by class, then image, then file order."""
 
     class_start: Ints
     row: Ints
@@ -52,7 +52,7 @@ class Truth(NamedTuple):
 
 
 class Found(NamedTuple):
-    """Predictions in file order, and their rows by class, then photo."""
+    """Predictions in file order, and their rows by class, then image."""
 
     class_start: Ints
     row: Ints
@@ -80,7 +80,7 @@ class Matches(NamedTuple):
     """Per class: the predictions that matched anything. The columns below are theirs."""
     rank: Ints
     depth: Ints
-    """How many predictions of the same photo and class score higher."""
+    """How many predictions of the same image and class score higher."""
     hit: Bits
     excused: Bits
     """Matched to an object that need not be found: neither a hit nor a false alarm."""
@@ -95,7 +95,7 @@ def prepare(
 ) -> tuple[Truth, Found, Rules, Matches]:
     """Group both sides by class and make room for the outcome."""
     objects, classes, count = dataset.objects, len(dataset.class_names), len(predictions)
-    row, class_start = by_class_and_photo(objects, dataset)
+    row, class_start = by_class_and_image(objects, dataset)
     crowd = objects.crowd[row]
     required = objects.required[row]
     edges, sizes = _describe(objects.xywh, objects.area, row, required, float(protocol.devkit))
@@ -103,7 +103,7 @@ def prepare(
         class_start, row, objects.image[row], edges, sizes,
         crowd=crowd & (not protocol.devkit), reusable=~required if protocol.devkit else crowd,
     )  # fmt: skip
-    row, class_start = by_class_and_photo(predictions, dataset)
+    row, class_start = by_class_and_image(predictions, dataset)
     found = Found(class_start, row, predictions.image, predictions.xywh, predictions.scores)
     thresholds = np.minimum(protocol.thresholds, 1 - 1e-10)
     matches = Matches(
@@ -122,8 +122,8 @@ def prepare(
     return truth, found, Rules(thresholds, protocol.max_detections, protocol.devkit), matches
 
 
-def by_class_and_photo(boxes: Boxes, dataset: Dataset) -> tuple[Ints, Ints]:
-    """Rows ordered by class, then photo, then file order; and where each class starts."""
+def by_class_and_image(boxes: Boxes, dataset: Dataset) -> tuple[Ints, Ints]:
+    """Rows ordered by class, then image, then file order; and where each class starts."""
     rows: Ints = np.arange(len(boxes), dtype=np.int32)
     if (boxes.image[1:] < boxes.image[:-1]).any():
         rows, _ = group_by(boxes.image, len(dataset), rows)
@@ -180,8 +180,8 @@ def match_class(
         area = overlaps.areas[row] if given_areas else found.xywh[row, 2] * found.xywh[row, 3]
         sizes[at] = size_bits(area)
     order = best_first(scores)
-    by_photo, depth = _order_within_photos(image, order)
-    slot, outcomes = _match_photos(label, rows, image, by_photo, truth, found, overlaps, rules)
+    by_image, depth = _order_within_images(image, order)
+    slot, outcomes = _match_images(label, rows, image, by_image, truth, found, overlaps, rules)
 
     ranked = matched = 0
     for at in order:
@@ -199,31 +199,31 @@ def match_class(
 
 
 @kernel
-def _order_within_photos(image: Ints, order: Ints) -> tuple[Ints, Ints]:
-    """Positions by photo and then best first, and each position's depth in its photo."""
+def _order_within_images(image: Ints, order: Ints) -> tuple[Ints, Ints]:
+    """Positions by image and then best first, and each position's depth in its image."""
     count = len(image)
-    photo_start = np.empty(count, np.int32)
+    image_start = np.empty(count, np.int32)
     first = 0
     for at in range(count):
         if image[at] != image[first]:
             first = at
-        photo_start[at] = first
+        image_start[at] = first
     seen = np.zeros(count, np.int32)
-    by_photo, depth = np.empty(count, np.int32), np.empty(count, np.int32)
+    by_image, depth = np.empty(count, np.int32), np.empty(count, np.int32)
     for at in order:
-        first = photo_start[at]
+        first = image_start[at]
         depth[at] = seen[first]
-        by_photo[first + seen[first]] = at
+        by_image[first + seen[first]] = at
         seen[first] += 1
-    return by_photo, depth
+    return by_image, depth
 
 
 @kernel
-def _match_photos(
+def _match_images(
     label: int,
     rows: Ints,
     image: Ints,
-    by_photo: Ints,
+    by_image: Ints,
     truth: Truth,
     found: Found,
     overlaps: Overlaps,
@@ -246,20 +246,20 @@ def _match_photos(
     near, near_iou = np.empty(objects, np.int64), np.empty(objects)
     matched = first = last = stop = 0
     while stop < count:
-        begin, photo = stop, image[stop]
-        while stop < count and image[stop] == photo:
+        begin, current = stop, image[stop]
+        while stop < count and image[stop] == current:
             stop += 1
         first = last
-        while first < objects and object_image[first] < photo:
+        while first < objects and object_image[first] < current:
             first += 1
         last = first
-        while last < objects and object_image[last] == photo:
+        while last < objects and object_image[last] == current:
             last += 1
         if first == last:
             continue
 
         for turn in range(begin, min(stop, begin + rules.cap)):
-            at = by_photo[turn]
+            at = by_image[turn]
             left, top, right, bottom, area = _edges(xywh, rows[at], 1.0 if devkit else 0.0)
             nearby = 0
             for other in range(np.uint64(first), np.uint64(last)):

@@ -26,7 +26,7 @@ class Protocol:
     thresholds: tuple[float, ...]
     recall_grid: tuple[float, ...]
     max_detections: int
-    """Per photo and class."""
+    """Per image and class."""
     devkit: bool = False
     """VOC's rules: boxes span one more pixel, and only the best overlap may be matched."""
     all_points: bool = False
@@ -50,7 +50,7 @@ def choose_protocol(
     protocol = PROTOCOLS[name]
     if thresholds is not None:
         chosen = tuple(sorted({float(threshold) for threshold in thresholds}))
-        if not (1 <= len(chosen) <= MAX_THRESHOLDS and all(0 < each <= 1 for each in chosen)):
+        if not (1 <= len(chosen) <= MAX_THRESHOLDS and all(0 < iou <= 1 for iou in chosen)):
             raise DetbenchError(
                 f"Give 1 to {MAX_THRESHOLDS} IoU thresholds above 0 and up to 1, not {chosen}"
             )

@@ -36,7 +36,7 @@ Read = Callable[[Floats, Size], Floats]
 
 
 class Evidence(NamedTuple):
-    """Raw boxes on a photo, and a way to say where boxes should be under a given reading."""
+    """Raw boxes on an image, and a way to say where boxes should be under a given reading."""
 
     raw: Floats
     size: Size
@@ -47,8 +47,8 @@ def _from_input(side: int, fit: str, raw: Floats, size: Size) -> Floats:
     sides = np.array(size)
     scale = side / {"stretch": sides, "shorter": sides.min()}.get(fit, sides.max())
     pad = (side - sides * scale) / 2 if fit == "letterbox" else np.zeros(2)
-    photo: Floats = ((raw.reshape(-1, 2, 2) - pad) / scale).reshape(-1, 4)
-    return photo
+    image: Floats = ((raw.reshape(-1, 2, 2) - pad) / scale).reshape(-1, 4)
+    return image
 
 
 def readings() -> Iterator[tuple[str, Read]]:
@@ -72,7 +72,7 @@ def readings() -> Iterator[tuple[str, Read]]:
     for side in SIDES:
         for fit in ("stretch", "longer", "letterbox", "shorter"):
             yield (
-                f"left in the resized image (about {side} px), not the photo's pixels",
+                f"left in the resized image (about {side} px), not the image's pixels",
                 partial(_from_input, side, fit),
             )
 

@@ -1,7 +1,6 @@
 """Find the classic mistakes in a detector plugin, and say which one it is."""
 
-import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -16,41 +15,33 @@ from detbench.core.errors import DetbenchError, summary_of
 from detbench.core.images import read_image
 from detbench.datasets.classes import match_classes
 from detbench.datasets.collector import Collector
-from detbench.datasets.loading import load_dataset
 from detbench.metrics.evaluation import evaluate
 from detbench.plugin.box_readings import Evidence, Read, diagnose
 from detbench.plugin.detector import Detector, require_detections
-from detbench.plugin.loading import load_detector
 
-PHOTOS, MOVED_PHOTOS, BOXES = 8, 4, 5
+IMAGES, MOVED_IMAGES, BOXES = 8, 4, 5
 CONVINCING = 0.45  # mean IoU
 SHRINK, MARGIN = 0.75, (0.4, 0.1)  # of the moved copy; margins are shares of its width and height
 
 
 @dataclass
 class Findings:
-    photos: int
+    """The outcome of `check_plugin`. It passes if `faults` is empty."""
+
+    dataset: str
+    images: int
     faults: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
-def check_plugin(
-    name: str,
-    data: str | os.PathLike[str] | Dataset = "sample",
-    *,
-    device: str = "cpu",
-    plugins: Iterable[str | os.PathLike[str]] = (),
-) -> Findings:
-    """Load a detector and try it on a few photos. It passes if `faults` is empty."""
-    dataset = data if isinstance(data, Dataset) else load_dataset(data, limit=200)
-    labelled = np.unique(dataset.objects.image)[:PHOTOS]
-    dataset = dataset.select(labelled) if len(labelled) else dataset.head(PHOTOS)
+def check_detector(load: Callable[[], Detector], dataset: Dataset) -> Findings:
+    """Load a detector and try it on a few images."""
+    labelled = np.unique(dataset.objects.image)[:IMAGES]
+    dataset = dataset.select(labelled) if len(labelled) else dataset.head(IMAGES)
     images = [read_image(dataset.path_of(image)) for image in range(len(dataset))]
-    findings, doing = Findings(len(images)), "loading"
+    findings, doing = Findings(dataset.name, len(images)), "loading"
     try:
-        detector = load_detector(
-            name, device=device, class_names=dataset.class_names, plugins=plugins
-        )
+        detector = load()
         doing = "predicting"
         found = [_predict(detector, [image])[0] for image in images]
         if not _check_values(detector, found, findings):
@@ -63,7 +54,9 @@ def check_plugin(
             detector, _predict(detector, [np.full((360, 480, 3), 114, np.uint8)]), findings
         )
         doing = "predicting on a batch of two"
-        _check_neighbours(detector, images[int(np.argmax([len(each) for each in found]))], findings)
+        _check_neighbours(
+            detector, images[int(np.argmax([len(boxes) for boxes in found]))], findings
+        )
     except Exception as error:
         if doing == "loading" and isinstance(error, DetbenchError):
             raise
@@ -74,7 +67,7 @@ def check_plugin(
 def _predict(detector: Detector, images: Sequence[Pixels]) -> list[Detections]:
     found = detector.predict([image.copy() for image in images])
     require_detections(found, images)
-    return [each[np.argsort(-each.scores, kind="stable")] for each in found]
+    return [boxes[np.argsort(-boxes.scores, kind="stable")] for boxes in found]
 
 
 def _check_values(detector: Detector, found: Sequence[Detections], findings: Findings) -> bool:
@@ -121,15 +114,17 @@ def _check_boxes(
 ) -> None:
     """Against the labels; or, where those say little, against its own boxes on moved copies."""
     seen = [
-        (at, _surest(each), images[at].shape[1::-1]) for at, each in enumerate(found) if len(each)
+        (at, _surest(boxes), images[at].shape[1::-1])
+        for at, boxes in enumerate(found)
+        if len(boxes)
     ]
-    truth, photo = xywh_to_xyxy(dataset.objects.xywh), dataset.objects.image
+    truth, image = xywh_to_xyxy(dataset.objects.xywh), dataset.objects.image
     fault, fit = diagnose(
-        [Evidence(raw, size, partial(_fixed, truth[photo == at])) for at, raw, size in seen]
+        [Evidence(raw, size, partial(_fixed, truth[image == at])) for at, raw, size in seen]
     )
     if fit < CONVINCING:
         evidence = []
-        for at, raw, size in seen[:MOVED_PHOTOS]:
+        for at, raw, size in seen[:MOVED_IMAGES]:
             canvas, offset = _moved(images[at])
             again = _predict(detector, [canvas])[0].xyxy[: 4 * BOXES].astype(np.float64)
             evidence.append(
@@ -145,7 +140,7 @@ def _check_boxes(
         findings.faults.append("Some boxes have x2 < x1 or y2 < y1. Are they xywh or centre boxes?")
     elif fit < CONVINCING:
         findings.notes.append(
-            "It finds too little here to confirm its box layout. Give your own photos with --data."
+            "It finds too little here to confirm its box layout. Give your own images with --data."
         )
 
 
@@ -175,11 +170,10 @@ def _check_alternatives(
         "Its labels seem off by one, too high": ap50(found, ["", *names[:-1]]),
         "Its labels seem off by one, too low": ap50(found, [*names[1:], ""]),
     }
-    own, best = ap50(found, names), max(alternatives, key=alternatives.__getitem__)
-    if alternatives[best] > max(1.25 * own, own + 0.15):
-        findings.faults.append(
-            f"{best}: put right, AP50 goes from {100 * own:.0f} to {100 * alternatives[best]:.0f}."
-        )
+    as_given, best = ap50(found, names), max(alternatives, key=alternatives.__getitem__)
+    if alternatives[best] > max(1.25 * as_given, as_given + 0.15):
+        change = f"from {100 * as_given:.0f} to {100 * alternatives[best]:.0f}"
+        findings.faults.append(f"{best}: put right, AP50 goes {change}.")
 
 
 def _check_neighbours(detector: Detector, image: Pixels, findings: Findings) -> None:
@@ -197,9 +191,9 @@ def _check_neighbours(detector: Detector, image: Pixels, findings: Findings) -> 
     beside = _predict(detector, [image, other])[0], _predict(detector, [other, image])[1]
     if not same(alone, again):
         findings.faults.append(
-            "The same photo gives other boxes each time. Is the model in eval mode?"
+            "The same image gives other boxes each time. Is the model in eval mode?"
         )
-    elif not all(same(alone, each) and same(each, alone) for each in beside):
+    elif not all(same(alone, boxes) and same(boxes, alone) for boxes in beside):
         findings.faults.append(
-            "A photo's boxes depend on its batch neighbours. Is the model in eval mode?"
+            "An image's boxes depend on its batch neighbours. Is the model in eval mode?"
         )

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from time import perf_counter
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from detbench.core.arrays import Floats, Pixels
+from detbench.core.arrays import Pixels
 from detbench.core.detections import Detections, Transform
 from detbench.core.errors import DetbenchError
-from detbench.plugin.registry import nms_method
+from detbench.suppression.methods import BUILT_IN_METHODS
+from detbench.suppression.recipe import NmsMethod, Recipe
+from detbench.suppression.suppressor import Suppressor
 
-if TYPE_CHECKING:
-    from detbench.suppression.recipe import NmsMethod, Recipe
+STAGES = ("preprocess", "network", "decode", "nms", "finish")
 
 
 class Detector(ABC):
@@ -29,7 +32,7 @@ class Detector(ABC):
         """From RGB uint8 (height, width, 3) arrays to final boxes in each one's own pixels."""
 
     def count_flops(self, image: Pixels) -> int | None:
-        """Floating-point operations for this photo, two per multiply-add, if known."""
+        """Floating-point operations for this image, two per multiply-add, if known."""
         return None
 
     def peak_device_bytes(self) -> int | None:
@@ -38,7 +41,7 @@ class Detector(ABC):
 
 
 class Batch(NamedTuple):
-    """The network's inputs, and how each photo was placed in them."""
+    """The network's inputs, and how each image was placed in them."""
 
     inputs: tuple[Any, ...]
     transforms: Sequence[Transform]
@@ -51,9 +54,11 @@ class StagedDetector(Detector):
     networks: dict[str, Any] = {}
     """Modules from tensors to a tuple of tensors. A runtime replaces the values."""
     dynamic_axes: Mapping[str, Sequence[Sequence[int]]] = {}
-    """Per network and input: the axes whose length changes from photo to photo."""
-    method: NmsMethod | None = None
-    """Stands in for `recipe.method` when that comes from a plugin file."""
+    """Per network and input: the axes whose length changes from image to image."""
+    networks_ignore_size: bool = False
+    """Whether the input size changes only `preprocess`, so that all sizes can share an export."""
+    nms_methods: Mapping[str, NmsMethod] = {method.name: method for method in BUILT_IN_METHODS}
+    """What `recipe.method` may name. Loading adds the plugins' methods."""
 
     @abstractmethod
     def preprocess(self, images: Sequence[Pixels]) -> Batch:
@@ -66,10 +71,10 @@ class StagedDetector(Detector):
 
     @abstractmethod
     def decode(self, outputs: Any, batch: Batch, score_floor: float) -> list[Detections]:
-        """Each photo's candidates before NMS, in network pixels, on the host."""
+        """Each image's candidates before NMS, in network pixels, on the host."""
 
     def finish(self, kept: Detections, outputs: Any, batch: Batch, index: int) -> Detections:
-        """What the vendor does after NMS, for the photo at `index`."""
+        """What the vendor does after NMS, for the image at `index`."""
         xyxy = batch.transforms[index].to_photo(kept.xyxy)
         return Detections.unchecked(xyxy, kept.scores, kept.labels, kept.masks)
 
@@ -80,34 +85,55 @@ class StagedDetector(Detector):
         if not len(images):
             return []
         require_pixels(images)
-        suppress = Suppressor(self.recipe, self.class_names, self.method)
-        batch = self.preprocess(images)
-        outputs = self.forward(batch)
-        candidates = self.decode(outputs, batch, self.recipe.score_floor)
-        return [self.finish(suppress(each), outputs, batch, i) for i, each in enumerate(candidates)]
+        return run_stages(self, images, [self.suppressor(self.recipe)]).found[0]
+
+    def suppressor(self, recipe: Recipe) -> Suppressor:
+        """A recipe, made ready for this detector's labels."""
+        return Suppressor(recipe, self.class_names, self.nms_methods)
 
 
-class Suppressor:
-    """A recipe made ready for one detector's labels."""
+class Call(NamedTuple):
+    """What one call gave, and how long it took."""
 
-    def __init__(
-        self, recipe: Recipe, class_names: Sequence[str], method: NmsMethod | None = None
-    ) -> None:
-        self.recipe = recipe
-        self._method = (
-            method if method and method.name == recipe.method else nms_method(recipe.method)
-        )
-        self._floors: Floats | None = None
-        if strays := set(recipe.class_floors).difference(class_names):
-            raise DetbenchError(f"The recipe has floors for unknown classes: {sorted(strays)}")
-        if recipe.class_floors:
-            self._floors = np.array(
-                [recipe.class_floors.get(name, -np.inf) for name in class_names]
-            )
+    found: list[list[Detections]]
+    """Per recipe, per image."""
+    seconds: Sequence[tuple[float, ...]]
+    """Per recipe: each of `STAGES`, and then the total."""
+    candidates: Sequence[Detections] = ()
+    """Per image, at the lowest score floor of the recipes."""
+    transforms: Sequence[Transform] = ()
 
-    def __call__(self, candidates: Detections) -> Detections:
-        kept = self._method(candidates, self.recipe)
-        return kept if self._floors is None else kept[kept.scores >= self._floors[kept.labels]]
+
+def run_stages(
+    detector: StagedDetector, images: Sequence[Pixels], suppressors: Sequence[Suppressor]
+) -> Call:
+    """Run and time the stages. `predict` and a benchmark both come here, so they cannot differ.
+
+    The networks run once. Each recipe decodes at its own floor, as it would when deployed.
+    """
+    start = perf_counter()
+    batch = detector.preprocess(images)
+    detector.synchronize()
+    prepared = perf_counter()
+    outputs = detector.forward(batch)
+    detector.synchronize()
+    computed = perf_counter()
+
+    found, seconds, lowest_floor, stored = [], [], math.inf, []
+    for suppress in suppressors:
+        resumed = perf_counter()
+        candidates = detector.decode(outputs, batch, suppress.recipe.score_floor)
+        decoded = perf_counter()
+        kept = [suppress(boxes) for boxes in candidates]
+        suppressed = perf_counter()
+        found.append([detector.finish(boxes, outputs, batch, i) for i, boxes in enumerate(kept)])
+        detector.synchronize()
+        end = perf_counter()
+        stages = prepared - start, computed - prepared, decoded - resumed, suppressed - decoded
+        seconds.append((*stages, end - suppressed, computed - start + end - resumed))
+        if suppress.recipe.score_floor < lowest_floor:
+            lowest_floor, stored = suppress.recipe.score_floor, candidates
+    return Call(found, seconds, stored, batch.transforms)
 
 
 def require_pixels(images: Sequence[Any]) -> None:
@@ -121,8 +147,10 @@ def require_pixels(images: Sequence[Any]) -> None:
             )
 
 
-def require_detections(found: Any, photos: Sequence[object]) -> None:
-    """Refuse what `predict` gave unless it is one `Detections` per photo."""
-    listed = isinstance(found, list | tuple) and all(isinstance(each, Detections) for each in found)
-    if not listed or len(found) != len(photos):
+def require_detections(found: Any, images: Sequence[object]) -> None:
+    """Refuse what `predict` gave unless it is one `Detections` per image."""
+    listed = isinstance(found, list | tuple) and all(
+        isinstance(boxes, Detections) for boxes in found
+    )
+    if not listed or len(found) != len(images):
         raise DetbenchError("predict must return a list with one detbench.Detections per image")

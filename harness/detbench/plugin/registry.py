@@ -6,11 +6,11 @@ import importlib.util
 import os
 import sys
 from collections.abc import Iterable
-from functools import cache, cached_property
+from functools import cached_property
 from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pluggy
 
@@ -23,12 +23,28 @@ if TYPE_CHECKING:
     from detbench.suppression.recipe import NmsMethod
 
 
+class Plugin(NamedTuple):
+    """The top-level module or file that a hook came from."""
+
+    module: str
+    locations: tuple[Path, ...]
+    built_in: bool = False
+
+    def files(self) -> list[Path]:
+        """Its source files."""
+        folders = [place for place in self.locations if place.is_dir()]
+        sources = sorted(file for folder in folders for file in folder.rglob("*.py"))
+        return sources or [place for place in self.locations if place.is_file()]
+
+
 class Registry:
     """Detectors, runtimes and NMS methods by name."""
 
     def __init__(self, files: Iterable[str | os.PathLike[str]] = ()) -> None:
         self.problems: list[str] = []
         self._clashes: dict[tuple[str, str], str] = {}
+        self._plugins: dict[str, Plugin] = {}
+        self._origins: dict[int, Plugin] = {}
         self._manager = pluggy.PluginManager(hooks.GROUP)
         self._manager.add_hookspecs(hooks)
         for entry in entry_points(group=hooks.GROUP):
@@ -36,11 +52,26 @@ class Registry:
                 self._manager.register(entry.load(), entry.value)
             except (Exception, SystemExit) as error:
                 self.problems.append(f"The plugin {entry.value} is broken: {summary_of(error)}")
+                continue
+            package = sys.modules[entry.module.partition(".")[0]]
+            places = getattr(package, "__path__", None) or [package.__file__]
+            built_in = entry.dist is not None and entry.dist.name == "detbench"
+            self._plugins[entry.value] = Plugin(
+                package.__name__, tuple(map(Path, places)), built_in
+            )
         for file in dict.fromkeys(Path(file).absolute() for file in files):
             try:
                 self._manager.register(_import_file(file), str(file))
             except (Exception, SystemExit) as error:
                 raise DetbenchError(f"{file}: cannot load it: {summary_of(error)}") from None
+            self._plugins[str(file)] = Plugin(file.name, (file,))
+
+    @property
+    def plugins(self) -> list[Plugin]:
+        return list(self._plugins.values())
+
+    def plugin_of(self, spec: DetectorSpec | RuntimeSpec | NmsMethod) -> Plugin:
+        return self._origins[id(spec)]
 
     @cached_property
     def detectors(self) -> dict[str, DetectorSpec]:
@@ -60,6 +91,8 @@ class Registry:
         return spec
 
     def runtime(self, name: str) -> RuntimeSpec:
+        """The runtime of this name; with no name, the one that says it is the default."""
+        name = name or next((spec.name for spec in self.runtimes.values() if spec.default), "")
         spec: RuntimeSpec = self._find(self.runtimes, name, "runtime")
         return spec
 
@@ -82,6 +115,7 @@ class Registry:
                     self._clashes[noun, name] = clash
                     self.problems.append(clash)
                 found[name], owner[name] = spec, offer.plugin_name
+                self._origins[id(spec)] = self._plugins[offer.plugin_name]
         return {name: spec for name, spec in found.items() if (noun, name) not in self._clashes}
 
     def _find(self, known: dict[str, Any], name: str, noun: str) -> Any:
@@ -95,17 +129,12 @@ class Registry:
 
 def _import_file(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"_detbench_file_{path.stem}", path)
-    if spec is None or spec.loader is None:
+    if spec is None:
         raise DetbenchError("a plugin file ends in .py")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     if str(path.parent) not in sys.path:  # so that it can import the files beside it
         sys.path.append(str(path.parent))
     opt_out()
-    spec.loader.exec_module(module)
+    # From its text: Python's cache of bytecode misses an edit within the same second.
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))
     return module
-
-
-@cache
-def nms_method(name: str) -> NmsMethod:
-    """An installed method. Remembered, because finding plugins takes far longer than NMS."""
-    return Registry().nms_method(name)

@@ -13,9 +13,6 @@ if TYPE_CHECKING:
     from detbench.core.dataset import Dataset
     from detbench.plugin.detector import Detector, StagedDetector
 
-PRECISIONS = ("fp32", "fp16", "bf16", "int8")
-UNTRAINED = "untrained"
-
 
 class WeightSource(Protocol):
     """Weights that live elsewhere. `detbench.Download` is one."""
@@ -35,7 +32,7 @@ class LoadOptions:
     """How to load a detector."""
 
     weights: Path | None = None
-    """Already on disk. `None` asks for seeded weights if the spec has published ones."""
+    """Already on disk. `None` asks for random weights if the spec has published ones."""
     published: bool = False
     """Whether `weights` came from the spec's own source."""
     device: str = "cpu"
@@ -44,6 +41,8 @@ class LoadOptions:
     """The longer side of the network's input; `None` for the detector's own."""
     class_names: Sequence[str] = ()
     """The dataset's classes, for detectors that take prompts."""
+    options: Mapping[str, str] = field(default_factory=dict)
+    """From `--option KEY=VALUE`. A value `env:NAME` arrives as that variable's content."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,10 +98,21 @@ class DetectorSpec(_Spec):
     """Reads a `=WEIGHTS` that is no local path, such as a Hub id."""
     needs_weights: bool = False
     """Whether it cannot load unless the user gives `=WEIGHTS`."""
-    runtime: str = "torch"
-    """The runtime of a staged detector when none is asked for."""
+    weight_files: Callable[[Path], Iterable[Path]] | None = None
+    """Given a file of weights, the other files that loading it reads."""
+    named_by_weights: bool = False
+    """Whether it opens models of any kind, so that tables should name a row by its file."""
+    options: tuple[str, ...] | None = None
+    """The keys that it takes from `--option`. `None` takes any."""
+    default: bool = False
+    """Whether a run that names no detector includes it."""
+    runtime: str = ""
+    """The runtime of a staged detector when none is asked for. Empty for the usual one."""
     train: Callable[[TrainingJob], Path] | None = None
     """Fine-tunes, and returns weights that `load` takes."""
+
+    def takes(self, option: str) -> bool:
+        return self.options is None or option in self.options
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,10 +124,11 @@ class RuntimeOptions:
     threads: int
     batch: int
     cache: Path
-    """A folder for exports, unique to the detector's code, weights, input size and batch."""
+    """A folder for exports, unique to the detector's code, weights, options and batch."""
     calibration: Callable[[], Iterable[Pixels]] | None = None
-    """Photos for int8, none of which is scored."""
+    """Images for int8, none of which is scored."""
     calibration_key: str = ""
+    """Differs when the networks' inputs do, with other images or another size."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,3 +153,7 @@ class RuntimeSpec(_Spec):
     """The accelerators that it finds, such as `{"cuda:0": "NVIDIA L4"}`."""
     environment: Mapping[str, str] = field(default_factory=dict)
     """Variables to set before the detector's framework is imported, unless the user has."""
+    default: bool = False
+    """Whether it runs the staged detectors that ask for no other. AP changes are from its fp32."""
+    survey: Callable[[], Iterable[tuple[str, str]]] | None = None
+    """The pairs of device and precision that `--survey` adds, where the device is present."""

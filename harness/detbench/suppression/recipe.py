@@ -13,7 +13,7 @@ DEPLOY_FLOOR = 0.25
 
 
 class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """A score floor, a suppression method, its IoU threshold and a cap per photo."""
+    """A score floor, a suppression method, its IoU threshold and a cap per image."""
 
     method: str = "greedy"
     iou: float = 0.5

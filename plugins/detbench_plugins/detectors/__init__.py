@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
 
 import detbench
 from detbench_plugins.hub import HubModel, hub_model
@@ -44,10 +46,17 @@ TRANSFORMERS = {  # name: family, repository, published AP
     "grounding-dino-tiny": ("Grounding DINO", "IDEA-Research/grounding-dino-tiny", 48.4),
 }
 PROMPTED = ("OWL-ViT", "Grounding DINO")
+SAVED_MODEL_SUFFIXES = (".json", ".txt", ".safetensors", ".bin")
+DEFAULTS = ("faster-rcnn-r50", "retinanet-r50", "fcos-r50", "yolov8n", "detr-r50")
 
 
 @detbench.hookimpl
 def detbench_detectors() -> Iterator[detbench.DetectorSpec]:
+    for spec in _catalogue():
+        yield replace(spec, default=spec.name in DEFAULTS, options=spec.options or ())
+
+
+def _catalogue() -> Iterator[detbench.DetectorSpec]:
     yield from _torchvision()
     yield from _ultralytics()
     yield from _transformers()
@@ -64,9 +73,11 @@ def detbench_detectors() -> Iterator[detbench.DetectorSpec]:
     yield detbench.DetectorSpec(
         name="onnx",
         family="ONNX file",
-        requires=("torch", "onnxruntime"),
+        requires=("torch", "onnx", "onnxruntime"),
         extra="onnxruntime",
         needs_weights=True,
+        named_by_weights=True,
+        weight_files=lazy("detectors.onnx_tensors:external_files"),
         runtime="onnxruntime",
         load=lazy("detectors.onnx_file:load"),
     )
@@ -75,6 +86,7 @@ def detbench_detectors() -> Iterator[detbench.DetectorSpec]:
 def _torchvision() -> Iterator[detbench.DetectorSpec]:
     for name, (family, builder, sha256, ap) in TORCHVISION.items():
         file = builder if builder.startswith("fasterrcnn_mobilenet") else f"{builder}_coco"
+        adapter = "torchvision_rcnn" if "rcnn" in builder else "torchvision"
         yield detbench.DetectorSpec(
             name=name,
             aliases=(builder,),
@@ -84,7 +96,7 @@ def _torchvision() -> Iterator[detbench.DetectorSpec]:
             requires=("torch", "torchvision", "safetensors"),
             extra="torchvision",
             weights=detbench.Download(f"{TORCHVISION_HOST}/{file}-{sha256}.pth", sha256),
-            load=lazy("detectors.torchvision:load", builder),
+            load=lazy(f"detectors.{adapter}:load", builder),
             train=None if family == "Mask R-CNN" else lazy("training.torchvision:train", builder),
         )
 
@@ -100,7 +112,7 @@ def _ultralytics() -> Iterator[detbench.DetectorSpec]:
     for name, family, ap in [*named, ("ultralytics", "any ultralytics", None)]:
         generic = name == "ultralytics"
         # ultralytics publishes YOLOv3 and YOLOv5 only with its anchor-free head, marked "u".
-        asset = name + "u" * (family in ("YOLOv3", "YOLOv5"))
+        asset = f"{name}u" if family in ("YOLOv3", "YOLOv5") else name
         yield detbench.DetectorSpec(
             name=name,
             family=family,
@@ -111,9 +123,15 @@ def _ultralytics() -> Iterator[detbench.DetectorSpec]:
             weights=None if generic else _ultralytics_asset(asset),
             find_weights=_ultralytics_asset if generic else None,
             needs_weights=generic,
+            named_by_weights=generic,
             load=lazy("detectors.ultralytics:load", name),
             train=lazy("training.ultralytics:train", name) if name.startswith("yolo") else None,
         )
+
+
+def _saved_model_files(weights: Path) -> list[Path]:
+    """transformers reads the whole folder that a given file lies in."""
+    return [file for file in weights.parent.iterdir() if file.suffix in SAVED_MODEL_SUFFIXES]
 
 
 def _transformers() -> Iterator[detbench.DetectorSpec]:
@@ -129,6 +147,8 @@ def _transformers() -> Iterator[detbench.DetectorSpec]:
             weights=HubModel(repository) if repository else None,
             find_weights=hub_model,
             needs_weights=not repository,
-            load=lazy("detectors.transformers:load", name),
+            named_by_weights=not repository,
+            weight_files=_saved_model_files,
+            load=lazy("detectors.transformers_loading:load", name),
             train=None if family in PROMPTED else lazy("training.transformers:train", name),
         )

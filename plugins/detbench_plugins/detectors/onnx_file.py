@@ -80,8 +80,10 @@ class OnnxFile(detbench.StagedDetector):
 
     def decode(self, outputs: Any, batch: Batch, score_floor: float) -> list[Detections]:
         found, declared = [], self.declared
-        for own in zip(*outputs, strict=True):
-            boxes, scores, labels = self._candidates([each.float() for each in own], score_floor)
+        for of_image in zip(*outputs, strict=True):
+            boxes, scores, labels = self._candidates(
+                [output.float() for output in of_image], score_floor
+            )
             if declared.normalised:
                 boxes = boxes * boxes.new_tensor([declared.width, declared.height] * 2)
             if declared.boxes != "xyxy":
@@ -99,12 +101,12 @@ class OnnxFile(detbench.StagedDetector):
             "softmax": [classes + 1, 4],
         }[layout]
         table = outputs[0].mT if layout == "yolov8" and outputs[0].ndim == 2 else outputs[0]
-        if [each.shape[1:] for each in (table, *outputs[1:])][: len(columns)] != [
+        if [output.shape[1:] for output in (table, *outputs[1:])][: len(columns)] != [
             (n,) for n in columns
         ]:
             raise detbench.DetbenchError(
                 f"output = {layout!r} with {classes} class names needs {columns} values per box, "
-                f"but per photo the model gives {[list(each.shape) for each in outputs]}"
+                f"but per image the model gives {[list(output.shape) for output in outputs]}"
             )
         if layout == "detections":
             table = table[~(table[:, 4] < floor)]

@@ -29,10 +29,10 @@ class Prompted(TransformersDetector):
 
     def decode(self, outputs: Any, batch: Batch, score_floor: float) -> list[Detections]:
         found = []
-        for logits, boxes, placed in zip(*outputs, batch.transforms, strict=True):
+        for logits, boxes, transform in zip(*outputs, batch.transforms, strict=True):
             best, labels = logits.max(1)
             rows, _, scores = best_pairs(best[:, None], sigmoid, score_floor, KEPT)
-            sides = [max(placed[:2])] * 2 if self.pads_to_square else list(placed[:2])
+            sides = [max(transform[:2])] * 2 if self.pads_to_square else list(transform[:2])
             xyxy = detbench.boxes.cxcywh_to_xyxy(boxes[rows]) * boxes.new_tensor(sides * 2)
             found.append(Detections(xyxy, scores, labels[rows]))
         return found
@@ -75,9 +75,9 @@ def _dino(
     for tokens, spans in captions:
         text = {name: values.expand(len(pixels), -1) for name, values in tokens.items()}
         outputs = model(pixel_values=pixels, pixel_mask=mask, **text)
-        own = torch.stack([outputs.logits[..., span].amax(-1) for span in spans], -1)
+        by_class = torch.stack([outputs.logits[..., span].amax(-1) for span in spans], -1)
         around = first, classes - first - len(spans)
-        logits.append(torch.nn.functional.pad(own, around, value=-1e4))
+        logits.append(torch.nn.functional.pad(by_class, around, value=-1e4))
         boxes.append(outputs.pred_boxes)
         first += len(spans)
     return torch.cat(logits, 1), torch.cat(boxes, 1)

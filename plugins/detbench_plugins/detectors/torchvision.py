@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -25,14 +25,7 @@ Grids = tuple[tuple[int, ...], ...]
 
 
 def load(builder: str, options: detbench.LoadOptions) -> TorchDetector:
-    from detbench_plugins.detectors.torchvision_rcnn import RegionDetector
-
-    model, card = restore(builder, options)
-    set_input_size(model, options.size or card.size)
-    adapter = RegionDetector if "rcnn" in builder else DenseDetector
-    detector = adapter(model, options)
-    detector.class_names = card.class_names
-    return detector
+    return DenseDetector.load(builder, options)
 
 
 class TorchvisionDetector(TorchDetector):
@@ -46,6 +39,15 @@ class TorchvisionDetector(TorchDetector):
         )
         self._gain, self._offset = 1 / (255 * std), -mean / std
         self._anchors = lru_cache(8)(self._make_anchors)
+        self.networks_ignore_size = not model.transform.fixed_size
+
+    @classmethod
+    def load(cls, builder: str, options: detbench.LoadOptions) -> Self:
+        model, card = restore(builder, options)
+        set_input_size(model, options.size or card.size)
+        detector = cls(model, options)
+        detector.class_names = card.class_names
+        return detector
 
     def preprocess(self, images: Sequence[detbench.Pixels]) -> Batch:
         sizes = [self._resized(*image.shape[:2]) for image in images]
@@ -76,7 +78,7 @@ class TorchvisionDetector(TorchDetector):
     def _make_anchors(self, shape: tuple[int, ...], grids: Grids) -> Sequence[Tensor]:
         generator = getattr(self.model, "rpn", self.model).anchor_generator
         image, *levels = (
-            torch.empty((1, 0, *each), device=self.device) for each in (shape, *grids)
+            torch.empty((1, 0, *sides), device=self.device) for sides in (shape, *grids)
         )
         [anchors] = generator(ImageList(image, [shape]), levels)
         per_place = zip(grids, generator.num_anchors_per_location(), strict=True)
@@ -85,9 +87,12 @@ class TorchvisionDetector(TorchDetector):
         )
 
 
-def clipped(xyxy: Tensor, placed: detbench.Transform) -> Tensor:
-    """Boxes cut off at the edges of the resized photo, before its padding."""
-    width, height = round(placed.width * placed.scale_x), round(placed.height * placed.scale_y)
+def clipped(xyxy: Tensor, transform: detbench.Transform) -> Tensor:
+    """Boxes cut off at the edges of the resized image, before its padding."""
+    width, height = (
+        round(transform.width * transform.scale_x),
+        round(transform.height * transform.scale_y),
+    )
     return torch.minimum(xyxy.clamp(min=0), xyxy.new_tensor([width, height, width, height]))
 
 
@@ -96,7 +101,12 @@ def _dense_network(model: Any, pixels: Tensor) -> tuple[Tensor, ...]:
     head = model.head(levels)
     centreness = head.get("bbox_ctrness", head["cls_logits"][:, :1, :1])
     # One channel of each level carries its shape out of an exported network.
-    return head["cls_logits"], head["bbox_regression"], centreness, *(each[:, 0] for each in levels)
+    return (
+        head["cls_logits"],
+        head["bbox_regression"],
+        centreness,
+        *(level[:, 0] for level in levels),
+    )
 
 
 class DenseDetector(TorchvisionDetector):
@@ -114,7 +124,7 @@ class DenseDetector(TorchvisionDetector):
         logits, offsets, centreness, *levels = outputs
         anchors = self.anchors(batch, levels)
         coder, all_anchors, found = self.model.box_coder, torch.cat(list(anchors)), []
-        for index, placed in enumerate(batch.transforms):
+        for index, transform in enumerate(batch.transforms):
             if isinstance(self.model, detection.ssd.SSD):
                 rows, labels, scores = self._best_per_class(logits[index], score_floor)
             else:
@@ -123,7 +133,7 @@ class DenseDetector(TorchvisionDetector):
                 )
             decode = getattr(coder, "decode_single", coder.decode)  # FCOS's has only the latter
             xyxy = decode(offsets[index, rows], all_anchors[rows])
-            found.append(Detections(clipped(xyxy, placed), scores, labels))
+            found.append(Detections(clipped(xyxy, transform), scores, labels))
         return found
 
     def _best_per_level(
@@ -131,15 +141,15 @@ class DenseDetector(TorchvisionDetector):
     ) -> list[Tensor]:
         parts, start = [], 0
         for level in anchors:
-            own = slice(start, start + len(level))
+            span = slice(start, start + len(level))
 
-            def with_centreness(values: Tensor, rows: Any, own: slice = own) -> Tensor:
-                return (values.sigmoid() * centreness[own][rows].sigmoid()).sqrt()
+            def with_centreness(values: Tensor, rows: Any, span: slice = span) -> Tensor:
+                return (values.sigmoid() * centreness[span][rows].sigmoid()).sqrt()
 
             activate = with_centreness if isinstance(self.model, detection.FCOS) else sigmoid
-            rows, *rest = best_pairs(logits[own], activate, floor, self.model.topk_candidates)
+            rows, *rest = best_pairs(logits[span], activate, floor, self.model.topk_candidates)
             parts.append((rows + start, *rest))
-            start = own.stop
+            start = span.stop
         return [torch.cat(column) for column in zip(*parts, strict=True)]
 
     def _best_per_class(self, logits: Tensor, floor: float) -> list[Tensor]:

@@ -94,7 +94,7 @@ def restore(builder: str, options: detbench.LoadOptions) -> tuple[Any, Card]:
 
 def _slot_names(builder: str, state: State, card: Card, path: Path) -> list[str]:
     layer, anchors = next(
-        each for starts, each in _CLASS_LAYERS.items() if builder.startswith(starts)
+        layout for starts, layout in _CLASS_LAYERS.items() if builder.startswith(starts)
     )
     if layer not in state:
         raise detbench.DetbenchError(f"{path}: is no {builder} checkpoint: it has no {layer}")
@@ -111,7 +111,7 @@ def _slot_names(builder: str, state: State, card: Card, path: Path) -> list[str]
 
 
 def set_input_size(model: Any, size: int | None) -> None:
-    """Scale every photo so that its longer side has this length."""
+    """Scale every image so that its longer side has this length."""
     fixed = model.transform.fixed_size
     if size and fixed and size != fixed[0]:
         raise detbench.Unsupported(f"SSD's default boxes are made for size {fixed[0]} alone")

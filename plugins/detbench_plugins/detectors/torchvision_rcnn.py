@@ -19,8 +19,12 @@ from detbench_plugins.pytorch.detector import Network, best_pairs
 SMALLEST_BOX = 0.01
 
 
+def load(builder: str, options: detbench.LoadOptions) -> detbench.Detector:
+    return RegionDetector.load(builder, options)
+
+
 class Pyramid(NamedTuple):
-    """One photo's feature maps as a single table of (places, channels)."""
+    """One image's feature maps as a single table of (places, channels)."""
 
     table: Tensor
     grids: Sequence[Sequence[int]]
@@ -38,7 +42,7 @@ def _trunk(levels_pooled: int, model: Any, pixels: Tensor) -> tuple[Tensor, ...]
     levels = list(model.backbone(pixels).values())
     objectness, offsets = model.rpn.head(levels)
     table = torch.cat(
-        [each.permute(0, 2, 3, 1).flatten(1, 2) for each in levels[:levels_pooled]], 1
+        [level.permute(0, 2, 3, 1).flatten(1, 2) for level in levels[:levels_pooled]], 1
     )
     return table, *objectness, *offsets
 
@@ -80,9 +84,9 @@ class RegionDetector(TorchvisionDetector):
         anchors = self.anchors(batch, objectness)
         grids = [level.shape[-2:] for level in objectness[: self._levels_pooled]]
         found = []
-        for index, placed in enumerate(batch.transforms):
-            own = ([level[index] for level in levels] for levels in (objectness, offsets))
-            proposals = self._propose(anchors, placed, *own)
+        for index, transform in enumerate(batch.transforms):
+            of_image = ([level[index] for level in levels] for levels in (objectness, offsets))
+            proposals = self._propose(anchors, transform, *of_image)
             pyramid = Pyramid(table[index], grids, batch.inputs[0].shape[2])
             pooler = self.model.roi_heads.box_roi_pool
             found.append(
@@ -93,7 +97,7 @@ class RegionDetector(TorchvisionDetector):
     def _propose(
         self,
         anchors: Sequence[Tensor],
-        placed: detbench.Transform,
+        transform: detbench.Transform,
         objectness: Sequence[Tensor],
         offsets: Sequence[Tensor],
     ) -> Tensor:
@@ -107,7 +111,7 @@ class RegionDetector(TorchvisionDetector):
             codes = codes.permute(1, 2, 0).reshape(-1, 4)
             parts.append((codes[rows], boxes[rows], best.sigmoid(), torch.full_like(rows, level)))
         codes, boxes, scores, levels = (torch.cat(column) for column in zip(*parts, strict=True))
-        xyxy = clipped(rpn.box_coder.decode_single(codes, boxes), placed)
+        xyxy = clipped(rpn.box_coder.decode_single(codes, boxes), transform)
         large = ~(xyxy[:, 2:] - xyxy[:, :2] < rpn.min_size).any(1)
         kept = detbench.nms(
             Detections(xyxy[large], scores[large], levels[large]),
@@ -124,12 +128,12 @@ class RegionDetector(TorchvisionDetector):
 
     def decode(self, outputs: Any, batch: Batch, score_floor: float) -> list[Detections]:
         found = []
-        for regions, placed in zip(outputs, batch.transforms, strict=True):
+        for regions, transform in zip(outputs, batch.transforms, strict=True):
             chances = regions.logits.softmax(1)[:, 1:]
             rows, labels, scores = best_pairs(chances, lambda p, _: p, score_floor, chances.numel())
             codes = regions.offsets.unflatten(1, (-1, 4))[rows, labels + 1]
             xyxy = self.model.roi_heads.box_coder.decode_single(codes, regions.proposals[rows])
-            xyxy = clipped(xyxy, placed)
+            xyxy = clipped(xyxy, transform)
             large = (xyxy[:, 2:] - xyxy[:, :2] >= SMALLEST_BOX).all(1)
             found.append(Detections(xyxy[large], scores[large], labels[large] + 1))
         return found

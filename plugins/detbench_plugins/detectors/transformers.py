@@ -9,29 +9,18 @@ from torch import Tensor
 
 import detbench
 from detbench import Batch, Detections
-from detbench_plugins.detectors.transformers_models import PROMPTED, restore, set_input_size
 from detbench_plugins.pytorch.detector import Network, TorchDetector, as_planes
 
 
-def load(name: str, options: detbench.LoadOptions) -> TorchDetector:
-    model, processor = restore(name, options)
-    set_input_size(model, processor, options.size)
-    if model.config.model_type in PROMPTED:
-        from detbench_plugins.detectors.open_vocabulary import GroundingDino, OwlVit
-
-        prompted = OwlVit if model.config.model_type.startswith("owl") else GroundingDino
-        return prompted(model, processor, options)
-    return (Detr if model.config.model_type == "detr" else SetPredictor)(model, processor, options)
-
-
 class TransformersDetector(TorchDetector):
-    """Candidates are in the photo's own pixels, since the networks give fractions of it."""
+    """Candidates are in the image's own pixels, since the networks give fractions of it."""
 
     def __init__(self, model: Any, processor: Any, options: detbench.LoadOptions) -> None:
         super().__init__(model, options)
         self.processor = processor
         keeps_shape = bool(processor.size.get("longest_edge"))
         self.dynamic_axes = {"model": [[2, 3], [1, 2]] if keeps_shape else []}
+        self.networks_ignore_size = keeps_shape
         self.recipe = detbench.Recipe("none", score_floor=0.0)
 
     def preprocess(self, images: Sequence[detbench.Pixels]) -> Batch:
@@ -65,10 +54,12 @@ class SetPredictor(TransformersDetector):
         found = self.processor.post_process_object_detection(
             SimpleNamespace(logits=logits, pred_boxes=boxes),
             threshold=-1,
-            target_sizes=[(placed.height, placed.width) for placed in batch.transforms],
+            target_sizes=[(transform.height, transform.width) for transform in batch.transforms],
         )
-        everything = [Detections(each["boxes"], each["scores"], each["labels"]) for each in found]
-        return [each[each.scores >= score_floor] for each in everything]
+        everything = [
+            Detections(image["boxes"], image["scores"], image["labels"]) for image in found
+        ]
+        return [scored[scored.scores >= score_floor] for scored in everything]
 
 
 def _queries(model: Any, pixels: Tensor, mask: Tensor | None = None) -> tuple[Tensor, ...]:

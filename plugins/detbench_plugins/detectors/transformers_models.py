@@ -89,7 +89,7 @@ def _seeded(name: str) -> tuple[Any, Any]:
 
 
 def set_input_size(model: Any, processor: Any, size: int | None) -> None:
-    """Scale every photo so that its longer side has this length."""
+    """Scale every image so that its longer side has this length."""
     if not size:
         return
     if processor.size.get("longest_edge"):

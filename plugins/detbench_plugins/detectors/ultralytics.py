@@ -72,7 +72,7 @@ class Yolo(TorchDetector):
         self._most = KEPT if nms_free else CANDIDATES
         self._places = lru_cache(64)(self._make_places)
         self.use_networks(model=Network(model, _raw_head))
-        self.dynamic_axes = {"model": [[2, 3]]}
+        self.dynamic_axes, self.networks_ignore_size = {"model": [[2, 3]]}, True
         self.recipe = detbench.Recipe("none" if nms_free else "greedy", NMS_IOU, SCORE_FLOOR, KEPT)
 
     def preprocess(self, images: Sequence[detbench.Pixels]) -> Batch:
@@ -83,13 +83,13 @@ class Yolo(TorchDetector):
         found = []
         for logits, codes in zip(*outputs, strict=True):
             rows, labels, scores = best_pairs(logits.T, sigmoid, score_floor, self._most)
-            places, own = rows.unique_consecutive(return_inverse=True)
+            places, place_of_row = rows.unique_consecutive(return_inverse=True)
             reach = codes[:, places]  # to the left, top, right and bottom edge, in strides
             if self._head.reg_max > 1:  # each is a distribution over whole strides
                 bins = torch.arange(self._head.reg_max, device=self.device, dtype=reach.dtype)
                 reach = bins @ reach.unflatten(0, (4, -1)).softmax(1)
             xyxy = torch.cat([centres[places] - reach[:2].T, centres[places] + reach[2:].T], 1)
-            found.append(Detections((xyxy * strides[places])[own], scores, labels))
+            found.append(Detections((xyxy * strides[places])[place_of_row], scores, labels))
         return found
 
     def _make_places(self, height: int, width: int) -> tuple[Tensor, Tensor]:
@@ -112,7 +112,9 @@ class RtDetr(TorchDetector):
     def preprocess(self, images: Sequence[detbench.Pixels]) -> Batch:
         square = self._size, self._size
         batch = centred(images, [_resized(image, *square) for image in images], square, self.device)
-        return Batch(batch.inputs, [placed._replace(clip=False) for placed in batch.transforms])
+        return Batch(
+            batch.inputs, [transform._replace(clip=False) for transform in batch.transforms]
+        )
 
     def decode(self, outputs: Any, batch: Batch, score_floor: float) -> list[Detections]:
         passed = [rows[~(rows[:, 4] < score_floor)] for rows in outputs[0]]

@@ -20,7 +20,7 @@ from detbench_plugins.pytorch import checkpoints
 from detbench_plugins.pytorch.batch_norm import settle_batch_norms
 from detbench_plugins.pytorch.detector import TorchDetector, best_pairs, round_up, seeded
 from detbench_plugins.pytorch.letterbox import centred, resize
-from detbench_plugins.training.loop import Example, Trainee, fit, take_what_fits
+from detbench_plugins.pytorch.training_loop import Example, Trainee, fit, take_what_fits
 
 STRIDES, PER_CELL, WIDTH = (8, 16, 32), 3, 96
 BACKBONE, SIZE = "resnet18.a1_in1k", 416
@@ -46,12 +46,12 @@ class GridNetwork(nn.Module):
         self.normalise = nn.BatchNorm2d(3, affine=False)
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
-        """Per stride: (photos, rows, columns, anchors, 4 box + 1 object + classes)."""
+        """Per stride: (images, rows, columns, anchors, 4 box + 1 object + classes)."""
         features, outputs, above = self.backbone(self.normalise(pixels)), [], None
         for level in reversed(range(len(STRIDES))):
-            own = self.narrow[level](features[level])
+            lateral = self.narrow[level](features[level])
             above = self.mix[level](
-                own if above is None else own + interpolate(above, scale_factor=2)
+                lateral if above is None else lateral + interpolate(above, scale_factor=2)
             )
             outputs.append(
                 self.heads[level](above).permute(0, 2, 3, 1).unflatten(3, (PER_CELL, -1))
@@ -61,9 +61,9 @@ class GridNetwork(nn.Module):
 
 def _letterbox(images: Sequence[detbench.Pixels], size: int, device: torch.device) -> Batch:
     small = [
-        resize(each, *np.array(each.shape[:2]) * size / max(each.shape[:2])) for each in images
+        resize(image, *np.array(image.shape[:2]) * size / max(image.shape[:2])) for image in images
     ]
-    shape = [round_up(max(each.shape[axis] for each in small), STRIDES[-1]) for axis in (1, 2)]
+    shape = [round_up(max(image.shape[axis] for image in small), STRIDES[-1]) for axis in (1, 2)]
     return centred(images, small, shape, device)
 
 
@@ -74,6 +74,7 @@ def _with_objectness(objectness: Tensor, logits: Tensor, rows: Any) -> Tensor:
 class YoloGrid(TorchDetector):
     recipe = detbench.Recipe("greedy", iou=0.5, score_floor=0.001, max_detections=300)
     dynamic_axes = {"model": [[2, 3]]}
+    networks_ignore_size = True
 
     def __init__(self, model: nn.Module, card: checkpoints.Card, options: detbench.LoadOptions):
         super().__init__(model, options)
@@ -128,11 +129,13 @@ def _restore(path: Path) -> tuple[GridNetwork, checkpoints.Card]:
 
 def _loss(model: nn.Module, anchors: Any, size: int, examples: Sequence[Example]) -> Tensor:
     device = next(model.parameters()).device
-    batch = _letterbox([each.image for each in examples], size, device)
-    placed = zip(batch.transforms, examples, strict=True)
-    xyxy = np.concatenate([transform.to_network(each.xyxy.numpy()) for transform, each in placed])
-    photo = np.repeat(np.arange(len(examples)), [len(each.labels) for each in examples])
-    labels = torch.cat([each.labels for each in examples]).to(device)
+    batch = _letterbox([example.image for example in examples], size, device)
+    pairs = zip(batch.transforms, examples, strict=True)
+    xyxy = np.concatenate(
+        [transform.to_network(example.xyxy.numpy()) for transform, example in pairs]
+    )
+    image = np.repeat(np.arange(len(examples)), [len(example.labels) for example in examples])
+    labels = torch.cat([example.labels for example in examples]).to(device)
     fits = grid.shape_iou(xyxy[:, 2:] - xyxy[:, :2], anchors) >= GOOD_FIT
     fits[np.arange(len(xyxy)), grid.assign_anchors(xyxy, anchors)] = True
 
@@ -141,7 +144,7 @@ def _loss(model: nn.Module, anchors: Any, size: int, examples: Sequence[Example]
         box, slot = fits[:, level * PER_CELL : (level + 1) * PER_CELL].nonzero()
         own_anchors = anchors[level * PER_CELL + slot]
         cells, _ = grid.encode(xyxy[box], own_anchors, stride)
-        responsible = photo[box], cells[:, 1], cells[:, 0], slot
+        responsible = image[box], cells[:, 1], cells[:, 0], slot
         chosen, tensor = raw[responsible], raw.new_tensor
         predicted = grid.decode(chosen[:, :4], tensor(cells), tensor(own_anchors), stride)
         overlap = boxes.ciou(predicted, tensor(xyxy[box]))

@@ -61,8 +61,9 @@ class Network(nn.Module):
 
 def require_device(name: str) -> torch.device:
     """The device, or an error; never the CPU in its place."""
-    if name != "cpu" and name not in (found := ["cuda"] * bool(cuda_devices()) + [*cuda_devices()]):
-        raise detbench.DetbenchError(f"No device {name!r}. Found: {', '.join(['cpu', *found])}.")
+    if name != "cpu" and ("cuda:0" if name == "cuda" else name) not in cuda_devices():
+        found = ", ".join(["cpu", *cuda_devices()])
+        raise detbench.DetbenchError(f"No device {name!r}. Found: {found}.")
     return torch.device(name)
 
 

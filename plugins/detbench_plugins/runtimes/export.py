@@ -4,55 +4,39 @@ import contextlib
 import io
 import logging
 import warnings
-import zlib
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from filelock import FileLock
 from torch import Tensor, nn
 
 import detbench
+from detbench_plugins.runtimes.cache import Cache
 
 CHANNELS_LAST = "channels_last_"  # inputs so named take (batch, height, width, channels)
 CALIBRATION_ROWS = 64  # of a network that takes a varying number, such as a box head
+# Sizes that share an export trace it at one shape, so that it is the same whichever comes first.
+TRACED_SHAPE = (384, 512)
 Inputs = tuple[Tensor, ...]
-
-
-class Cache:
-    """Files that are slow to make. Two runs may ask for the same one at once."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.filled = folder, False
-
-    def get(self, name: str, make: Callable[[Path], object]) -> Path:
-        path = self.folder / name
-        if not path.exists():
-            self.folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(f"{path}.lock"):
-                if not path.exists():
-                    with detbench.replacing(path) as scratch:
-                        make(scratch)
-                    self.filled = True
-        return path
 
 
 def onnx_files(detector: detbench.StagedDetector, batch: int, cache: Cache) -> dict[str, Path]:
     """A file per network. A network that is a path is an ONNX file already."""
-    own = list(detector.networks.values())
-    if not own or not all(isinstance(network, nn.Module | Path) for network in own):
+    networks = list(detector.networks.values())
+    if not networks or not all(isinstance(network, nn.Module | Path) for network in networks):
         raise detbench.Unsupported("Its networks are not torch modules")
     examples: dict[str, list[Inputs]] = {}
 
     def export(name: str, path: Path) -> None:
         if not examples:
-            photo = np.random.default_rng(0).integers(0, 256, (360, 500, 3), np.uint8)
-            examples.update(record_inputs(detector, detector.networks, [[photo] * batch]))
-        _export(
-            detector.networks[name], examples[name][0], detector.dynamic_axes.get(name, ()), path
-        )
+            image = np.random.default_rng(0).integers(0, 256, (360, 500, 3), np.uint8)
+            examples.update(record_inputs(detector, detector.networks, [[image] * batch]))
+        example, axes = examples[name][0], detector.dynamic_axes.get(name, ())
+        if detector.networks_ignore_size:
+            example = tuple(map(_at_traced_shape, example, [*axes, *[()] * len(example)]))
+        _export(detector.networks[name], example, axes, path)
 
     return {
         name: network
@@ -62,12 +46,29 @@ def onnx_files(detector: detbench.StagedDetector, batch: int, cache: Cache) -> d
     }
 
 
+def _at_traced_shape(tensor: Tensor, varying: Sequence[int]) -> Tensor:
+    """Stretch an input whose height and width vary, keeping the order of its memory."""
+    if len(varying) != len(TRACED_SHAPE):
+        return tensor
+    stretched = tensor
+    for axis, length in zip(varying, TRACED_SHAPE, strict=True):
+        places = torch.arange(length, device=tensor.device) * tensor.shape[axis] // length
+        stretched = stretched.index_select(axis, places)
+    if _is_channels_last(tensor):
+        return stretched.contiguous(memory_format=torch.channels_last)
+    return stretched.contiguous()
+
+
+def _is_channels_last(tensor: Tensor) -> bool:
+    return tensor.ndim == 4 and tensor.stride(1) == 1
+
+
 def record_inputs(
     detector: detbench.StagedDetector,
     networks: dict[str, Any],
     batches: Iterable[Sequence[detbench.Pixels]],
 ) -> dict[str, list[Inputs]]:
-    """What each network is given while the detector predicts on these photos."""
+    """What each network is given while the detector predicts on these images."""
     seen: dict[str, list[Inputs]] = {name: [] for name in networks}
 
     def recording(name: str) -> Callable[..., Any]:
@@ -75,19 +76,19 @@ def record_inputs(
             kept = inputs
             if _takes_any_rows(detector, name):
                 rows = torch.linspace(0, len(inputs[0]) - 1, CALIBRATION_ROWS).long()
-                kept = tuple(each[rows] for each in inputs)
+                kept = tuple(tensor[rows] for tensor in inputs)
             seen[name].append(kept)
             return networks[name](*inputs)
 
         return run
 
-    own, detector.networks = detector.networks, {name: recording(name) for name in networks}
+    in_use, detector.networks = detector.networks, {name: recording(name) for name in networks}
     try:
         with torch.no_grad():
             for images in batches:
                 detector.predict(images)
     finally:
-        detector.networks = own
+        detector.networks = in_use
     return seen
 
 
@@ -99,14 +100,14 @@ def int8_overflows() -> bool:
 
 def variant(options: detbench.RuntimeOptions, version: str) -> str:
     """Names what a reduced model depends on, besides its export."""
-    narrow = "-7bit" * (options.precision == "int8" and int8_overflows())
-    code = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
-    return f"{version}-{code:08x}-{options.precision}{narrow}-{options.calibration_key}"
+    if options.precision != "int8":
+        return f"{version}-{options.precision}"
+    return f"{version}-{'int7' if int8_overflows() else 'int8'}-{options.calibration_key}"
 
 
 def require_calibration(options: detbench.RuntimeOptions) -> None:
     if options.calibration is None:
-        raise detbench.Unsupported("int8 needs photos that are not scored: give --calibration")
+        raise detbench.Unsupported("int8 needs images that are not scored: give --calibration")
 
 
 def calibration_inputs(
@@ -114,7 +115,7 @@ def calibration_inputs(
 ) -> dict[str, list[Inputs]]:
     assert options.calibration is not None
     return record_inputs(
-        detector, networks, ([each] * options.batch for each in options.calibration())
+        detector, networks, ([image] * options.batch for image in options.calibration())
     )
 
 
@@ -131,15 +132,17 @@ class _Relaid(nn.Module):
 
     def forward(self, *inputs: Tensor) -> Any:
         pairs = zip(inputs, self.channels_last, strict=True)
-        return self.module(*(each.permute(0, 3, 1, 2) if last else each for each, last in pairs))
+        return self.module(
+            *(tensor.permute(0, 3, 1, 2) if last else tensor for tensor, last in pairs)
+        )
 
 
 def _export(module: nn.Module, example: Inputs, axes: Sequence[Sequence[int]], path: Path) -> None:
-    last = [each.ndim == 4 and each.stride(1) == 1 for each in example]
-    names = [f"{CHANNELS_LAST if own else 'input_'}{at}" for at, own in enumerate(last)]
+    last = [_is_channels_last(tensor) for tensor in example]
+    names = [f"{CHANNELS_LAST if is_last else 'input_'}{i}" for i, is_last in enumerate(last)]
     shapes = tuple(
-        {(0, 3, 1, 2)[axis] if own else axis: torch.export.Dim.DYNAMIC for axis in varying}
-        for own, varying in zip(last, [*axes, *[()] * len(last)], strict=False)
+        {(0, 3, 1, 2)[axis] if is_last else axis: torch.export.Dim.DYNAMIC for axis in varying}
+        for is_last, varying in zip(last, [*axes, *[()] * len(last)], strict=False)
     )
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
@@ -161,26 +164,27 @@ def _export(module: nn.Module, example: Inputs, axes: Sequence[Sequence[int]], p
 def laid_out(names: Sequence[str], inputs: Inputs) -> list[Tensor]:
     """Contiguous tensors, with their axes as the export's inputs of these names take them."""
     return [
-        (each.permute(0, 2, 3, 1) if name.startswith(CHANNELS_LAST) else each).contiguous()
-        for name, each in zip(names, inputs, strict=True)
+        (tensor.permute(0, 2, 3, 1) if name.startswith(CHANNELS_LAST) else tensor).contiguous()
+        for name, tensor in zip(names, inputs, strict=True)
     ]
 
 
 def as_arrays(names: Sequence[str], inputs: Inputs) -> dict[str, Any]:
     return {
-        name: each.cpu().numpy() for name, each in zip(names, laid_out(names, inputs), strict=True)
+        name: tensor.cpu().numpy()
+        for name, tensor in zip(names, laid_out(names, inputs), strict=True)
     }
 
 
 def for_any_batch(run: Callable[..., Inputs], fixed: int | None) -> Callable[..., Inputs]:
-    """Let a network whose first axis is fixed take any number of photos."""
+    """Let a network whose first axis is fixed take any number of images."""
 
     def in_pieces(*inputs: Tensor) -> Inputs:
         count = len(inputs[0])
         if fixed is None or count == fixed:
             return run(*inputs)
         rows = torch.arange(-(-count // fixed) * fixed).clamp(max=count - 1).view(-1, fixed)
-        pieces = [[each.clone() for each in run(*(i[own] for i in inputs))] for own in rows]
+        pieces = [[tensor.clone() for tensor in run(*(i[piece] for i in inputs))] for piece in rows]
         return tuple(torch.cat(parts)[:count] for parts in zip(*pieces, strict=True))
 
     return in_pieces

@@ -12,13 +12,14 @@ from torch.utils.dlpack import from_dlpack
 
 import detbench
 from detbench_plugins.runtimes import export
+from detbench_plugins.runtimes.cache import Cache
 
 
 def prepare(
     tensorrt: bool, detector: detbench.StagedDetector, options: detbench.RuntimeOptions
 ) -> detbench.Prepared:
     providers = _providers(tensorrt, options)
-    store = export.Cache(options.cache)
+    store = Cache(options.cache)
     files = exact = export.onnx_files(detector, options.batch, store)
 
     @cache
@@ -61,10 +62,11 @@ def _providers(tensorrt: bool, options: detbench.RuntimeOptions) -> list[tuple[s
     gpu = {"device_id": device.index or 0}
     providers: list[tuple[str, Any]] = [("CUDAExecutionProvider", gpu | {"use_tf32": 0})]
     if tensorrt:
+        variant = f"{options.precision}-{options.calibration_key}"
         engines = {
             "trt_fp16_enable": options.precision == "fp16",
             "trt_engine_cache_enable": True,
-            "trt_engine_cache_path": str(options.cache / f"tensorrt-{options.precision}"),
+            "trt_engine_cache_path": str(options.cache / f"tensorrt-{variant}"),
         }
         providers.insert(0, ("TensorrtExecutionProvider", gpu | engines))
     if providers[0][0] not in ort.get_available_providers():
@@ -88,21 +90,21 @@ def _runner(session: Any, options: detbench.RuntimeOptions) -> Any:
     """Inputs and outputs are bound in place, so on a GPU nothing passes through the host."""
     device = torch.device(options.device)
     place = device.type, device.index or 0
-    names = [each.name for each in session.get_inputs()]
-    outputs = [each.name for each in session.get_outputs()]
+    names = [port.name for port in session.get_inputs()]
+    outputs = [port.name for port in session.get_outputs()]
 
     def run(*inputs: torch.Tensor) -> export.Inputs:
         binding, tensors = session.io_binding(), export.laid_out(names, inputs)
-        for name, each in zip(names, tensors, strict=True):
-            kind = np.dtype(str(each.dtype).removeprefix("torch."))
-            binding.bind_input(name, *place, kind, tuple(each.shape), each.data_ptr())
+        for name, tensor in zip(names, tensors, strict=True):
+            kind = np.dtype(str(tensor.dtype).removeprefix("torch."))
+            binding.bind_input(name, *place, kind, tuple(tensor.shape), tensor.data_ptr())
         for name in outputs:
             binding.bind_output(name, *place)
         if device.type == "cuda":  # the provider has a stream of its own
             torch.cuda.current_stream(device).synchronize()
         session.run_with_iobinding(binding)
         binding.synchronize_outputs()
-        return tuple(from_dlpack(each) for each in binding.get_outputs())
+        return tuple(from_dlpack(value) for value in binding.get_outputs())
 
     first = session.get_inputs()[0].shape[0]
     return export.for_any_batch(run, first if isinstance(first, int) else None)
@@ -120,8 +122,8 @@ def _quantise(source: Path, examples: list[export.Inputs], target: Path) -> None
     from onnxruntime import quantization
 
     model = onnx.load(source)
-    names = [each.name for each in model.graph.input]
-    feeds = (export.as_arrays(names, each) for each in examples)
+    names = [port.name for port in model.graph.input]
+    feeds = (export.as_arrays(names, example) for example in examples)
 
     class Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
         def get_next(self) -> dict[str, Any] | None:

@@ -13,6 +13,7 @@ import torch
 
 import detbench
 from detbench_plugins.runtimes import export
+from detbench_plugins.runtimes.cache import Cache
 
 FLOAT_TYPES = {"fp32": "f32", "fp16": "f16", "bf16": "bf16", "int8": "f32"}
 
@@ -27,7 +28,7 @@ def prepare(
         raise detbench.Unsupported(f"This CPU has no {options.precision} arithmetic")
     if options.precision == "int8":
         export.require_calibration(options)
-    store = export.Cache(options.cache)
+    store = Cache(options.cache)
     files = export.onnx_files(detector, options.batch, store)
     models = {name: core.read_model(file) for name, file in files.items()}
 
@@ -39,14 +40,11 @@ def prepare(
         return export.calibration_inputs(detector, exact, options)
 
     def quantise(name: str, path: Path) -> None:
-        _quantise(models[name], examples()[name], path, weights_of(name))
-
-    def weights_of(name: str) -> Path:
-        return options.cache / f"{name}-{export.variant(options, ov.__version__[:8])}.bin"
+        _quantise(models[name], examples()[name], path)
 
     for name in list(models) if options.precision == "int8" else ():
-        graph = store.get(weights_of(name).with_suffix(".xml").name, partial(quantise, name))
-        models[name] = core.read_model(graph, weights_of(name))
+        file = f"{name}-{export.variant(options, ov.__version__[:8])}.xml"
+        models[name] = core.read_model(store.get(file, partial(quantise, name)))
     compiled = {name: _compile(core, model, options) for name, model in models.items()}
     if options.precision == "int8" and not all(map(_has_int8_layers, compiled.values())):
         raise detbench.DetbenchError("OpenVINO runs no layer of the quantised model in int8")
@@ -75,26 +73,26 @@ def _compile(core: Any, model: Any, options: detbench.RuntimeOptions) -> Any:
 
 def _has_int8_layers(compiled: Any) -> bool:
     layers = compiled.get_runtime_model().get_ops()
-    return any(each.rt_info["runtimePrecision"].astype(str) in ("i8", "u8") for each in layers)
+    return any(layer.rt_info["runtimePrecision"].astype(str) in ("i8", "u8") for layer in layers)
 
 
 def _runner(compiled: Any) -> Any:
-    request, names = compiled.create_infer_request(), [each.any_name for each in compiled.inputs]
+    request, names = compiled.create_infer_request(), [port.any_name for port in compiled.inputs]
 
     def run(*inputs: torch.Tensor) -> export.Inputs:
         request.infer(export.as_arrays(names, inputs), share_inputs=True, share_outputs=True)
         # Copies, because the next call overwrites these while a box head's are still in use.
-        return tuple(torch.from_numpy(each.data).clone() for each in request.output_tensors)
+        return tuple(torch.from_numpy(output.data).clone() for output in request.output_tensors)
 
     first = compiled.inputs[0].partial_shape[0]
     return export.for_any_batch(run, first.get_length() if first.is_static else None)
 
 
-def _quantise(model: Any, examples: list[export.Inputs], graph: Path, weights: Path) -> None:
+def _quantise(model: Any, examples: list[export.Inputs], graph: Path) -> None:
     import nncf
 
     nncf.set_log_level(logging.ERROR)
-    names = [each.any_name for each in model.inputs]
+    names = [port.any_name for port in model.inputs]
     rest = _after_the_convolutions(model)
     attends = any(op.get_type_name() == "MatMul" and _has_no_weights(op) for op in rest)
     # int8 in DETR's transformer costs over 2 AP to save 5% of the time. A ViT has little else.
@@ -112,7 +110,6 @@ def _quantise(model: Any, examples: list[export.Inputs], graph: Path, weights: P
             advanced_parameters=nncf.AdvancedQuantizationParameters(overflow_fix=overflow_fix),
         )
     ov.save_model(quantised, graph, compress_to_fp16=False)
-    graph.with_suffix(".bin").replace(weights)
 
 
 def _after_the_convolutions(model: Any) -> list[Any]:
@@ -121,11 +118,11 @@ def _after_the_convolutions(model: Any) -> list[Any]:
     rest = []
     for op in reversed(model.get_ordered_ops()):
         if op.get_type_name() == "Convolution" or op.get_name() in feeding:
-            feeding.update(each.get_node().get_name() for each in op.input_values())
+            feeding.update(port.get_node().get_name() for port in op.input_values())
         elif op.get_type_name() not in ("Constant", "Parameter", "Result"):
             rest.append(op)
     return rest
 
 
 def _has_no_weights(op: Any) -> bool:
-    return all(len(each.get_partial_shape()) > 2 for each in op.input_values())
+    return all(len(port.get_partial_shape()) > 2 for port in op.input_values())

@@ -18,9 +18,9 @@ def prepare(
 ) -> detbench.Prepared:
     device = torch.device(options.device)
     torch.set_num_threads(options.threads)
-    own = list(detector.networks.values())
-    if not own or not all(isinstance(network, nn.Module) for network in own):
-        if compiled or options.precision != "fp32" or not all(map(callable, own)):
+    given = list(detector.networks.values())
+    if not given or not all(isinstance(network, nn.Module) for network in given):
+        if compiled or options.precision != "fp32" or not all(map(callable, given)):
             raise detbench.Unsupported("Its networks are not torch modules")
         return detbench.Prepared(networks=detector.networks, provider="", threads=options.threads)
     _require_support(device, options.precision)
@@ -67,13 +67,13 @@ def _compiled(module: nn.Module, axes: Sequence[Sequence[int]], device: torch.de
     fast = torch.compile(module, mode="reduce-overhead" if graphs else None)
 
     def run(*inputs: Tensor) -> Any:
-        for tensor, own in zip(inputs, axes, strict=False):
-            torch._dynamo.maybe_mark_dynamic(tensor, list(own))
+        for tensor, varying in zip(inputs, axes, strict=False):
+            torch._dynamo.maybe_mark_dynamic(tensor, list(varying))
         # Past its limit of variants, torch would quietly go back to eager.
         with torch._dynamo.config.patch(recompile_limit=64, fail_on_recompile_limit_hit=True):
             outputs = fast(*inputs)
         # The next replay of a CUDA graph overwrites its outputs.
-        return [each.clone() for each in outputs] if graphs else outputs
+        return [output.clone() for output in outputs] if graphs else outputs
 
     return run
 
@@ -84,6 +84,6 @@ def _in_precision(
     def run(*inputs: Tensor) -> tuple[Tensor, ...]:
         with torch.no_grad(), torch.autocast(device.type, half, enabled=half is not None):
             outputs = network(*inputs)
-        return tuple(each.float() if each.is_floating_point() else each for each in outputs)
+        return tuple(output.float() if output.is_floating_point() else output for output in outputs)
 
     return run

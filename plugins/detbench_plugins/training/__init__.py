@@ -1,1 +1,1 @@
-"""Fine-tuning: one loop, and for each library the few lines that call its own loss."""
+"""Fine-tuning: for each library, the few lines that give its own loss to the one loop."""

@@ -9,14 +9,15 @@ from msgspec.structs import replace
 from torchvision.ops import FrozenBatchNorm2d
 
 import detbench
-from detbench_plugins.detectors.torchvision import load
+from detbench_plugins.detectors.torchvision import DenseDetector
 from detbench_plugins.detectors.torchvision_models import build, restore, set_input_size
+from detbench_plugins.detectors.torchvision_rcnn import RegionDetector
 from detbench_plugins.pytorch.batch_norm import freeze_batch_norms
 from detbench_plugins.pytorch.checkpoints import Card, save_checkpoint
 from detbench_plugins.pytorch.detector import as_planes, seeded
-from detbench_plugins.training.loop import Example, Trainee, fit, take_what_fits
+from detbench_plugins.pytorch.training_loop import Example, Trainee, fit, take_what_fits
 
-REGIONS_PER_PHOTO = 128  # a quarter of COCO's 512, which would take most of each step
+REGIONS_PER_IMAGE = 128  # a quarter of COCO's 512, which would take most of each step
 FULL_ANCHORS_FROM = 640  # px
 CLASS_LAYERS = ("box_predictor", "cls_logits", "classification_head.module_list")
 
@@ -36,16 +37,16 @@ def train(builder: str, job: detbench.TrainingJob) -> Path:
     with seeded(job.seed):
         model = build(builder, card, pretrained_backbone=job.backbone is not None)
     if start is not None:
-        if frozen := [each for each in start.modules() if isinstance(each, FrozenBatchNorm2d)]:
+        if frozen := [layer for layer in start.modules() if isinstance(layer, FrozenBatchNorm2d)]:
             freeze_batch_norms(model, frozen[0].eps)
         take_what_fits(model, start, CLASS_LAYERS)
     set_input_size(model, card.size)
     if hasattr(model, "roi_heads"):
-        model.roi_heads.fg_bg_sampler.batch_size_per_image = REGIONS_PER_PHOTO
+        model.roi_heads.fg_bg_sampler.batch_size_per_image = REGIONS_PER_IMAGE
     device = torch.device(job.start.device)
 
     def loss(examples: Sequence[Example]) -> torch.Tensor:
-        images = [as_planes(each.image, device) / 255 for each in examples]
+        images = [as_planes(example.image, device) / 255 for example in examples]
         targets = [
             {"boxes": e.xyxy.to(device), "labels": e.labels.to(device) + 1} for e in examples
         ]
@@ -55,7 +56,7 @@ def train(builder: str, job: detbench.TrainingJob) -> Path:
         model=model,
         loss=loss,
         save=partial(save_checkpoint, model, card),
-        load=partial(load, builder),
+        load=partial((RegionDetector if "rcnn" in builder else DenseDetector).load, builder),
         learning_rate=1e-4 if start is not None else 4e-4,
     )
     return fit(job, trainee)

@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 
 import detbench
-from detbench_plugins.detectors.transformers import load
+from detbench_plugins.detectors.transformers_loading import load
 from detbench_plugins.detectors.transformers_models import from_config, restore, set_input_size
 from detbench_plugins.pytorch.detector import as_planes
-from detbench_plugins.training.loop import Example, Trainee, fit, take_what_fits
+from detbench_plugins.pytorch.training_loop import Example, Trainee, fit, take_what_fits
 
 CLASS_LAYERS = ("class_labels_classifier", "class_embed", "enc_score_head")
 
@@ -32,16 +32,16 @@ def train(name: str, job: detbench.TrainingJob) -> Path:
 
     def loss(examples: Sequence[Example]) -> torch.Tensor:
         inputs = processor(
-            images=[as_planes(each.image, device) for each in examples],
+            images=[as_planes(example.image, device) for example in examples],
             input_data_format="channels_first",
             return_tensors="pt",
         )
         labels = []
-        for each in examples:
-            boxes = detbench.boxes.xyxy_to_cxcywh(each.xyxy) / torch.tensor(
-                each.image.shape[1::-1] * 2
+        for example in examples:
+            boxes = detbench.boxes.xyxy_to_cxcywh(example.xyxy) / torch.tensor(
+                example.image.shape[1::-1] * 2
             )
-            labels.append({"class_labels": each.labels.to(device), "boxes": boxes.to(device)})
+            labels.append({"class_labels": example.labels.to(device), "boxes": boxes.to(device)})
         total: torch.Tensor = model(**inputs, labels=labels).loss
         return total
 

@@ -11,7 +11,7 @@ from detbench_plugins.detectors.ultralytics import letterbox, load
 from detbench_plugins.detectors.ultralytics_models import DEFAULT_SIZE, build, restore
 from detbench_plugins.pytorch.checkpoints import Card, save_checkpoint
 from detbench_plugins.pytorch.detector import round_up, seeded
-from detbench_plugins.training.loop import Example, Trainee, fit, take_what_fits
+from detbench_plugins.pytorch.training_loop import Example, Trainee, fit, take_what_fits
 
 
 def train(name: str, job: detbench.TrainingJob) -> Path:
@@ -30,15 +30,15 @@ def train(name: str, job: detbench.TrainingJob) -> Path:
     size = round_up(card.size or DEFAULT_SIZE, stride)
 
     def loss(examples: Sequence[Example]) -> torch.Tensor:
-        batch = letterbox([each.image for each in examples], size, stride, device)
+        batch = letterbox([example.image for example in examples], size, stride, device)
         height, width = batch.inputs[0].shape[2:]
-        placed = [
+        resized = [
             t.to_network(e.xyxy.numpy()) for t, e in zip(batch.transforms, examples, strict=True)
         ]
-        xyxy = torch.cat([torch.tensor(each) for each in placed]).float()
+        xyxy = torch.cat([torch.tensor(boxes) for boxes in resized]).float()
         targets = {
             "batch_idx": torch.cat([torch.full_like(e.labels, i) for i, e in enumerate(examples)]),
-            "cls": torch.cat([each.labels for each in examples]),
+            "cls": torch.cat([example.labels for example in examples]),
             "bboxes": detbench.boxes.xyxy_to_cxcywh(xyxy) / torch.tensor([width, height] * 2),
         }
         on_device = {key: values.float().to(device) for key, values in targets.items()}

@@ -1,0 +1,111 @@
+from .api.deciding import compare, pick, read_results
+from .api.detectors import load_detector
+from .api.plugins import check_plugin, fetch, list_plugins, new_plugin
+from .api.reporting import report, sweep
+from .api.running import run
+from .api.scoring import evaluate, inspect
+from .api.suppression import nms
+from .api.training import train
+from .core import boxes, grid
+from .core.arrays import Pixels
+from .core.dataset import Dataset, Predictions
+from .core.detections import Detections, Transform
+from .core.downloads import Download, cache_folder, is_offline
+from .core.errors import DetbenchError, Unavailable, Unsupported
+from .core.files import read_record, replacing, write_file
+from .core.images import photo_size, read_image
+from .core.interval import Interval
+from .core.machine import keep_freed_memory
+from .core.telemetry import opt_out
+from .datasets.coco_classes import COCO_CLASSES, COCO_SLOTS
+from .datasets.collector import Collector
+from .datasets.loading import load_dataset
+from .datasets.predictions import load_predictions
+from .decide.compare import Comparison
+from .decide.pick import Pick
+from .decide.sweep import Sweep
+from .metrics.cross_check import cross_check
+from .metrics.evaluation import Evaluation
+from .plugin.detector import Batch, Detector, StagedDetector
+from .plugin.hooks import hookimpl
+from .plugin.setting import Setting
+from .plugin.specs import (
+    DetectorSpec,
+    LoadOptions,
+    Prepared,
+    RuntimeOptions,
+    RuntimeSpec,
+    TrainingJob,
+    WeightSource,
+)
+from .results.row import Row
+from .results.run import Run, open_run
+from .suppression.methods import BUILT_IN_METHODS
+from .suppression.recipe import NmsMethod, Recipe
+
+__all__ = [
+    "BUILT_IN_METHODS",
+    "COCO_CLASSES",
+    "COCO_SLOTS",
+    "Batch",
+    "Collector",
+    "Comparison",
+    "Dataset",
+    "DetbenchError",
+    "Detections",
+    "Detector",
+    "DetectorSpec",
+    "Download",
+    "Evaluation",
+    "Interval",
+    "LoadOptions",
+    "NmsMethod",
+    "Pick",
+    "Pixels",
+    "Predictions",
+    "Prepared",
+    "Recipe",
+    "Row",
+    "Run",
+    "RuntimeOptions",
+    "RuntimeSpec",
+    "Setting",
+    "StagedDetector",
+    "Sweep",
+    "TrainingJob",
+    "Transform",
+    "Unavailable",
+    "Unsupported",
+    "WeightSource",
+    "boxes",
+    "cache_folder",
+    "check_plugin",
+    "compare",
+    "cross_check",
+    "evaluate",
+    "fetch",
+    "grid",
+    "hookimpl",
+    "inspect",
+    "is_offline",
+    "keep_freed_memory",
+    "list_plugins",
+    "load_dataset",
+    "load_detector",
+    "load_predictions",
+    "new_plugin",
+    "nms",
+    "open_run",
+    "opt_out",
+    "photo_size",
+    "pick",
+    "read_image",
+    "read_record",
+    "read_results",
+    "replacing",
+    "report",
+    "run",
+    "sweep",
+    "train",
+    "write_file",
+]

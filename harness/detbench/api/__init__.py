@@ -1,0 +1,1 @@
+"""A function per command. Keywords are named as the flags are."""

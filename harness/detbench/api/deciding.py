@@ -1,0 +1,77 @@
+"""`pick`, `compare` and `read_results`"""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import pandas as pd
+
+from detbench.api.arguments import PathLike, texts
+from detbench.decide import compare as comparing, pick as picking
+from detbench.decide.budget import parse_budget
+from detbench.results.run import Rows, open_run, select_rows
+from detbench.results.table import read_published
+
+
+def pick(*runs: Rows, budget: str | Iterable[str] | None = None) -> picking.Pick:
+    """Name the most accurate row that fits a budget.
+
+    If the budget sets a minimum accuracy and no limit on speed, name the fastest instead.
+
+    Args:
+        *runs: Runs or rows on the same data: objects, paths, or `RUN:3` and `RUN:detr-r50`.
+        budget: Terms such as `p95<=50ms`, `memory<=2GB`, `throughput>=30` (images a second),
+            `AP>=35` (points) and `licence!=AGPL`.
+
+    Returns:
+        A `Pick`, whose `row` is `None` if nothing fits.
+
+    Raises:
+        DetbenchError: If the data differ, or speed counts and the hardware differs.
+
+    Example:
+        >>> row = detbench.pick("results/latest", budget=["p95<=50ms"]).row
+        >>> row.setting, row.accuracy.ap
+    """
+    limits = parse_budget(texts(budget))
+    return picking.pick(select_rows(runs), limits)
+
+
+def compare(
+    before: Rows,
+    after: Rows,
+    *,
+    max_ap_drop: float | None = None,
+    max_latency_rise: float | None = None,
+) -> comparing.Comparison:
+    """Pair the rows of two runs by their settings, and give each change with its 95% interval.
+
+    Args:
+        before: The baseline: a run, a row, a path, or `RUN:3`.
+        after: The same, for the later side.
+        max_ap_drop: The loss of AP that may pass, in points.
+        max_latency_rise: The rise in p50 that may pass, in per cent.
+
+    Returns:
+        A `Comparison`. With a limit, its `verdict` is `pass`, `regression` or `inconclusive`.
+
+    Example:
+        >>> detbench.compare("a:1", "b:1", max_ap_drop=0.5).verdict
+        'pass'
+    """
+    gate = comparing.Gate(max_ap_drop, max_latency_rise)
+    return comparing.compare(select_rows(before), select_rows(after), gate)
+
+
+def read_results(run: PathLike) -> pd.DataFrame:
+    """A run's table, with accuracy in unrounded fractions and latency in milliseconds.
+
+    Args:
+        run: A run, or a `results.csv` that was published without its run, or that file's folder.
+
+    Example:
+        >>> detbench.read_results("results/latest")[["detector", "AP", "p50_ms"]]
+    """
+    path = Path(run).expanduser()
+    if (path / "manifest.json").exists():
+        return open_run(path).table
+    return read_published(path if path.suffix == ".csv" else path / "results.csv")

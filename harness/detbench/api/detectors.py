@@ -1,0 +1,95 @@
+"""`load_detector`"""
+
+import os
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
+
+from detbench.api.arguments import PathLike, Texts, paths
+from detbench.core.errors import DetbenchError, Unsupported
+from detbench.plugin.calibration import calibration_images
+from detbench.plugin.detector import Detector
+from detbench.plugin.fingerprint import Fingerprinter
+from detbench.plugin.imports import any_edited_in_memory
+from detbench.plugin.loading import load, require_takers, resolve
+from detbench.plugin.registry import Registry
+from detbench.plugin.setting import NATIVE, Setting, Task, parse_options
+from detbench.plugin.weights import find_weights
+from detbench.suppression.recipe import Recipe
+
+
+def load_detector(
+    name: str,
+    weights: PathLike | None = None,
+    *,
+    options: Mapping[str, object] | Sequence[str] | None = None,
+    device: str = "cpu",
+    runtime: str | None = None,
+    precision: str = "fp32",
+    threads: int | None = None,
+    batch: int = 1,
+    size: int | None = None,
+    nms: PathLike | Recipe = NATIVE,
+    class_names: Sequence[str] = (),
+    calibration: PathLike | Sequence[str] | None = None,
+    plugins: Texts = None,
+) -> Detector:
+    """Load a detector in this process, just as `run` loads it to measure it.
+
+    Args:
+        name: `NAME` or `NAME=WEIGHTS`; see `list_plugins`.
+        weights: A file, a folder, or a name such as a Hub id. Default: the published ones.
+        options: For the plugin, as with `--option`.
+        device: `cpu`, `cuda` or `cuda:N`.
+        runtime: Default: the detector's own.
+        precision: `fp32`, `fp16`, `bf16` or `int8`.
+        threads: Default: one per physical core.
+        batch: The number of images per call that an exported runtime is built for.
+        size: The longer side of the network's input, in pixels.
+        nms: `native`, `deploy`, `METHOD`, `METHOD:IOU`, a recipe's `.toml`, or a `Recipe`.
+        class_names: The prompts of an open-vocabulary detector.
+        calibration: For int8: a folder of images, a list of them, or a `.txt` of paths.
+        plugins: `.py` files to load.
+
+    Raises:
+        Unsupported: If the detector, runtime and hardware cannot work together.
+
+    Example:
+        >>> detector = detbench.load_detector("detr-r50", runtime="openvino", nms="deploy")
+        >>> [found] = detector.predict([detbench.read_image("street.jpg")])
+        >>> found.xyxy, found.scores, [detector.class_names[label] for label in found.labels]
+    """
+    files = tuple(os.path.abspath(file) for file in paths(plugins))
+    shares_exports = not any_edited_in_memory(reloaded=files)
+    registry, task = Registry(files), Task(tuple(map(str, class_names)))
+    name, _, inline_weights = name.partition("=")
+    spec = registry.detector(name)
+    if missing := spec.missing():
+        raise Unsupported(missing)
+    request = Setting(
+        detector=name,
+        weights=os.fspath(weights) if weights else inline_weights,
+        options=_one_of_each(parse_options(options or {})),
+        device=device,
+        runtime=runtime or "",
+        precision=precision,
+        threads=threads,
+        batch=batch,
+        size=size,
+        nms=nms.method if isinstance(nms, Recipe) else os.fspath(nms),
+        recipe=nms if isinstance(nms, Recipe) else None,
+        calibration=calibration_images(calibration) if calibration else (),
+        plugins=files,
+    )
+    require_takers(request.options, [spec])
+    setting = resolve(request, registry)
+    setting = replace(setting, weights_path=str(find_weights(spec, setting.weights) or ""))
+    fingerprint = Fingerprinter(registry, task)(setting)
+    return load(setting, fingerprint, task, registry, shares_exports).detector
+
+
+def _one_of_each(options: Mapping[str, Sequence[str]]) -> dict[str, str]:
+    for key, values in options.items():
+        if len(values) != 1:
+            raise DetbenchError(f"The option {key} takes one value here, not {len(values)}")
+    return {key: value for key, [value] in options.items()}

@@ -1,0 +1,202 @@
+"""`run`"""
+
+import os
+import shlex
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, closing
+from pathlib import Path
+from typing import Any
+
+from detbench.api.arguments import (
+    ClassRules,
+    Numbers,
+    PathLike,
+    Texts,
+    class_map,
+    numbers,
+    paths,
+    texts,
+)
+from detbench.core.errors import DetbenchError
+from detbench.measure.cluster import Cluster
+from detbench.measure.config import read_settings
+from detbench.measure.executor import Executor, Local
+from detbench.measure.start import Request, Work, extended_run, new_run, resumed_run
+from detbench.plugin.setting import parse_options
+from detbench.render import outputs
+from detbench.render.summary import plan_lines
+from detbench.render.terminal import log, progress_bars
+from detbench.results.run import Run
+from detbench.results.runner import Runner
+
+NEGATED = {"no_timing": "timing", "no_candidates": "candidates", "no_photos": "photos"}
+
+
+def run(
+    config: PathLike | None = None,
+    *,
+    detector: Texts = None,
+    data: PathLike | None = None,
+    split: str | None = None,
+    images: PathLike | None = None,
+    limit: int | None = None,
+    classes: Texts = None,
+    map: ClassRules = None,
+    option: Mapping[str, Any] | str | Iterable[str] | None = None,
+    device: Texts = None,
+    runtime: Texts = None,
+    precision: Texts = None,
+    threads: Numbers = None,
+    batch: Numbers = None,
+    size: Numbers = None,
+    nms: Texts = None,
+    survey: bool = False,
+    repeats: int | None = None,
+    calibration: PathLike | None = None,
+    no_timing: bool = False,
+    no_candidates: bool = False,
+    no_photos: bool = False,
+    cross_check_all: bool = False,
+    timeout: float | None = None,
+    plugin: Texts = None,
+    cluster: PathLike | None = None,
+    out: PathLike | None = None,
+    resume: PathLike | None = None,
+    add_to: PathLike | None = None,
+) -> Run:
+    """Measure detectors' accuracy and latency under every combination of the settings.
+
+    Each of `detector` and `device` to `nms` takes one value or a list. Progress goes to standard
+    error. A row that fails raises nothing: see its `status` and `caveats`.
+
+    Args:
+        config: A TOML file of these settings, which the others override.
+        detector: `NAME`, `NAME=WEIGHTS` or `predictions=FILE`. Default: one of each main family.
+        data: A label file or folder, `coco-val2017` or `sample`.
+        split: Default: `val`, else `test`, else the only one.
+        images: The folder of images, if it is not found.
+        limit: How many images to use.
+        classes: Score only these.
+        map: Lets one class stand for several, as in `{"vehicle": ["car", "bus"]}`.
+        option: For plugins, as in `{"key": "value"}`. A list of values makes a row for each, and
+            `env:NAME` passes that variable without storing it.
+        device: `cpu`, `cuda` or `cuda:N`.
+        runtime: See `list_plugins`.
+        precision: `fp32`, `fp16`, `bf16` or `int8`.
+        threads: Default: one per physical core.
+        batch: Images per call.
+        size: The longer side of the network's input, in pixels.
+        nms: `native`, `deploy`, `METHOD`, `METHOD:IOU` or a recipe's `.toml`.
+        survey: Add the faster runtimes and devices that this machine has.
+        repeats: Time each setting in this many fresh processes.
+        calibration: A folder or `.txt` of images for int8. Default: the training split.
+        no_timing: Measure accuracy only.
+        no_candidates: Store no boxes from before NMS, which sweeps need.
+        no_photos: Keep images out of the report.
+        cross_check_all: Check every image against pycocotools, not a sample.
+        timeout: Seconds that one call may take.
+        plugin: `.py` files to load.
+        cluster: The address or file of a dask scheduler.
+        out: An empty folder for the run. Default: a new one in `results`.
+        resume: A run to finish.
+        add_to: A run to add rows to. It gives the data, and every setting that is left out.
+
+    Raises:
+        DetbenchError: For bad input, before any work starts.
+
+    Example:
+        >>> run = detbench.run(detector=["yolov8n=best.pt", "detr-r50"], data="data.yaml", out="a")
+        >>> detbench.run(add_to=run, runtime="openvino").table
+    """
+    flags = {
+        "detector": texts(detector),
+        "data": data and os.fspath(data),
+        "split": split,
+        "images": images and os.fspath(images),
+        "limit": limit,
+        "classes": texts(classes),
+        "map": class_map(map),
+        "option": parse_options(option or {}),
+        "device": texts(device),
+        "runtime": texts(runtime),
+        "precision": texts(precision),
+        "threads": numbers(threads, int, "threads"),
+        "batch": numbers(batch, int, "batch"),
+        "size": numbers(size, int, "size"),
+        "nms": texts(nms),
+        "survey": survey or None,
+        "repeats": repeats,
+        "calibration": calibration and os.fspath(calibration),
+        "no_timing": no_timing or None,
+        "no_candidates": no_candidates or None,
+        "no_photos": no_photos or None,
+        "cross_check_all": cross_check_all or None,
+        "timeout": timeout,
+        "plugin": paths(plugin),
+    }
+    flags = {name: value for name, value in flags.items() if value not in (None, [], {})}
+    fields = {NEGATED.get(name, name): False if name in NEGATED else flags[name] for name in flags}
+    given = read_settings(_path(config), fields)
+    places = {"cluster": cluster, "add_to": add_to, "out": out}
+    command = _command(config, flags | {name: os.fspath(p) for name, p in places.items() if p})
+    executor: Executor = Cluster(os.fspath(cluster)) if cluster else Local()
+    with closing(executor):
+        request = Request(given, command, executor, log)
+        with _started(request, _path(out), _path(resume), _path(add_to)) as work:
+            return _finish(work, executor)
+
+
+def _path(given: PathLike | None) -> Path | None:
+    return None if given is None else Path(given).expanduser()
+
+
+def _started(
+    request: Request, out: Path | None, resume: Path | None, add_to: Path | None
+) -> AbstractContextManager[Work]:
+    if resume and add_to:
+        raise DetbenchError("Give --resume to finish a run, or --add-to for new rows; not both")
+    existing = resume or add_to
+    if existing is None:
+        return new_run(request, out)
+    if out and out.resolve() != existing.resolve():
+        raise DetbenchError(
+            "--resume and --add-to work in the run's own folder, so leave out --out"
+        )
+    return resumed_run(request, existing) if resume else extended_run(request, existing)
+
+
+def _finish(work: Work, executor: Executor) -> Run:
+    log("\n".join(plan_lines(Run(work.folder), [row.plan.number for row in work.rows])))
+    tables = outputs.LiveTables(work.folder)
+    try:
+        tables.update()
+        with progress_bars() as show_progress:
+            Runner(work, executor, show_progress, tables.update).run()
+        finished = Run(work.folder)
+        outputs.write_results(finished)
+        outputs.write_per_class(finished)
+        outputs.write_reports(finished)
+    except (KeyboardInterrupt, OSError):
+        log(f"Stopped. To finish: detbench run --resume {shlex.quote(str(work.folder.path))}")
+        raise
+    return finished
+
+
+def _command(config: PathLike | None, flags: Mapping[str, Any]) -> str:
+    """The command line that does the same."""
+    words = ["detbench", "run", *paths(config)]
+    for name, value in flags.items():
+        flag = f"--{name.replace('_', '-')}"
+        if value is True:
+            words.append(flag)
+            continue
+        if name == "map":
+            values = [f"{group}={','.join(members)}" for group, members in value.items()]
+        elif name == "option":
+            values = [f"{key}={item}" for key, items in value.items() for item in items]
+        elif name == "plugin":
+            values = value
+        else:
+            values = [",".join(str(item) for item in value) if isinstance(value, list) else value]
+        words += [word for item in values for word in (flag, str(item))]
+    return shlex.join(words)

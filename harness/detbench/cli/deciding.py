@@ -1,0 +1,97 @@
+"""`detbench pick`, `compare`, `sweep` and `report`"""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+import detbench
+from detbench.cli import options
+from detbench.cli.options import Texts, joined, many
+from detbench.render.blocks import to_markdown
+from detbench.render.terminal import printable, show, show_blocks, show_json
+
+EXIT_CODES = {None: 0, "pass": 0, "regression": 1, "inconclusive": 3}
+BUDGET_HELP = "'p95<=50ms', p50, memory, gpu-memory, 'throughput>=30', 'AP>=35', 'licence!=AGPL'."
+
+
+def pick(
+    runs: options.Runs,
+    budget: Annotated[Texts, many("TERM", BUDGET_HELP)] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Name the best row under a budget, and print the Python that loads it. Exit 1 if none fits."""
+    from detbench.render.picks import pick_blocks, pick_json
+
+    chosen = detbench.pick(runs, budget=joined(budget))
+    if as_json:
+        show_json(pick_json(chosen))
+    else:
+        show_blocks(pick_blocks(chosen))
+    raise Exit(0 if chosen.row else 1)
+
+
+def compare(
+    before: Annotated[str, Argument(metavar="BEFORE", help=options.RUN_HELP)],
+    after: Annotated[str, Argument(metavar="AFTER", help="The same, for the later side.")],
+    max_ap_drop: Annotated[float | None, Option(min=0, metavar="POINTS")] = None,
+    max_latency_rise: Annotated[float | None, Option(min=0, metavar="PERCENT")] = None,
+    markdown: Annotated[bool, Option("--markdown", help="Print for a pull request.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Show what changed. With a limit, exit 0 on a pass, 1 on a regression, 3 if unclear."""
+    from detbench.render.comparisons import comparison_blocks, comparison_json
+
+    comparison = detbench.compare(
+        before, after, max_ap_drop=max_ap_drop, max_latency_rise=max_latency_rise
+    )
+    if as_json:
+        show_json(comparison_json(comparison))
+    elif markdown:
+        print(printable(to_markdown(comparison_blocks(comparison))), end="")
+    else:
+        show_blocks(comparison_blocks(comparison))
+    raise Exit(EXIT_CODES[comparison.verdict])
+
+
+def sweep(
+    run: Annotated[str, Argument(metavar="RUN", help=options.RUN_HELP)],
+    method: Annotated[Texts, many("M", "Default: every NMS method.")] = None,
+    iou: Annotated[Texts, many("T", "Default: 0.4 to 0.8.")] = None,
+    floor: Annotated[Texts, many("S", "Score floors. Default: the row's own.")] = None,
+    cap: Annotated[Texts, many("N", "Boxes per image. Default: the row's own.")] = None,
+    goal: Annotated[str, Option(help="f1, 'precision>=0.9' or 'recall>=0.8'.")] = "f1",
+    per_class: Annotated[bool, Option("--per-class", help="Save a threshold per class.")] = False,
+    plugins: options.Plugins = None,
+) -> None:
+    """Try NMS recipes on a run's stored candidates, and choose a score threshold to ship."""
+    from detbench.render.summary import data_line
+    from detbench.render.sweeps import sweep_blocks
+
+    sweeps = detbench.sweep(
+        run,
+        method=joined(method),
+        iou=joined(iou),
+        floor=joined(floor),
+        cap=joined(cap),
+        goal=goal,
+        per_class=per_class,
+        plugin=plugins,
+    )
+    show(data_line(sweeps[0].row.manifest))
+    for found in sweeps:
+        show(f"\nRow {found.row.number}, {found.row.name}")
+        use = f"To use it: --nms {shlex.quote(str(found.recipe_path))}, or nms= in load_detector."
+        show_blocks([*sweep_blocks(found.record), use])
+
+
+def report(
+    runs: options.Runs,
+    out: Annotated[
+        Path | None, Option(help="Default: report.html in the run, or here for several.")
+    ] = None,
+    no_photos: options.NoPhotos = False,
+) -> None:
+    """Write one page that works offline, and its frontier as a picture."""
+    show(f"Open {detbench.report(runs, out=out, no_photos=no_photos)}")

@@ -1,0 +1,74 @@
+"""`detbench evaluate` and `detbench inspect`"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+import detbench
+from detbench.api.arguments import numbers
+from detbench.cli import options
+from detbench.cli.options import joined
+from detbench.render.terminal import show_blocks, show_json
+
+
+def evaluate(
+    data: options.Data,
+    predictions: Annotated[
+        Path, Argument(help="COCO results JSON, a folder of YOLO txt files, CSV or Parquet.")
+    ],
+    protocol: Annotated[str, Option(help="coco, voc07 or voc12.")] = "coco",
+    max_detections: Annotated[
+        int | None, Option(help="Per image and class. Default: 100 for coco, no cap for VOC.")
+    ] = None,
+    iou: Annotated[list[str] | None, Option(metavar="T,...", help="IoU thresholds.")] = None,
+    masks: Annotated[bool, Option("--masks", help="Score masks in place of boxes.")] = False,
+    split: options.Split = None,
+    images: options.Images = None,
+    classes: options.Classes = None,
+    class_rules: options.ClassRules = None,
+    per_class: Annotated[bool, Option("--per-class", help="Also show each class.")] = False,
+    cross_check: Annotated[
+        bool, Option("--cross-check", help="Score with pycocotools too; exit 1 on a gap.")
+    ] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Score a predictions file against a dataset."""
+    from detbench.render.evaluations import evaluation_blocks, evaluation_json
+
+    result = detbench.evaluate(
+        data,
+        predictions,
+        protocol=protocol,
+        iou_thresholds=numbers(joined(iou), float, "iou") or None,
+        max_detections=max_detections,
+        masks=masks,
+        split=split,
+        images=images,
+        classes=joined(classes),
+        map=class_rules,
+    )
+    check = detbench.cross_check(result) if cross_check else None
+    if as_json:
+        show_json(evaluation_json(result, check))
+    else:
+        show_blocks(evaluation_blocks(result, per_class, check))
+    if check and not check.agrees:
+        raise Exit(1)
+
+
+def inspect(
+    data: options.Data,
+    split: options.Split = None,
+    images: options.Images = None,
+    max_detections: Annotated[int, Option(min=1, help="The cap per image and class.")] = 100,
+    as_json: options.Json = False,
+) -> None:
+    """Count a dataset's objects and list what looks wrong."""
+    from detbench.render.evaluations import inspection_blocks
+
+    found = detbench.inspect(data, split=split, images=images, max_detections=max_detections)
+    if as_json:
+        show_json(found)
+    else:
+        show_blocks(inspection_blocks(found))

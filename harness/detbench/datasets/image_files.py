@@ -1,0 +1,70 @@
+"""Finding the images of a dataset on disk, and checking them before long work starts."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from detbench.core.dataset import Dataset
+from detbench.core.errors import DetbenchError
+from detbench.core.images import IMAGE_SUFFIXES, verified_size
+from detbench.core.threads import in_blocks
+
+
+def list_files(folder: Path, suffixes: tuple[str, ...] = IMAGE_SUFFIXES) -> list[str]:
+    """Paths of the files below a folder, without hidden ones such as macOS's `._` twins."""
+    found = []
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
+        wanted = (name for name in names if name.lower().endswith(suffixes) and name[0] != ".")
+        found += [os.path.join(parent, name) for name in wanted]
+    return sorted(found)
+
+
+def stem_of(path: str) -> str:
+    """A file's name without its last suffix."""
+    return os.path.splitext(os.path.basename(path))[0]
+
+
+def by_name(paths: Iterable[str]) -> dict[str, str]:
+    """Files by stem, in order; by their path without suffix if stems repeat across folders."""
+    paths = list(dict.fromkeys(paths))
+    names = [stem_of(path) for path in paths]
+    if len(set(names)) < len(names):
+        top = os.path.commonpath([os.path.dirname(path) for path in paths])
+        names = [Path(os.path.relpath(path, top)).with_suffix("").as_posix() for path in paths]
+    named: dict[str, str] = {}
+    for name, path in sorted(zip(names, paths, strict=True)):
+        if named.setdefault(name, path) != path:
+            raise DetbenchError(
+                f"{named[name]} and {path} share the stem {name!r}, so labels and predictions "
+                "could mean either. Rename or remove one."
+            )
+    return named
+
+
+def image_faults(dataset: Dataset) -> list[str]:
+    """Every image that is missing, broken, or not the size that its labels were made for."""
+
+    def fault(image: int) -> str | None:
+        path = dataset.path_of(image)
+        try:
+            width, height = verified_size(path)
+        except DetbenchError as error:
+            return str(error)
+        stated = tuple(dataset.sizes[image].tolist())
+        if not all(stated) or stated == (width, height):
+            return None
+        turned = " The labels may ignore its EXIF rotation." if stated == (height, width) else ""
+        return f"{path}: is {width}x{height}, but its labels say {stated[0]}x{stated[1]}.{turned}"
+
+    return [found for found in in_blocks(fault, range(len(dataset)), 64) if found]
+
+
+def require_images(dataset: Dataset) -> None:
+    """Refuse a dataset with no images, or with any that cannot be used."""
+    if not len(dataset):
+        raise DetbenchError(f"{dataset.name} has no images")
+    if faults := image_faults(dataset):
+        advice = " If they lie elsewhere, give --images." if len(faults) == len(dataset) else ""
+        heading = f"{len(faults)} of {len(dataset)} images cannot be used.{advice}"
+        raise DetbenchError("\n  ".join([heading, *faults[:5]]))

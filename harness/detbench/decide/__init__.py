@@ -1,0 +1,1 @@
+"""Decisions about rows. They return typed results, which `render` puts into words."""

@@ -1,0 +1,212 @@
+"""What changed between two runs or two rows, and whether that passes a gate."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from typing import Literal, NamedTuple, TypeAlias
+
+import pandas as pd
+
+from detbench.analysis import latency
+from detbench.core.errors import DetbenchError
+from detbench.core.interval import Interval
+from detbench.core.tables import Tabular
+from detbench.decide.differences import Difference, differences
+from detbench.decide.pairing import Partners, pair_up
+from detbench.results.comparability import Obstacle, data_obstacle
+from detbench.results.row import Row
+
+Verdict: TypeAlias = Literal["pass", "inconclusive", "regression"]
+BY_SEVERITY: tuple[Verdict, ...] = ("pass", "inconclusive", "regression")
+SIZE_METRICS = {"small": "APs", "medium": "APm", "large": "APl"}
+UNKNOWN = Interval()
+
+
+@dataclass(frozen=True)
+class Gate:
+    """The most harm that may pass."""
+
+    max_ap_drop: float | None = None
+    """In points."""
+    max_latency_rise: float | None = None
+    """In per cent of p50."""
+
+    def __post_init__(self) -> None:
+        if not all(limit is None or limit >= 0 for limit in vars(self).values()):
+            raise DetbenchError("A gate's limit is a number from 0 up")
+
+    @property
+    def is_set(self) -> bool:
+        return any(limit is not None for limit in vars(self).values())
+
+
+class Standing(Enum):
+    """Whether a pair has figures on both sides, and if not, why."""
+
+    COMPARED = auto()
+    FAILED = auto()
+    """The later row failed."""
+    LOST = auto()
+    """The earlier row worked, and the later one is absent, skipped or untrained."""
+    NEW = auto()
+    """No earlier row worked."""
+    UNTRAINED = auto()
+    AMBIGUOUS = auto()
+    """Several rows could be its partner."""
+
+
+_STANDING_VERDICTS: dict[Standing, Verdict] = {
+    Standing.FAILED: "regression",
+    Standing.LOST: "regression",
+    Standing.AMBIGUOUS: "inconclusive",
+}
+
+
+class Finding(NamedTuple):
+    """One limit of a gate, applied to one pair."""
+
+    measure: Literal["AP", "p50"]
+    limit: float
+    verdict: Verdict
+    obstacle: Obstacle | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pair:
+    """An earlier and a later row. Changes are later minus earlier, with 95% intervals."""
+
+    before: Row | None
+    after: Row | None
+    standing: Standing
+    ap_change: Interval = UNKNOWN
+    """As a fraction, like `by_size` and `by_class`."""
+    by_size: dict[str, Interval] = field(default_factory=dict)
+    by_class: dict[str, Interval] = field(default_factory=dict)
+    latency_change: Interval = UNKNOWN
+    """In p50, relative: 0.1 is 10% slower."""
+    accuracy_obstacle: Obstacle | None = None
+    latency_obstacle: Obstacle | None = None
+    differences: Sequence[Difference] = ()
+    findings: Sequence[Finding] = ()
+    verdict: Verdict | None = None
+
+    @property
+    def name(self) -> str:
+        return " → ".join(dict.fromkeys(row.name for row in (self.before, self.after) if row))
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison(Tabular):
+    """The outcome of `compare`.
+
+    Example:
+        >>> comparison = detbench.compare("baseline", "results/latest", max_ap_drop=0.5)
+        >>> comparison.verdict, comparison.pairs[0].ap_change.low
+    """
+
+    gate: Gate
+    verdict: Verdict | None
+    """The worst of the pairs'. `None` if no limit was set."""
+    pairs: Sequence[Pair]
+
+    def __repr__(self) -> str:
+        return f"<Comparison of {len(self.pairs)} rows: {self.verdict or 'no gate'}>"
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """A line per pair."""
+        ends = "", "_low", "_high"
+        bounds = [f"{name}{end}" for name in ("AP_change", "p50_change") for end in ends]
+        lines = [(p.name, p.verdict, *p.ap_change, *p.latency_change) for p in self.pairs]
+        return pd.DataFrame(lines, columns=["row", "verdict", *bounds])
+
+
+def compare(before: Sequence[Row], after: Sequence[Row], gate: Gate) -> Comparison:
+    pairs = [_judged(_compared(partners), gate) for partners in pair_up(before, after)]
+    verdict = _worst(pair.verdict for pair in pairs) or "inconclusive"
+    return Comparison(gate, verdict if gate.is_set else None, pairs)
+
+
+def _standing(partners: Partners) -> Standing:
+    before, after, is_ambiguous = partners
+    if after is not None and after.status == "failed":
+        return Standing.FAILED
+    if is_ambiguous:
+        return Standing.AMBIGUOUS
+    if before is None or before.status not in ("ok", "untrained"):
+        return Standing.NEW
+    if after is None or after.status not in ("ok", before.status):
+        return Standing.LOST
+    return Standing.UNTRAINED if before.status == "untrained" else Standing.COMPARED
+
+
+def _compared(partners: Partners) -> Pair:
+    before, after, _ = partners
+    pair = Pair(before=before, after=after, standing=_standing(partners))
+    if not before or not after or pair.standing not in (Standing.COMPARED, Standing.UNTRAINED):
+        return pair
+    pair = replace(pair, differences=differences(before, after))
+    if pair.standing is Standing.UNTRAINED:
+        return pair
+    return _with_latency(_with_accuracy(pair, before, after), before, after)
+
+
+def _with_accuracy(pair: Pair, before: Row, after: Row) -> Pair:
+    if obstacle := data_obstacle(before, after):
+        return replace(pair, accuracy_obstacle=obstacle)
+    earlier, later = before.evaluate(), after.evaluate()
+    change = later.resampled() - earlier.resampled()
+    classes = enumerate(earlier.dataset.class_names)
+    return replace(
+        pair,
+        ap_change=change.interval(),
+        by_size={
+            size: (later.resampled(metric) - earlier.resampled(metric)).interval()
+            for size, metric in SIZE_METRICS.items()
+        },
+        by_class={
+            name: change.of_class(label).interval()
+            for label, name in classes
+            if change.images[label]
+        },
+    )
+
+
+def _with_latency(pair: Pair, before: Row, after: Row) -> Pair:
+    if not (before.latency.p50.is_known and after.latency.p50.is_known):
+        return replace(pair, latency_obstacle=Obstacle.NOT_TIMED)
+    if before.execution.hardware != after.execution.hardware:
+        return replace(pair, latency_obstacle=Obstacle.OTHER_HARDWARE)
+    return replace(
+        pair, latency_change=latency.median_change(before.call_times(), after.call_times())
+    )
+
+
+def _judged(pair: Pair, gate: Gate) -> Pair:
+    if not gate.is_set:
+        return pair
+    if pair.standing is not Standing.COMPARED:
+        return replace(pair, verdict=_STANDING_VERDICTS.get(pair.standing))
+    findings = []
+    if gate.max_ap_drop is not None:
+        obstacle = pair.accuracy_obstacle or Obstacle.FEW_IMAGES
+        findings.append(_finding("AP", -pair.ap_change, gate.max_ap_drop, obstacle))
+    if gate.max_latency_rise is not None and pair.before and not pair.before.setting.is_file:
+        obstacle = pair.latency_obstacle or Obstacle.FEW_REPEATS
+        findings.append(_finding("p50", pair.latency_change, gate.max_latency_rise, obstacle))
+    return replace(pair, findings=findings, verdict=_worst(finding.verdict for finding in findings))
+
+
+def _finding(
+    measure: Literal["AP", "p50"], harm: Interval, limit: float, if_unbounded: Obstacle
+) -> Finding:
+    """A verdict needs the whole interval on one side of the limit, which is in hundredths."""
+    if not harm.has_bounds:
+        return Finding(measure, limit, "inconclusive", if_unbounded)
+    if 100 * harm.high <= limit + 1e-9:
+        return Finding(measure, limit, "pass")
+    return Finding(measure, limit, "regression" if 100 * harm.low > limit else "inconclusive")
+
+
+def _worst(verdicts: Iterable[Verdict | None]) -> Verdict | None:
+    return max(filter(None, verdicts), key=BY_SEVERITY.index, default=None)

@@ -1,0 +1,84 @@
+"""Which row of a later run answers to which of an earlier one. Their order never decides."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from itertools import product
+from pathlib import PurePath
+from typing import NamedTuple
+
+from detbench.core.digests import value_digest
+from detbench.results.row import Row
+
+Key = Callable[[Row], Hashable]
+DEEPEST_TAIL = 4
+
+
+class Partners(NamedTuple):
+    before: Row | None
+    after: Row | None
+    is_ambiguous: bool = False
+    """Whether a row is alone because several on the other side could be its partner."""
+
+
+def pair_up(before: Sequence[Row], after: Sequence[Row]) -> list[Partners]:
+    """Two single rows are a pair. Otherwise settings must match, as closely as they can."""
+    if len(before) == len(after) == 1:
+        return [Partners(before[0], after[0])]
+    partner: dict[Row, Row] = {}
+    ambiguous: set[Row] = set()
+    for key in _keys():
+        taken = {*partner, *partner.values()}
+        sides = [_grouped([r for r in side if r not in taken], key) for side in (before, after)]
+        for shared in sides[0].keys() & sides[1].keys():
+            earlier, later = sides[0][shared], sides[1][shared]
+            if len(earlier) == len(later) == 1:
+                partner[earlier[0]] = later[0]
+            else:
+                ambiguous.update(earlier, later)
+    taken = set(partner.values())
+    ambiguous -= partner.keys()
+    return [
+        *(Partners(row, partner.get(row), row in ambiguous) for row in before),
+        *(Partners(None, row, row in ambiguous) for row in after if row not in taken),
+    ]
+
+
+def _grouped(rows: Sequence[Row], key: Key) -> dict[Hashable, list[Row]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[key(row)].append(row)
+    return groups
+
+
+def _keys() -> Iterator[Key]:
+    """From the strictest to the loosest: weights, a recipe's values and threads may differ."""
+    yield lambda row: (row.plan.fingerprint.key, row.setting.weights, row.setting.nms)
+    yield lambda row: row.plan.fingerprint.key
+    threads: list[Key] = [lambda row: row.setting.threads, lambda row: None]
+    recipes: list[Key] = [_recipe_values, *_tails(lambda row: row.setting.nms)]
+    weights: list[Key] = [*_tails(lambda row: row.setting.weights), lambda row: None]
+    for parts in product(threads, recipes, weights):
+        yield _with_fixed_axes(parts)
+
+
+def _with_fixed_axes(parts: Sequence[Key]) -> Key:
+    def key(row: Row) -> Hashable:
+        setting = row.setting
+        how = setting.device, setting.runtime, setting.precision, setting.batch, setting.size
+        options = frozenset(setting.options.items())
+        return setting.detector, options, *how, *(part(row) for part in parts)
+
+    return key
+
+
+def _tails(path_of: Callable[[Row], str]) -> list[Key]:
+    """Keys for a whole path, and then for less and less of its end."""
+
+    def tail(depth: int) -> Key:
+        return lambda row: PurePath(path_of(row)).parts[-depth:]
+
+    return [path_of, *(tail(depth) for depth in range(DEEPEST_TAIL, 0, -1))]
+
+
+def _recipe_values(row: Row) -> Hashable:
+    return value_digest(row.setting.recipe or row.setting.nms)

@@ -1,0 +1,1 @@
+"""From a request to stored measurements: the plan, the worker and its clock, the executors."""

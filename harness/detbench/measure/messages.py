@@ -1,0 +1,107 @@
+"""All that crosses between a run and its worker processes."""
+
+from typing import IO, Any, Literal, TypeAlias
+
+import msgspec
+
+from detbench.plugin.fingerprint import Fingerprint
+from detbench.plugin.setting import Setting, Task
+from detbench.store.chunks import BoxChunk, Description, TimeChunk
+
+LENGTH_BYTES = 8
+
+
+class JobRow(msgspec.Struct):
+    number: int
+    setting: Setting
+    fingerprint: Fingerprint
+
+
+class JobChunk(msgspec.Struct):
+    start: int
+    images: list[int]
+    paths: list[str]
+
+
+class Job(msgspec.Struct, kw_only=True):
+    """One process's work: some images, for rows that share a network pass."""
+
+    network_pass: int
+    rows: list[JobRow]
+    task: Task
+    scored_names: list[str]
+    """Every class name that a prediction may have and be scored."""
+    chunks: list[JobChunk]
+    repeat: int
+    """Counted from 1."""
+    is_timed: bool
+    keeps_boxes: bool
+    keeps_candidates: bool
+    timeout: float
+    count_flops_on: str | None = None
+    accelerator: str = ""
+
+    @property
+    def setting(self) -> Setting:
+        return self.rows[0].setting.without_nms
+
+    @property
+    def image_count(self) -> int:
+        return sum(len(chunk.images) for chunk in self.chunks)
+
+
+class Progress(msgspec.Struct, tag=True):
+    images: int = 0
+    text: str = ""
+
+
+class Printed(msgspec.Struct, tag=True):
+    """What the worker's process has written to its standard streams."""
+
+    text: str
+
+
+class Described(msgspec.Struct, tag=True):
+    """Sent before the first chunk, and again whenever it changes."""
+
+    rows: dict[int, Description]
+
+
+class Measured(msgspec.Struct, tag=True):
+    """One chunk, by row."""
+
+    start: int
+    boxes: dict[int, BoxChunk]
+    times: dict[int, TimeChunk]
+    candidates: BoxChunk | None
+
+
+class Refused(msgspec.Struct, tag=True):
+    """One row cannot run, though the others can."""
+
+    row: int
+    status: Literal["skipped", "failed"]
+    reason: str
+
+
+class Ended(msgspec.Struct, tag=True):
+    """The last word."""
+
+    status: Literal["done", "restart", "skipped", "failed", "disk full"]
+    reason: str = ""
+
+
+Message: TypeAlias = Progress | Printed | Described | Measured | Refused | Ended
+
+
+def send(pipe: IO[bytes], record: object) -> None:
+    content = msgspec.msgpack.encode(record)
+    pipe.write(len(content).to_bytes(LENGTH_BYTES) + content)
+    pipe.flush()
+
+
+def receive(pipe: IO[bytes], kind: Any) -> Any:
+    """The next record, or `None` if the other side has gone."""
+    length = int.from_bytes(pipe.read(LENGTH_BYTES))
+    content = pipe.read(length)
+    return msgspec.msgpack.decode(content, type=kind) if len(content) == length > 0 else None

@@ -1,0 +1,110 @@
+"""From requested settings to planned rows, with every check that can come before the work."""
+
+import os
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from detbench.core.errors import DetbenchError, Unavailable
+from detbench.measure.data import RunData
+from detbench.plugin.fingerprint import Fingerprinter
+from detbench.plugin.loading import require_takers, resolve, with_recipe_file
+from detbench.plugin.registry import Registry
+from detbench.plugin.setting import UNTRAINED, Setting, Task
+from detbench.plugin.weights import find_weights, weight_files
+from detbench.store.manifest import PlannedRow
+from detbench.store.outcome import Caveat
+
+
+class Planner:
+    """Resolves settings, fetches their weights and takes their fingerprints."""
+
+    def __init__(self, data: RunData, registry: Registry) -> None:
+        self._data, self._config, self._registry = data, data.config, registry
+        self._fingerprint = Fingerprinter(registry, Task(data.dataset.class_names))
+        self._weights, self._weight_files = cache(self._find_weights), cache(self._list_files)
+
+    def plan(self, requests: Sequence[Setting], are_defaults: bool = False) -> list[PlannedRow]:
+        """A row for each request, not yet numbered.
+
+        If the detectors `are_defaults`, one whose weights cannot be had is timed untrained.
+        """
+        requests = [with_recipe_file(request) for request in requests]
+        settings = [self._resolved(request) for request in requests]  # before any download
+        return [
+            self._file_row(request, setting)
+            if setting.is_file
+            else self._detector_row(request, setting, are_defaults)
+            for request, setting in zip(requests, settings, strict=True)
+        ]
+
+    def require_options_taken(self, requests: Sequence[Setting], keys: Sequence[str]) -> None:
+        names = {request.detector for request in requests if not request.is_file}
+        require_takers(keys, [self._registry.detector(name) for name in sorted(names)])
+
+    def _resolved(self, request: Setting) -> Setting:
+        if request.is_file:
+            if not request.weights or not os.path.exists(request.weights):
+                entry = f"{request.detector}={request.weights}".removesuffix("=")
+                raise DetbenchError(f"{entry}: write predictions=FILE, with a file that exists")
+            return Setting(
+                detector=request.detector, weights=request.weights, weights_path=request.weights
+            )
+        # The run folder's own word on plugin files is not taken: it may be someone else's.
+        setting = resolve(replace(request, plugins=tuple(self._config.plugin)), self._registry)
+        if setting.precision != "int8":
+            return replace(setting, calibration=())
+        return replace(setting, calibration=setting.calibration or self._data.calibration)
+
+    def _file_row(self, request: Setting, setting: Setting) -> PlannedRow:
+        return PlannedRow(
+            request=request,
+            setting=setting,
+            fingerprint=self._fingerprint(setting),
+            shown_weights=_without_working_folder(setting.weights),
+            named_by_weights=True,
+        )
+
+    def _detector_row(self, request: Setting, setting: Setting, is_default: bool) -> PlannedRow:
+        spec, config = self._registry.detector(setting.detector), self._config
+        row = PlannedRow(
+            request=request,
+            setting=setting,
+            fingerprint=self._fingerprint(replace(setting, weights_path="")),
+            repeats=config.repeats if config.timing else 0,
+            keeps_candidates=config.candidates,
+            family=spec.family,
+            licence=spec.licence,
+            shown_weights=_without_working_folder(setting.weights),
+            named_by_weights=spec.named_by_weights,
+            is_baseline=setting.precision == "fp32"
+            and self._registry.runtime(setting.runtime).default,
+        )
+        if missing := spec.missing():
+            return replace(row, refusal="skipped", caveats=[Caveat("status", missing)])
+        found = self._weights(spec.name, setting.weights)
+        if isinstance(found, Unavailable):
+            row = replace(row, caveats=[Caveat("weights", str(found))])
+            if not is_default:
+                return replace(row, refusal="failed")
+            request, setting = (replace(s, weights=UNTRAINED) for s in (request, setting))
+            row = replace(row, request=request)
+        elif found:
+            setting = replace(setting, weights_path=str(found))
+            row = replace(row, weight_files=self._weight_files(spec.name, found))
+        return replace(row, setting=setting, fingerprint=self._fingerprint(setting))
+
+    def _find_weights(self, detector: str, written: str) -> Path | Unavailable | None:
+        try:
+            return find_weights(self._registry.detector(detector), written)
+        except Unavailable as error:
+            return error
+
+    def _list_files(self, detector: str, weights: Path) -> list[str]:
+        return [str(file) for file in weight_files(weights, self._registry.detector(detector))]
+
+
+def _without_working_folder(path: str) -> str:
+    return path.removeprefix(f"{Path.cwd()}{os.sep}")

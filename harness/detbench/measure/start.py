@@ -1,0 +1,224 @@
+"""Begin a run, resume one, or add to one. Nothing is written until every check has passed."""
+
+import hashlib
+import os
+import platform
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from msgspec.structs import asdict, replace
+
+from detbench.core.dataset import Predictions
+from detbench.core.downloads import cache_folder
+from detbench.core.errors import DetbenchError, some_of
+from detbench.core.files import write_file
+from detbench.core.machine import this_machine
+from detbench.datasets.loading import BUILT_IN
+from detbench.measure.data import RunData, read_data, with_default_data
+from detbench.measure.executor import Executor
+from detbench.measure.matrix import requested_settings
+from detbench.measure.plan import Planner
+from detbench.measure.revision import merge_rows, number_rows, rows_to_resume
+from detbench.plugin.imports import versions_of
+from detbench.plugin.registry import Registry
+from detbench.plugin.setting import PREDICTIONS, Setting
+from detbench.store.config import DATA_FIELDS, RunConfig
+from detbench.store.folder import RunFolder, claimed, locked, require_empty, stored_format
+from detbench.store.manifest import DataRecord, Invocation, Manifest, PlannedRow
+from detbench.store.stored_row import StoredRow
+
+FREE_ON_RESUME = (*DATA_FIELDS, "timeout", "plugin", "photos")  # data is checked by its contents
+
+
+@dataclass(frozen=True)
+class Request:
+    """One command to measure."""
+
+    given: dict[str, Any]
+    """The fields of `RunConfig` that were given."""
+    command: str
+    executor: Executor
+    log: Callable[[str], None]
+
+
+class Work(NamedTuple):
+    """A locked run folder, and the rows in it that are to be finished."""
+
+    folder: RunFolder
+    rows: list[StoredRow]
+    files: dict[int, Predictions]
+    """The content of each file of predictions, by row."""
+
+
+@contextmanager
+def new_run(request: Request, out: Path | None) -> Iterator[Work]:
+    if out:
+        require_empty(out)
+    config = RunConfig(**request.given)
+    registry = _registry(config, request)
+    defaults = [spec.name for spec in registry.detectors.values() if spec.default]
+    asked = replace(config, detector=config.detector or defaults)
+    settings = _requested(asked, [Setting(detector="")], registry, request)
+    config = with_default_data(config, request.log)
+    needs_images = any(entry.partition("=")[0] != PREDICTIONS for entry in asked.detector)
+    data = RunData(config, read_data(config, config.limit, download=needs_images))
+    record = data.record(needs_images)
+    rows = number_rows(_planned(settings, data, registry, request, not config.detector), [])
+    files = _prepare(rows, data, request)
+    invocation = asdict(_invocation(request, rows))
+    manifest = Manifest(**invocation, config=config, data=record, rows=rows)
+    with claimed(out) as path:
+        folder = RunFolder(path, manifest)
+        folder.save(manifest, data.dataset)
+        yield Work(folder, folder.rows(), files)
+
+
+@contextmanager
+def resumed_run(request: Request, path: Path) -> Iterator[Work]:
+    with _reopened(path) as folder:
+        stored = folder.manifest.config
+        config = replace(stored, **request.given)
+        refusal = f"Cannot resume {path}."
+        changed = [
+            f"the setting {name}"
+            for name in request.given
+            if name not in FREE_ON_RESUME and getattr(config, name) != getattr(stored, name)
+        ]
+        if changed:
+            raise DetbenchError(f"{refusal} Changed: {some_of(changed)}. Use --add-to for that.")
+        registry = _registry(config, request)
+        needs_images = not all(row.setting.is_file for row in folder.manifest.rows)
+        data, record = _same_data(folder, config, needs_images, refusal)
+        rows = rows_to_resume(folder, Planner(data, registry), refusal)
+        manifest = replace(folder.manifest, config=config, data=record)
+        yield _with_rows(folder, manifest, rows, data, request)
+
+
+@contextmanager
+def extended_run(request: Request, path: Path) -> Iterator[Work]:
+    with _reopened(path) as folder:
+        config = _inherited(folder.manifest.config, request.given)
+        registry = _registry(config, request)
+        inherited = [row.request for row in folder.manifest.rows]
+        if "calibration" in request.given:
+            inherited = [replace(setting, calibration=()) for setting in inherited]
+        settings = _requested(RunConfig(**request.given), inherited, registry, request)
+        needs_images = not all(setting.is_file for setting in settings)
+        data, record = _same_data(folder, config, needs_images, f"Cannot add to {path}.")
+        rows = merge_rows(folder, _planned(settings, data, registry, request))
+        additions = [*folder.manifest.additions, _invocation(request, rows)]
+        manifest = replace(folder.manifest, config=config, data=record, additions=additions)
+        yield _with_rows(folder, manifest, rows, data, request)
+
+
+@contextmanager
+def _reopened(path: Path) -> Iterator[RunFolder]:
+    stored_format(path)
+    path = path.resolve() if path.is_symlink() else path  # results/latest may move on
+    with locked(path):
+        yield RunFolder.open(path)
+
+
+def _inherited(stored: RunConfig, given: dict[str, Any]) -> RunConfig:
+    if "repeats" in given:
+        stored = replace(stored, timing=True)
+    if given.get("timing") is False:
+        stored = replace(stored, repeats=1)
+    plugins = {Path(file).name: file for file in (*stored.plugin, *given.get("plugin", ()))}
+    return replace(stored, **given | {"plugin": list(plugins.values())})
+
+
+def _registry(config: RunConfig, request: Request) -> Registry:
+    """Load the plugins. A run folder may be someone else's, so only files this user has named."""
+    if config.repeats > 1 and not config.timing:
+        raise DetbenchError("--repeats times the rows again, so it cannot go with --no-timing")
+    for file in config.plugin:
+        mark = cache_folder() / "plugin-files" / hashlib.sha256(file.encode()).hexdigest()
+        if file in request.given.get("plugin", ()):
+            write_file(mark, file)
+        elif not mark.exists():
+            raise DetbenchError(f"This would run the code in {file}. To allow it, give --plugin.")
+    return Registry(config.plugin)
+
+
+def _requested(
+    asked: RunConfig, inherited: Sequence[Setting], registry: Registry, request: Request
+) -> list[Setting]:
+    def devices() -> Container[str]:
+        return request.executor.devices_to_survey(asked.plugin)
+
+    return requested_settings(asked, inherited, registry, devices)
+
+
+def _planned(
+    settings: Sequence[Setting],
+    data: RunData,
+    registry: Registry,
+    request: Request,
+    are_defaults: bool = False,
+) -> list[PlannedRow]:
+    """Plan each distinct setting once."""
+    planner = Planner(data, registry)
+    planner.require_options_taken(settings, list(request.given.get("option", {})))
+    distinct: dict[Setting, PlannedRow] = {}
+    for row in planner.plan(settings, are_defaults):
+        distinct.setdefault(row.setting, row)
+    return list(distinct.values())
+
+
+def _same_data(
+    folder: RunFolder, config: RunConfig, needs_images: bool, refusal: str
+) -> tuple[RunData, DataRecord]:
+    """The run's data, if it is still what its rows were scored on."""
+    stored = folder.manifest.data
+    if config.data in BUILT_IN or os.path.exists(config.data or ""):
+        data = RunData(config, read_data(config, config.limit, download=needs_images))
+    else:
+        data = RunData(config, folder.dataset)
+    record = data.record(needs_images and data.dataset.labels_digest() == stored.labels_sha256)
+    advice = "A run keeps one set of data, so start a new one."
+    if record.labels_sha256 != stored.labels_sha256:
+        raise DetbenchError(f"{refusal} Changed: the labels. {advice}")
+    if needs_images and stored.images_sha256 not in ("", record.images_sha256):
+        raise DetbenchError(f"{refusal} Changed: the images. {advice}")
+    return data, replace(record, images_sha256=record.images_sha256 or stored.images_sha256)
+
+
+def _with_rows(
+    folder: RunFolder,
+    manifest: Manifest,
+    rows: Sequence[PlannedRow],
+    data: RunData,
+    request: Request,
+) -> Work:
+    """Put these rows into the folder's plan, in the place of any with their numbers."""
+    folder.dataset = data.dataset
+    unfinished = [row for row in rows if not folder.row(row).is_finished()]
+    files = _prepare(unfinished, data, request)
+    by_number = {row.number: row for row in (*manifest.rows, *rows)}
+    folder.save(replace(manifest, rows=list(by_number.values())), data.dataset)
+    return Work(folder, [folder.row(row) for row in unfinished], files)
+
+
+def _prepare(rows: Sequence[PlannedRow], data: RunData, request: Request) -> dict[int, Predictions]:
+    """Check that these rows can run, and read those that are files."""
+    request.executor.check([row.setting for row in rows if not row.setting.is_file])
+    files = [row for row in rows if row.setting.is_file]
+    return {row.number: data.predictions_in(row.setting.weights_path) for row in files}
+
+
+def _invocation(request: Request, rows: Sequence[PlannedRow]) -> Invocation:
+    versions = versions_of(["detbench", "numpy", "pycocotools"])
+    for row in rows:
+        versions |= row.fingerprint.versions
+    return Invocation(
+        command=request.command,
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        machine=this_machine(),
+        versions={"python": ""} | versions | {"python": platform.python_version()},
+        requested=[row.number for row in rows],
+    )

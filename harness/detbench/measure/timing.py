@@ -1,0 +1,62 @@
+"""The ways to time one call, from decoded pixels to final boxes on the host."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from time import perf_counter
+from typing import NamedTuple
+
+from detbench.core.arrays import Pixels
+from detbench.core.detections import Detections
+from detbench.plugin.detector import STAGES, Call, Detector, StagedDetector, run_stages
+from detbench.suppression.recipe import Recipe
+from detbench.suppression.suppressor import Suppressor
+
+NO_STAGES = (math.nan,) * len(STAGES)
+
+
+class Clock(NamedTuple):
+    call: Callable[[Sequence[Pixels]], Call]
+    has_candidates: bool = False
+
+
+def choose_clock(detector: Detector, suppressors: Sequence[Suppressor], untrained: bool) -> Clock:
+    """Time what `predict` does: stage by stage, unless the detector has a `predict` of its own."""
+    if not isinstance(detector, StagedDetector):
+        return Clock(partial(time_predict, detector))
+    if untrained:
+        return Clock(partial(time_network, detector, len(suppressors)))
+    if getattr(detector.predict, "__func__", None) is not StagedDetector.predict:
+        recipes = [suppressor.recipe for suppressor in suppressors]
+        return Clock(partial(time_each_recipe, detector, recipes))
+    return Clock(partial(run_stages, detector, suppressors=suppressors), has_candidates=True)
+
+
+def time_predict(detector: Detector, images: Sequence[Pixels]) -> Call:
+    start = perf_counter()
+    found = detector.predict(images)
+    total = perf_counter() - start
+    return Call([found], [(*NO_STAGES, total)])
+
+
+def time_each_recipe(
+    detector: StagedDetector, recipes: Sequence[Recipe], images: Sequence[Pixels]
+) -> Call:
+    """Call a staged detector's own `predict` once for each recipe."""
+    calls = []
+    for recipe in recipes:
+        detector.recipe = recipe
+        calls.append(time_predict(detector, [image.copy() for image in images]))
+    return Call([call.found[0] for call in calls], [call.seconds[0] for call in calls])
+
+
+def time_network(detector: StagedDetector, rows: int, images: Sequence[Pixels]) -> Call:
+    """Stop after the networks, since random weights say nothing about the later stages' cost."""
+    start = perf_counter()
+    batch = detector.preprocess(images)
+    detector.synchronize()
+    prepared = perf_counter()
+    detector.forward(batch)
+    detector.synchronize()
+    seconds = (prepared - start, perf_counter() - prepared, *NO_STAGES[1:])
+    return Call([[Detections.empty()] * len(images)] * rows, [seconds] * rows)

@@ -1,0 +1,148 @@
+"""The outcome of `compare`, in words and as JSON."""
+
+from collections.abc import Callable
+from typing import Any
+
+from detbench.analysis.latency import FEWEST_REPEATS
+from detbench.decide.compare import Comparison, Finding, Pair, Standing
+from detbench.decide.differences import Difference
+from detbench.render.blocks import Block, Table
+from detbench.render.formats import change, figure, points
+from detbench.render.summary import data_line
+from detbench.results.comparability import Obstacle
+from detbench.results.row import Row
+
+CLASSES_SHOWN = 8
+OBSTACLES = {
+    None: "",
+    Obstacle.OTHER_IMAGES: "the images differ",
+    Obstacle.OTHER_LABELS: "the labels or classes differ",
+    Obstacle.OTHER_HARDWARE: "the hardware differs",
+    Obstacle.NOT_TIMED: "a row has no p50",
+    Obstacle.FEW_IMAGES: "too few images for an interval",
+    Obstacle.FEW_REPEATS: f"a latency gate needs --repeats {FEWEST_REPEATS} or more in both runs",
+}
+
+
+def comparison_blocks(comparison: Comparison) -> list[Block]:
+    headers = ["row", "gate", "AP", "change (95%)", "p50 ms", "change (95%)"]
+    lines = [
+        [
+            pair.name,
+            pair.verdict or "-",
+            " → ".join(map(points, _both(pair, _ap))),
+            change(pair.ap_change),
+            " → ".join(map(figure, _both(pair, _p50))),
+            change(pair.latency_change, "%"),
+        ]
+        for pair in comparison.pairs
+    ]
+    if not comparison.gate.is_set:
+        for line in (headers, *lines):
+            del line[1]
+    blocks: list[Block] = [_data(comparison), Table(headers, lines, left=len(headers) - 4)]
+    for pair in comparison.pairs:
+        if details := _details(pair):
+            blocks += [f"{pair.name}:", details]
+    if comparison.verdict:
+        blocks.append(f"Gate: {comparison.verdict}.")
+    return blocks
+
+
+def comparison_json(comparison: Comparison) -> dict[str, Any]:
+    pairs = [
+        {
+            "name": pair.name,
+            "rows": _both(pair, lambda row: row.number),
+            "ap": _both(pair, _ap),
+            "p50_ms": _both(pair, _p50),
+            "ap_change": pair.ap_change._asdict(),
+            "by_size": {size: interval._asdict() for size, interval in pair.by_size.items()},
+            "by_class": {name: interval._asdict() for name, interval in pair.by_class.items()},
+            "latency_change": pair.latency_change._asdict(),
+            "accuracy_blocked": OBSTACLES[pair.accuracy_obstacle],
+            "latency_blocked": OBSTACLES[pair.latency_obstacle],
+            "differences": [_difference(difference) for difference in pair.differences],
+            "verdict": pair.verdict,
+            "reasons": _reasons(pair),
+        }
+        for pair in comparison.pairs
+    ]
+    gate, verdict = comparison.gate, comparison.verdict
+    return {"data": _data(comparison), "gate": gate, "verdict": verdict, "pairs": pairs}
+
+
+def _ap(row: Row) -> float:
+    return row.accuracy.ap.value
+
+
+def _p50(row: Row) -> float:
+    return row.latency.p50.value
+
+
+def _both(pair: Pair, of: Callable[[Row], Any]) -> list[Any]:
+    return [of(row) if row else None for row in (pair.before, pair.after)]
+
+
+def _data(comparison: Comparison) -> str:
+    before = [pair.before for pair in comparison.pairs if pair.before]
+    after = [pair.after for pair in comparison.pairs if pair.after]
+    return " Against: ".join(dict.fromkeys(data_line(row.manifest) for row in (*before, *after)))
+
+
+def _reasons(pair: Pair) -> list[str]:
+    after = pair.after
+    match pair.standing:
+        case Standing.FAILED if after:
+            return [f"The row failed: {' '.join(caveat.text for caveat in after.caveats)}"]
+        case Standing.LOST:
+            return [f"The row is {after.status if after else 'gone'}."]
+        case Standing.NEW:
+            return ["Nothing earlier to compare with."]
+        case Standing.UNTRAINED:
+            return ["Untrained rows have no accuracy or total latency."]
+        case Standing.AMBIGUOUS:
+            return ["Several rows could be its partner. Name the two, as in RUN:3."]
+    return [_finding(finding) for finding in pair.findings if finding.verdict != "pass"]
+
+
+def _finding(finding: Finding) -> str:
+    if finding.obstacle:
+        return f"{finding.measure} cannot be judged: {OBSTACLES[finding.obstacle]}."
+    if finding.measure == "AP":
+        harm, limit, remedy = "drop in AP", f"{finding.limit:g} points", "images"
+    else:
+        harm, limit, remedy = f"rise in {finding.measure}", f"{finding.limit:g}%", "repeats"
+    if finding.verdict == "regression":
+        return f"The {harm} is clearly over {limit}."
+    return f"The {harm} may or may not be over {limit}; more {remedy} would tell."
+
+
+def _difference(difference: Difference) -> str:
+    name, *values = difference
+    return f"{name} " + " → ".join("none" if v in (None, "", {}) else str(v) for v in values)
+
+
+def _details(pair: Pair) -> list[str]:
+    details = _reasons(pair)
+    told = {finding.obstacle for finding in pair.findings}
+    for what, obstacle in ("Accuracy", pair.accuracy_obstacle), ("Latency", pair.latency_obstacle):
+        if obstacle and obstacle not in told:
+            details.append(f"{what} is not compared: {OBSTACLES[obstacle]}.")
+    if any(interval.value for interval in pair.by_class.values()):
+        sizes = [
+            f"{size} {change(found)}" for size, found in pair.by_size.items() if found.is_known
+        ]
+        details += [f"By size: {', '.join(sizes)}.", _by_class(pair)]
+    if pair.differences:
+        details.append(f"Differs in: {'; '.join(map(_difference, pair.differences))}.")
+    return details
+
+
+def _by_class(pair: Pair) -> str:
+    changes = pair.by_class
+    ranked = sorted(changes, key=lambda c: (not changes[c].excludes_zero, -abs(changes[c].value)))
+    shown = ", ".join(f"{name} {change(changes[name])}" for name in ranked[:CLASSES_SHOWN])
+    if len(ranked) > CLASSES_SHOWN:
+        return f"By class (the clearest {CLASSES_SHOWN} of {len(ranked)}): {shown}."
+    return f"By class: {shown}."

@@ -1,0 +1,132 @@
+"""A run's table for people: the terminal's last word, and results.md."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from detbench.core.errors import counted
+from detbench.datasets.built_in import SMOKE_TEST
+from detbench.plugin.setting import DEPLOY, NATIVE
+from detbench.render.blocks import Block, Code, Table
+from detbench.render.formats import EMPTY, figure, points
+from detbench.results.labels import AXES, axis_values, axis_words, varying_axes
+from detbench.results.row import Row
+from detbench.results.run import Run
+from detbench.store.manifest import Manifest
+
+FLAGS = {
+    "busy": "other processes used the processor",
+    "throttled": "the processor was throttled",
+    "drifting": "calls got slower or faster along the way",
+}
+COLUMNS: dict[str, Callable[[Row], str]] = {
+    "AP": lambda row: points(row.accuracy.ap.value),
+    "±": lambda row: points((row.accuracy.ap.high - row.accuracy.ap.low) / 2),
+    "ΔAP": lambda row: points(row.accuracy.change.value, signed=True),
+    "AP50": lambda row: points(row.accuracy.metrics.get("AP50")),
+    "mask AP": lambda row: points(row.accuracy.mask_ap),
+    "net ms": lambda row: figure(row.latency.stages.get("network")),
+    "p50 ms": lambda row: figure(row.latency.p50.value),
+    "p95 ms": lambda row: figure(row.latency.p95.value),
+    "img/s": lambda row: figure(row.latency.images_per_s),
+    "MB": lambda row: figure(row.memory.peak_mb),
+}
+WIDE_COLUMNS: dict[str, Callable[[Row], str]] = {
+    "GPU MB": lambda row: figure(row.memory.gpu_peak_mb),
+    "M params": lambda row: figure((row.execution.parameters or math.nan) / 1e6),
+    "GFLOPs": lambda row: figure(row.execution.gflops),
+}
+
+
+def data_line(manifest: Manifest) -> str:
+    data = manifest.data
+    line = f"{data.name} {data.split}".rstrip() + f", {counted(data.images, 'image')}."
+    return f"{line} {SMOKE_TEST}" if manifest.config.data == "sample" else line
+
+
+def plan_lines(run: Run, numbers: Sequence[int]) -> list[str]:
+    """What is about to run: these rows of the run."""
+    rows = [run.rows[number - 1] for number in numbers]
+    lines = [f"Plan: {counted(len(rows), 'row')} on {data_line(run.manifest)}"]
+    if finished := len(run.rows) - len(rows):
+        lines[0] += f" The run keeps {counted(finished, 'other row')}."
+    values = [{"detector": row.setting.detector, **axis_values(row)} for row in rows]
+    for name in ("detector", *AXES):
+        distinct = list(dict.fromkeys(str(of_row[name]) for of_row in values if of_row[name]))
+        if distinct not in ([], [NATIVE]):
+            lines.append(f"  {name + ':':11}{', '.join(distinct)}")
+    if (repeats := max((row.plan.repeats for row in rows), default=0)) > 1:
+        lines.append(f"  {'repeats:':11}{repeats}")
+    return lines
+
+
+def shared_settings(rows: Sequence[Row]) -> str:
+    """The hardware, and the settings that every row has, which the rows' names leave out."""
+    hardware = "; ".join(sorted({row.execution.hardware for row in rows} - {""}))
+    varying, words = varying_axes(rows), []
+    if row := next((row for row in rows if not row.setting.is_file), None):
+        words = axis_words(row, [axis for axis in AXES if axis not in varying])
+        if "nms" not in varying:
+            words[-1] += " NMS"
+    return " ".join(f"{part}." for part in (hardware, ", ".join(words)) if part)
+
+
+def results_table(rows: Sequence[Row], wide: bool = False) -> Table:
+    """Columns that no row fills are left out."""
+    columns = COLUMNS | WIDE_COLUMNS if wide else COLUMNS
+    cells = {header: [show(row) for row in rows] for header, show in columns.items()}
+    filled = {header: column for header, column in cells.items() if set(column) != {EMPTY}}
+    lines = [
+        [row.number, row.name, f"{row.status}*" if row.latency.flags else row.status, *figures]
+        for row, *figures in zip(rows, *filled.values(), strict=True)
+    ]
+    return Table(["#", "detector", "status", *filled], lines, left=3)
+
+
+def row_notes(row: Row) -> list[str]:
+    """All that limits a row."""
+    texts = [caveat.text for caveat in row.caveats]
+    if row.setting.nms == DEPLOY and row.is_scored:
+        texts.append("deploy drops low scores, so its AP is below the one that papers give.")
+    if row.latency.flags:
+        causes = " and ".join(FLAGS.get(flag, flag) for flag in row.latency.flags)
+        texts.append(f"* While timing, {causes}.")
+    return texts
+
+
+def notes(rows: Sequence[Row]) -> list[str]:
+    """Each distinct note once, with the rows that it is about."""
+    about: dict[str, list[str]] = defaultdict(list)
+    for row in rows:
+        for text in row_notes(row):
+            about[text].append(str(row.number))
+    return [
+        f"{'Row' if len(numbers) == 1 else 'Rows'} {', '.join(numbers)}: {text}"
+        for text, numbers in about.items()
+    ]
+
+
+def legend(rows: Sequence[Row]) -> str:
+    sentences = []
+    if gaps := [row.accuracy.cross_check_gap for row in rows if row.accuracy.ap.is_known]:
+        gap = f"{max(gaps):.0e}" if max(gaps) else "0"
+        sentences.append(
+            f"AP is in points, ± its 95% interval; the largest gap to pycocotools is {gap}."
+        )
+    if any(row.accuracy.change.is_known for row in rows):
+        runtime = next((row.setting.runtime for row in rows if row.plan.is_baseline), "plain")
+        sentences.append(f"ΔAP is the change from {runtime} fp32.")
+    if any(row.setting.batch > 1 for row in rows):
+        sentences.append("Times are per call, that is, per whole batch.")
+    if any(row.status == "untrained" for row in rows):
+        sentences.append("Untrained rows time random weights, and only as far as the network.")
+    return " ".join(sentences)
+
+
+def summary(run: Run, wide: bool = False) -> list[Block]:
+    blocks: list[Block] = [f"{data_line(run.manifest)} {shared_settings(run.rows)}".rstrip()]
+    blocks += [results_table(run.rows, wide), legend(run.rows), notes(run.rows)]
+    for invocation in run.manifest.invocations if wide else ():
+        versions = ", ".join(f"{name} {number}" for name, number in invocation.versions.items())
+        blocks += [f"Run on {invocation.created[:10]} with {versions}:", Code(invocation.command)]
+    return blocks

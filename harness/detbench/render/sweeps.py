@@ -1,0 +1,65 @@
+"""What a sweep found, in words."""
+
+from detbench.render.blocks import Block, Table
+from detbench.render.formats import EMPTY, change, figure, is_missing, points
+from detbench.store.sweep_record import OperatingPoint, SweepRecord, Trial
+
+LINES_SHOWN, CLASSES_SHOWN = 10, 15
+
+
+def sweep_blocks(record: SweepRecord) -> list[Block]:
+    trials, (tuning, held_out) = record.trials, record.images
+    shown = [trial for rank, trial in enumerate(trials) if rank < LINES_SHOWN or trial.is_measured]
+    headers = ["method", "IoU", "floor", "cap", "tuning AP", "AP", "AP50", "AR100", "NMS ms"]
+    opening = (
+        f"The best of {len(trials)} recipes on {tuning} tuning images. All other figures are from "
+        f"the {held_out} images that were held out."
+    )
+    table = Table(headers, [_trial_line(trial) for trial in shown])
+    return [opening, table, _gain(record), *_thresholds(record)]
+
+
+def _trial_line(trial: Trial) -> list[str]:
+    recipe = trial.iou, trial.score_floor, trial.max_detections
+    return [
+        f"{trial.method} (own)" if trial.is_measured else trial.method,
+        *(EMPTY if is_missing(value) else f"{value:g}" for value in recipe),
+        *map(points, (trial.tuning_ap, trial.ap, trial.ap50, trial.recall)),
+        f"{trial.nms_ms:.3f}",
+    ]
+
+
+def _gain(record: SweepRecord) -> str:
+    best = record.trials[0]
+    if best.is_measured:
+        return "No recipe beats the row's own."
+    name = best.method if is_missing(best.iou) else f"{best.method} at IoU {best.iou:g}"
+    gain = f"Against the row's own recipe, {name} changes held-out AP by {change(record.gain)}"
+    if record.clear:
+        return f"{gain}, which is clear, so it is chosen."
+    most = record.gain[2]
+    verdict = "a loss" if most is not None and most < 0 else "within noise"
+    return f"{gain}. That is {verdict}, so the row's own stays."
+
+
+def _thresholds(record: SweepRecord) -> list[Block]:
+    overall, *classes = record.points
+    if overall.threshold is None:
+        return [f"No threshold gives {record.goal}, so the recipe keeps its floor."]
+    classes.sort(key=lambda point: -point.objects)
+    closing = (
+        f"The calibration error (ECE) of scores from 0.1 up is {figure(record.calibration_error)}."
+    )
+    if len(classes) > CLASSES_SHOWN:
+        closing += f" sweep.json has all {len(classes)} classes."
+    lines = [_point_line(point) for point in (overall, *classes[:CLASSES_SHOWN])]
+    return [
+        f"Score thresholds for {record.goal}, at IoU 0.5:",
+        Table(["class", "objects", "threshold", "precision", "recall"], lines),
+        closing,
+    ]
+
+
+def _point_line(point: OperatingPoint) -> list[object]:
+    threshold = EMPTY if point.threshold is None else f"{point.threshold:.3f}"
+    return [point.name, point.objects, threshold, points(point.precision), points(point.recall)]

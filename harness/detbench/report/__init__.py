@@ -1,1 +1,0 @@
-"""Everything that is read from a run folder and shown to people."""

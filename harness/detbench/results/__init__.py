@@ -1,0 +1,1 @@
+"""Runs and rows, scored from the store."""

@@ -1,0 +1,50 @@
+"""What a row takes from other rows of the same model: its FLOPs, and its change in AP."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from detbench.plugin.imports import conflicts
+from detbench.results.row import Row
+from detbench.store.stored_row import StoredRow
+
+
+def relate_rows(rows: Iterable[StoredRow]) -> None:
+    """Fill in what is still empty. No stored figure changes."""
+    models: dict[object, list[Row]] = defaultdict(list)
+    for row in map(Row.of, rows):
+        if row.status in ("ok", "untrained") and row.plan.format_1_index is None:
+            models[row.plan.model].append(row)
+    while models:  # one model's resamples at a time
+        _relate(models.popitem()[1])
+
+
+def _relate(rows: list[Row]) -> None:
+    counts = (row.execution.gflops for row in rows if not math.isnan(row.execution.gflops))
+    gflops = next(counts, None)
+    baselines: dict[str, list[Row]] = defaultdict(list)
+    for row in sorted(rows, key=lambda row: row.setting.batch):
+        if row.plan.is_baseline and row.is_scored:
+            baselines[row.plan.fingerprint.recipe].append(row)
+    for row in rows:
+        outcome = stored = row.stored.outcome()
+        if gflops and math.isnan(row.execution.gflops):
+            outcome = replace(outcome, execution=replace(outcome.execution, gflops=gflops))
+        baseline = row
+        if row.is_scored and not row.accuracy.change.is_known:
+            alike = baselines[row.plan.fingerprint.recipe]
+            baseline = next((other for other in alike if _has_same_code(row, other)), row)
+        if baseline is not row:
+            change = (row.evaluate().resampled() - baseline.resampled).interval()
+            outcome = replace(outcome, accuracy=replace(outcome.accuracy, change=change))
+        if outcome is not stored:
+            row.stored.save_outcome(outcome)
+
+
+def _has_same_code(row: Row, other: Row) -> bool:
+    code, other_code = row.plan.fingerprint.code, other.plan.fingerprint.code
+    if any(other_code.get(plugin, digest) != digest for plugin, digest in code.items()):
+        return False
+    return not conflicts(row.stored.imports(), other.stored.imports())

@@ -1,0 +1,191 @@
+"""Measure what a run's rows are missing, and score each as it comes back."""
+
+import dataclasses
+import errno
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from msgspec.structs import replace
+
+from detbench.core.dataset import LEFT_OUT
+from detbench.core.errors import DetbenchError
+from detbench.measure.executor import Executor
+from detbench.measure.messages import (
+    Described,
+    Ended,
+    Job,
+    JobChunk,
+    JobRow,
+    Measured,
+    Message,
+    Printed,
+    Progress,
+    Refused,
+)
+from detbench.measure.start import Work
+from detbench.plugin.setting import Task
+from detbench.results.baselines import relate_rows
+from detbench.results.labels import labelled
+from detbench.results.row import Row
+from detbench.results.scoring import measured_predictions, score
+from detbench.results.timings import with_timings
+from detbench.store.outcome import Caveat, Outcome, Status
+from detbench.store.stored_row import StoredRow
+
+ShowProgress = Callable[[str, float, str], None]
+"""Takes a task's name, the share of it that is done, and its status."""
+
+
+class Runner:
+    """Finishes some rows. Repeats take turns, so that a slow spell hits every row alike."""
+
+    def __init__(
+        self,
+        work: Work,
+        executor: Executor,
+        show_progress: ShowProgress,
+        on_scored: Callable[[Sequence[StoredRow]], None],
+    ) -> None:
+        self._folder, self._files, self._executor = work.folder, work.files, executor
+        self._show_progress, self._on_scored = show_progress, on_scored
+        self._active = {row.plan.number: row for row in work.rows if not row.plan.refusal}
+        self._names = _pass_names(work.rows)
+        self._most_repeats = max([1, *(row.plan.repeats for row in self._active.values())])
+        self._counted_models = {
+            row.plan.model for row in work.folder.rows() if row.outcome().execution.gflops > 0
+        }
+
+    def run(self) -> None:
+        for number, predictions in self._files.items():
+            row = self._active.pop(number)
+            row.save_outcome(score(row, predictions))
+        for repeat in range(1, self._most_repeats + 1):
+            self._run_repeat(repeat)
+        relate_rows(self._folder.rows())
+
+    def _run_repeat(self, repeat: int) -> None:
+        passes: dict[int, list[StoredRow]] = defaultdict(list)
+        for row in self._active.values():
+            if repeat <= max(1, row.plan.repeats):
+                passes[row.plan.network_pass].append(row)
+        jobs = []
+        for rows in passes.values():
+            if job := self._job(rows, repeat):
+                jobs.append(job)
+            else:
+                behind = [row for row in rows if not row.has_figures(repeat)]
+                self._collect(behind, repeat, has_new_boxes=False)
+        for job, ending in self._executor.execute(jobs, self._receive):
+            if ending.status == "disk full":
+                raise OSError(errno.ENOSPC, f"The disk is full ({ending.reason})")
+            self._finish(job, ending, passes[job.network_pass])
+
+    def _job(self, rows: Sequence[StoredRow], repeat: int) -> Job | None:
+        """The chunks that these rows of one network pass still need, if any."""
+        boxes: set[int] = set()
+        times: set[int] = set()
+        for row in rows:
+            if repeat == 1:
+                boxes |= row.measurement.missing_boxes()
+            if row.plan.repeats:
+                times |= row.measurement.missing_times(repeat)
+        if not boxes and not times:
+            return None
+        dataset, first = self._folder.dataset, rows[0].plan
+        chunks = []
+        for start in sorted(boxes | times):
+            images = rows[0].measurement.images_at(start)
+            chunks.append(JobChunk(start, images, [str(dataset.path_of(i)) for i in images]))
+        counts_flops = bool(times) and first.model not in self._counted_models
+        self._counted_models.add(first.model)
+        return Job(
+            network_pass=first.network_pass,
+            rows=[JobRow(row.plan.number, row.plan.setting, row.plan.fingerprint) for row in rows],
+            task=Task(dataset.class_names),
+            scored_names=[c.name for c in dataset.categories if c.label != LEFT_OUT],
+            chunks=chunks,
+            repeat=repeat,
+            is_timed=bool(times),
+            keeps_boxes=bool(boxes),
+            keeps_candidates=bool(boxes) and first.keeps_candidates,
+            timeout=self._folder.manifest.config.timeout,
+            count_flops_on=str(dataset.path_of(0)) if counts_flops else None,
+        )
+
+    def _receive(self, job: Job, message: Message) -> None:
+        rows = {
+            row.number: self._active[row.number] for row in job.rows if row.number in self._active
+        }
+        match message:
+            case Progress(images, text):
+                share = min(images / job.image_count, 0.999)
+                status = text or f"{images} of {job.image_count} images"
+                self._show_progress(self._task(job), share, status)
+            case Printed(text):
+                self._folder.append_log(job.network_pass, text)
+            case Refused(number, status, reason) if number in rows:
+                self._stop(rows[number], status, reason)
+            case Described(descriptions):
+                for number, description in descriptions.items():
+                    rows[number].measurement.describe(description)
+            case Measured(start, boxes, times, candidates):
+                for number, box_chunk in boxes.items():
+                    rows[number].measurement.add("boxes", start, box_chunk)
+                for number, time_chunk in times.items():
+                    rows[number].measurement.add(f"repeat{job.repeat}", start, time_chunk)
+                if candidates:
+                    rows[min(boxes)].measurement.add("candidates", start, candidates)
+
+    def _finish(self, job: Job, ending: Ended, rows: Sequence[StoredRow]) -> None:
+        rows = [row for row in rows if row.plan.number in self._active]
+        if ending.status == "done":
+            self._collect(rows, job.repeat, job.keeps_boxes)
+            self._show_progress(self._task(job), 1, "done")
+            return
+        for row in rows:
+            self._stop(row, "skipped" if ending.status == "skipped" else "failed", ending.reason)
+        self._on_scored(rows)
+        self._show_progress(self._task(job), 1, f"{ending.status}: {ending.reason}")
+
+    def _collect(self, rows: Sequence[StoredRow], repeat: int, has_new_boxes: bool) -> None:
+        for row in rows:
+            try:
+                row.save_outcome(self._outcome(row, repeat, has_new_boxes))
+            except DetbenchError as error:
+                self._stop(row, "failed", str(error))
+        self._on_scored(rows)
+
+    def _outcome(self, row: StoredRow, repeat: int, has_new_boxes: bool) -> Outcome:
+        plan, outcome = row.plan, row.outcome()
+        if repeat == 1 and (has_new_boxes or not row.has_figures()):
+            if plan.setting.is_untrained:
+                images = len(row.measurement.images)
+                outcome = Outcome(key=plan.fingerprint.key, status="untrained", images=images)
+            else:
+                outcome = score(row, measured_predictions(row))
+            caveats = (*plan.caveats, *outcome.caveats)
+            outcome = replace(outcome, execution=row.description().execution, caveats=caveats)
+        return with_timings(outcome, row, repeat) if plan.repeats else outcome
+
+    def _stop(self, row: StoredRow, status: Status, reason: str) -> None:
+        del self._active[row.plan.number]
+        text = f"{reason.rstrip('.')}."
+        log = self._folder.log_path(row.plan.network_pass)
+        if status == "failed" and log.exists():
+            text += f" See {log.relative_to(self._folder.path)}."
+        row.save_outcome(replace(row.outcome(), status=status, caveats=(Caveat("status", text),)))
+
+    def _task(self, job: Job) -> str:
+        place = f"{list(self._names).index(job.network_pass) + 1}/{len(self._names)}"
+        if self._most_repeats > 1:
+            place += f", repeat {job.repeat}"
+        return f"[{place}] {self._names[job.network_pass]}"
+
+
+def _pass_names(rows: Sequence[StoredRow]) -> dict[int, str]:
+    """A name for each network pass, without its NMS."""
+    first_rows = {row.plan.network_pass: Row.of(row) for row in rows}
+    plain = [
+        dataclasses.replace(row, setting=row.setting.without_nms) for row in first_rows.values()
+    ]
+    return {row.plan.network_pass: row.name for row in labelled(plain)}

@@ -1,0 +1,88 @@
+"""From a row's timed calls to its latency and memory."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+from msgspec.structs import replace
+
+from detbench.analysis import latency
+from detbench.plugin.detector import STAGES
+from detbench.store.chunks import CALL_COLUMNS, Conditions
+from detbench.store.outcome import Caveat, Latency, Memory, Outcome
+from detbench.store.stored_row import StoredRow
+
+BUSY_CORES, THROTTLED = 0.25, 0.02  # on average over a row's images
+
+
+def with_timings(outcome: Outcome, row: StoredRow, repeats: int) -> Outcome:
+    """Add the figures of a row's first `repeats`, and store the calls that they come from."""
+    chunks = [(n, chunk) for n in range(1, repeats + 1) for chunk in row.measurement.times(n)]
+    calls = pd.DataFrame(
+        [(n, *call, chunk.conditions.hardware) for n, chunk in chunks for call in chunk.calls],
+        columns=["repeat", *CALL_COLUMNS, "hardware"],
+    ).astype(dict.fromkeys(CALL_COLUMNS, float) | {"repeat": int, "image": int, "photos": int})
+    row.save_calls(calls)
+
+    machines = Counter(chunk.conditions.hardware for _, chunk in chunks)
+    [(hardware, _)] = machines.most_common(1)
+    conditions = [chunk.conditions for _, chunk in chunks if chunk.conditions.hardware == hardware]
+    calls = calls[calls["hardware"] == hardware]
+    figures = _latency(calls, conditions, outcome.execution.threads or 1)
+
+    caveats = [caveat for caveat in outcome.caveats if caveat.kind != "latency"]
+    if len(machines) > 1:
+        text = f"Ran on {len(machines)} kinds of hardware; times are from {hardware} alone."
+        caveats.append(Caveat("latency", text))
+    elif not figures.p50.is_known and not row.plan.setting.is_untrained:
+        text = f"p50 needs {latency.FEWEST_SAMPLES[50]} timed calls; there were {len(calls)}."
+        caveats.append(Caveat("latency", text))
+    return replace(
+        outcome,
+        completed_repeats=repeats,
+        latency=figures,
+        memory=Memory(
+            peak_mb=max(state.peak_mb for state in conditions),
+            gpu_peak_mb=float(np.fmax.reduce([state.gpu_peak_mb for state in conditions])),
+        ),
+        execution=replace(outcome.execution, hardware=hardware),
+        caveats=tuple(caveats),
+    )
+
+
+def _latency(calls: pd.DataFrame, conditions: Sequence[Conditions], threads: int) -> Latency:
+    whole = calls.dropna(subset="total_ms")  # an untrained row has no total
+    repeats = [times.to_numpy() for _, times in whole.groupby("repeat")["total_ms"]]
+    stages = {stage: calls[f"{stage}_ms"].dropna() for stage in STAGES}
+    seconds = whole["total_ms"].sum() / 1000
+    flags = machine_flags(conditions, threads)
+    if any(map(latency.drifts, repeats)):
+        flags.append("drifting")
+    return Latency(
+        p50=latency.percentile(repeats, 50),
+        p95=latency.percentile(repeats, 95),
+        stages={stage: float(times.median()) for stage, times in stages.items() if len(times)},
+        images_per_s=float(whole["photos"].sum() / seconds) if seconds else math.nan,
+        samples=len(calls),
+        repeats=int(calls["repeat"].nunique()),
+        flags=tuple(flags),
+        load_s=float(np.median([state.load_s for state in conditions])),
+        first_call_ms=float(np.median([state.first_call_ms for state in conditions])),
+        allocator=conditions[0].allocator,
+    )
+
+
+def machine_flags(conditions: Sequence[Conditions], threads: int) -> list[str]:
+    """Whether other processes, or a quota or heat, took time from these calls."""
+    loads = [state.load for state in conditions]
+    # The system counts processor time in ticks, so a short row is judged as if it took a second.
+    seconds = max(1.0, sum(load.seconds for load in loads))
+    spare_cores = max(0, conditions[0].cores - threads)
+    flags = []
+    if sum(load.others_s for load in loads) / seconds > BUSY_CORES + spare_cores / 2:
+        flags.append("busy")
+    if sum(load.throttled_s for load in loads) / seconds > THROTTLED:
+        flags.append("throttled")
+    return flags

@@ -1,0 +1,171 @@
+"""A run folder: claiming one, and opening one."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from datetime import datetime
+from functools import cached_property
+from itertools import count
+from pathlib import Path
+
+import msgspec
+from filelock import FileLock, Timeout
+
+from detbench.core.arrays import Ints
+from detbench.core.dataset import Dataset
+from detbench.core.errors import DetbenchError
+from detbench.core.files import SCRATCH_PREFIX, read_record, write_file, write_record
+from detbench.datasets.coco import read_coco, write_coco
+from detbench.store import format_1
+from detbench.store.manifest import FORMAT, Manifest, PlannedRow
+from detbench.store.stored_row import StoredRow
+
+RESULTS = Path("results")
+LOCK, NO_PHOTOS = ".detbench-lock", ".detbench-no-photos"
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+class RunFolder:
+    """A manifest, the labels that were scored, and the stored rows."""
+
+    def __init__(self, path: Path, manifest: Manifest) -> None:
+        self.path, self.manifest = path, manifest
+
+    @classmethod
+    def open(cls, path: Path) -> "RunFolder":
+        """Read a folder of any released format, changing nothing in it."""
+        if stored_format(path) == 1:
+            return cls(path, format_1.read_manifest(path))
+        return cls(path, read_record(path / "manifest.json", Manifest))
+
+    @cached_property
+    def dataset(self) -> Dataset:
+        data = self.manifest.data
+        labels = read_coco(self.path / "dataset.json", Path(data.image_root))
+        classes = len(labels.class_names)
+        if len(labels) != data.images or any(c.label >= classes for c in data.categories):
+            raise DetbenchError(f"{self.path}: dataset.json does not match manifest.json")
+        return replace(labels, name=data.name, split=data.split, categories=tuple(data.categories))
+
+    @cached_property
+    def image_order(self) -> Ints:
+        return self.dataset.seeded_order()
+
+    def row(self, plan: PlannedRow) -> StoredRow:
+        return (StoredRow if plan.format_1_index is None else format_1.Format1Row)(self, plan)
+
+    def rows(self) -> list[StoredRow]:
+        return [self.row(plan) for plan in self.manifest.rows]
+
+    def chunk_folder(self, network_pass: int) -> Path:
+        return self.path / "cells" / str(network_pass)
+
+    def log_path(self, network_pass: int) -> Path:
+        return self.chunk_folder(network_pass) / "worker.log"
+
+    def append_log(self, network_pass: int, text: str) -> None:
+        self.chunk_folder(network_pass).mkdir(parents=True, exist_ok=True)
+        with open(self.log_path(network_pass), "a", encoding="utf-8") as log:
+            log.write(text)
+
+    def save(self, manifest: Manifest, dataset: Dataset) -> None:
+        """Store a plan. Only the holder of the folder's lock may."""
+        self.manifest, self.dataset = manifest, dataset
+        write_record(self.path / "manifest.json", manifest)
+        if not (self.path / "dataset.json").exists():
+            write_coco(dataset, self.path / "dataset.json")
+        for row in self.rows():
+            if row.plan.setting.calibration and not row.calibration_path.exists():
+                write_file(row.calibration_path, "\n".join(row.plan.setting.calibration))
+
+    def shows_images(self) -> bool:
+        """Whether the folder's report may embed images when a command rewrites it."""
+        return self.manifest.config.photos and not (self.path / NO_PHOTOS).exists()
+
+    def remember_images(self, shown: bool) -> None:
+        """Keep the choice that the folder's report was last written with."""
+        if shown:
+            (self.path / NO_PHOTOS).unlink(missing_ok=True)
+        else:
+            (self.path / NO_PHOTOS).touch()
+
+
+def stored_format(folder: Path) -> int:
+    path = folder / "manifest.json"
+    if not folder.is_dir():
+        raise DetbenchError(f"{folder}: no such folder")
+    if not path.is_file():
+        raise DetbenchError(f"{folder}: has no manifest.json, so it is no run folder")
+    if (version := read_record(path, _Versioned).format) > FORMAT:
+        raise DetbenchError(
+            f"{folder}: has format {version}, and this detbench reads up to {FORMAT}. Upgrade "
+            "detbench."
+        )
+    return version
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Be the only one that measures in a folder, and clear what a killed run left half written."""
+    lock = FileLock(folder / LOCK, timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise DetbenchError(f"{folder}: another detbench is running in it") from None
+    try:
+        for place in ("", "rows/*/", "cells/*/"):
+            for scratch in folder.glob(f"{place}{SCRATCH_PREFIX}*"):
+                scratch.unlink()
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def claimed(out: Path | None) -> Iterator[Path]:
+    """Lock an empty folder for a new run; by default, a new one in `results`."""
+    folder = out or _new_dated_folder()
+    folder.mkdir(parents=True, exist_ok=True)
+    with locked(folder):
+        require_empty(folder)
+        _link_latest(folder)
+        yield folder
+
+
+def require_empty(out: Path) -> None:
+    if not out.exists() or all(entry.name.startswith(".") for entry in out.iterdir()):
+        return
+    if (out / "manifest.json").exists():
+        raise DetbenchError(
+            f"{out}: is not empty. Give --resume to finish that run, --add-to to add rows to it, "
+            "or another --out."
+        )
+    raise DetbenchError(f"{out}: is not empty. Empty it, or give another --out.")
+
+
+def _new_dated_folder() -> Path:
+    stamp = datetime.now().strftime("%Y%m%d-%H%M%S")
+    RESULTS.mkdir(exist_ok=True)
+    folder, attempts = RESULTS / stamp, count(2)
+    while True:
+        try:
+            folder.mkdir()
+        except FileExistsError:
+            folder = RESULTS / f"{stamp}-{next(attempts)}"
+        else:
+            return folder
+
+
+def _link_latest(folder: Path) -> None:
+    latest, link = RESULTS / "latest", RESULTS / f".latest-{os.getpid()}"
+    if RESULTS.is_dir() and (latest.is_symlink() or not latest.exists()):
+        try:
+            target = os.path.relpath(folder.resolve(), RESULTS.resolve())
+            link.symlink_to(target, target_is_directory=True)
+            link.replace(latest)
+        except OSError:  # Windows allows links only in developer mode
+            pass

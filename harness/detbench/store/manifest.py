@@ -1,0 +1,86 @@
+"""manifest.json: a run's data and its planned rows."""
+
+import msgspec
+
+from detbench.core.dataset import Category
+from detbench.core.machine import Machine
+from detbench.plugin.fingerprint import Fingerprint
+from detbench.plugin.setting import Setting
+from detbench.store.config import RunConfig
+from detbench.store.outcome import Caveat, Outcome, Status
+
+FORMAT = 2
+
+
+class DataRecord(msgspec.Struct):
+    """Which labels and images were scored. The labels themselves are in dataset.json."""
+
+    name: str
+    split: str
+    images: int
+    image_root: str
+    categories: list[Category]
+    labels_sha256: str
+    images_sha256: str = msgspec.field(name="photos_sha256")
+    """Empty if no row needed the images."""
+
+
+class PlannedRow(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """All that is known about a row before it runs."""
+
+    number: int = 0
+    network_pass: int = 0
+    """Rows that differ only in NMS share this number, one worker, and the folder `cells/N`."""
+    request: Setting
+    """As it was asked for, with its defaults still open. `--add-to` builds on this."""
+    setting: Setting
+    fingerprint: Fingerprint
+    repeats: int = 0
+    """How many processes time it. 0 for accuracy alone."""
+    keeps_candidates: bool = False
+    family: str = ""
+    licence: str = ""
+    shown_weights: str = ""
+    """Without the working folder, since tables get shared."""
+    weight_files: list[str] = []
+    named_by_weights: bool = False
+    is_baseline: bool = False
+    """Whether it is the plain way to run its model, from which changes in AP are given."""
+    refusal: Status | None = None
+    """Set if the plan already shows that it cannot run."""
+    caveats: list[Caveat] = []
+    format_1_index: int | None = None
+    """Its place among the recipes of its network pass, if it was stored in format 1."""
+    format_1_outcome: Outcome | None = None
+
+    @property
+    def model(self) -> tuple[object, ...]:
+        """Equal for rows that differ only in how the same network is run."""
+        setting, contents = self.setting, (self.fingerprint.weights, self.fingerprint.options)
+        return setting.detector, setting.weights, setting.size, *contents
+
+
+class Invocation(msgspec.Struct, kw_only=True):
+    """One command that planned rows, and where it ran."""
+
+    command: str
+    created: str
+    machine: Machine
+    versions: dict[str, str]
+    requested: list[int]
+    """The numbers of the rows that it asked for."""
+
+
+class Manifest(Invocation, kw_only=True):
+    """The command that began a run, and the run as it now stands."""
+
+    format: int = FORMAT
+    config: RunConfig
+    """Of the latest command, with what it inherited."""
+    data: DataRecord
+    rows: list[PlannedRow]
+    additions: list[Invocation] = []
+
+    @property
+    def invocations(self) -> list[Invocation]:
+        return [self, *self.additions]

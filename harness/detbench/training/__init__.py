@@ -1,0 +1,1 @@
+"""Fine-tuning several detectors under one budget."""

@@ -1,0 +1,127 @@
+import hashlib
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+import detbench
+from detbench.datasets import built_in
+from helpers.scenes import paint_dataset
+
+CONTENT = bytes(range(256)) * 1000
+SHA256 = hashlib.sha256(CONTENT).hexdigest()
+
+
+class Handler(SimpleHTTPRequestHandler):
+    def copyfile(self, source, output):
+        self.server.asked.append(self.path)
+        output.write(source.read(1000 if "cut" in self.path else -1))
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def host(tmp_path, monkeypatch):
+    """Serves ./served on loopback, with an empty cache."""
+    monkeypatch.delenv("DETBENCH_OFFLINE")
+    monkeypatch.setenv("DETBENCH_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    Path("served").mkdir()
+    for name in ("whole.bin", "cut.bin"):
+        Path("served", name).write_bytes(CONTENT)
+    with ThreadingHTTPServer(
+        ("127.0.0.1", 0), partial(Handler, directory=tmp_path / "served")
+    ) as server:
+        server.asked, server.address = [], f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_file_is_announced_shared_and_then_kept(host, capsys):
+    download = detbench.Download(f"{host.address}/whole.bin", SHA256[:8])
+    with ThreadPoolExecutor(4) as pool:
+        assert {path.read_bytes() for path in pool.map(lambda _: download.fetch(), range(4))} == {
+            CONTENT
+        }
+    assert "MB)" in capsys.readouterr().err
+    host.asked.clear()
+    download.fetch()
+    assert host.asked == []
+
+
+@pytest.mark.parametrize(
+    ("name", "sha256", "cause"),
+    [("cut.bin", "", "cut short"), ("whole.bin", "00", "checksum"), ("none.bin", "", "404")],
+)
+def test_a_broken_download_is_never_taken_for_a_whole_one(host, name, sha256, cause):
+    with pytest.raises(detbench.Unavailable, match=cause):
+        detbench.Download(f"{host.address}/{name}", sha256).fetch()
+    assert [path for path in Path("cache").rglob("*") if path.is_file()] == []
+
+
+def test_offline_contacts_no_host(host, monkeypatch):
+    monkeypatch.setenv("DETBENCH_OFFLINE", "1")
+    with pytest.raises(detbench.Unavailable, match="DETBENCH_OFFLINE"):
+        detbench.Download(f"{host.address}/whole.bin").fetch()
+    assert host.asked == []
+
+
+def test_coco_comes_image_by_image_or_as_its_archive(host, monkeypatch):
+    paint_dataset(Path("served/val2017"), 8)
+    Path("packed/annotations").mkdir(parents=True)
+    shutil.move("served/val2017/labels.json", "packed/annotations/instances_val2017.json")
+    for constant, archive, *content in (
+        (
+            "COCO_LABELS_SHA256",
+            "served/annotations/annotations_trainval2017",
+            "packed",
+            "annotations",
+        ),
+        ("COCO_IMAGES_SHA256", "served/zips/val2017", "served", "val2017"),
+    ):
+        made = Path(shutil.make_archive(archive, "zip", *content))
+        monkeypatch.setattr(built_in, constant, hashlib.sha256(made.read_bytes()).hexdigest())
+    monkeypatch.setattr(built_in, "COCO_HOST", host.address)
+    monkeypatch.setattr(built_in, "WORTH_THE_ARCHIVE", 3)
+    assert len(detbench.load_dataset("coco-val2017", limit=2)) == 2
+    dataset = detbench.load_dataset("coco-val2017")
+    assert [Path(path).suffix for path in host.asked] == [".zip", ".png", ".png", ".zip"]
+    assert all(dataset.path_of(image).is_file() for image in range(8))
+
+
+def test_published_weights_load_from_their_host(host, monkeypatch):
+    import torch
+    from torchvision.models.detection._utils import overwrite_eps
+
+    from detbench_plugins import detectors
+    from helpers import vendors
+
+    vendor = vendors.torchvision_model("retinanet_resnet50_fpn", frozen=True)
+    for module in vendor.modules():  # small variances, as in real weights, make eps matter
+        if hasattr(module, "running_var"):
+            module.running_var *= 1e-4
+            module.weight *= 1e-2
+    torch.save(vendor.state_dict(), "made.pth")
+    digest = hashlib.sha256(Path("made.pth").read_bytes()).hexdigest()[:8]
+    shutil.copy("made.pth", f"served/retinanet_resnet50_fpn_coco-{digest}.pth")
+    monkeypatch.setattr(detectors, "TORCHVISION_HOST", host.address)
+    monkeypatch.setitem(
+        detectors.TORCHVISION, "retinanet-r50", ("RetinaNet", "retinanet_resnet50_fpn", digest, 0)
+    )
+    local, published = (
+        detbench.load_detector("retinanet-r50", w, size=vendors.SIZE) for w in ("made.pth", None)
+    )
+    vendors.assert_matches(local, vendors.torchvision_predict(vendor))
+    overwrite_eps(vendor, 0.0)
+    vendors.assert_matches(published, vendors.torchvision_predict(vendor))
+    assert published.parameters == 34_014_999
+
+    vendors.save_ultralytics("yolov8n", "served/yolov8n.pt")
+    monkeypatch.setattr(detectors, "ULTRALYTICS_HOST", host.address)
+    assert detbench.load_detector("yolov8n").class_names == vendors.NAMES

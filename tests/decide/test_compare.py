@@ -1,0 +1,87 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import detbench
+from helpers.runs import edit_row, set_hardware, set_repeats
+from helpers.scenes import COLOUR_PLUGIN
+
+
+def test_the_accuracy_gate(cli, finished_run):
+    good, poor = f"{finished_run}:colours,native", f"{finished_run}:3"
+    [pair] = json.loads(cli("compare", good, poor, "--json").out)["pairs"]
+    table = detbench.read_results(finished_run)
+    assert pair["ap_change"]["value"] == pytest.approx(table["AP"][2] - table["AP"][0])
+    assert set(pair["by_class"]) == {"red", "green", "blue"}
+    drop = -100 * pair["ap_change"]["value"]
+    codes = [cli("compare", good, poor, "--max-ap-drop", limit).code for limit in (1, drop, 90)]
+    assert codes == [1, 3, 0]
+    assert cli("compare", finished_run, finished_run, "--max-ap-drop", 0).code == 0
+
+
+def test_the_latency_gate(cli, copy):
+    later = Path(shutil.copytree(copy, "later"))
+    before = set_repeats(copy, 10, 10.1, 9.9)
+
+    def gate(*times):
+        return cli("compare", before, set_repeats(later, *times), "--max-latency-rise", 10).code
+
+    assert [gate(10, 10.2, 9.9), gate(13, 13.1, 13.2), gate(9, 11, 13), gate(30, 30)] == [
+        0,
+        1,
+        3,
+        3,
+    ]
+
+
+def test_a_row_that_vanished_or_failed_is_a_regression(cli, finished_run, copy):
+    outcome = cli("compare", finished_run, f"{copy}:colours", "--max-ap-drop", 5)
+    assert (outcome.code, "gone" in outcome.out) == (1, True)
+    edit_row(copy, 2, status="failed")
+    assert cli("compare", finished_run, copy, "--max-ap-drop", 5).code == 1
+
+
+def test_other_hardware_blocks_latency_alone_and_other_images_accuracy(
+    cli, run_cli, finished_run, copy
+):
+    set_hardware(copy, "another")
+    outcome = cli("compare", finished_run, copy, "--max-ap-drop", 1, "--markdown")
+    assert (outcome.code, "Latency is not compared: the hardware differs" in outcome.out) == (
+        0,
+        True,
+    )
+    run_cli("--detector", "colours", "--limit", 12)
+    outcome = cli("compare", f"{finished_run}:1", "run", "--max-ap-drop", 1)
+    assert (outcome.code, "the images differ" in outcome.text) == (3, True)
+    assert "cannot share a report" in cli("report", finished_run, "run").err
+
+
+def test_recipes_of_one_file_name_keep_apart_in_any_order(cli, painted):
+    for folder, method in ("good", "merge"), ("poor", "none"):
+        Path(folder).mkdir()
+        Path(folder, "recipe.toml").write_text(f"method = '{method}'\nscore_floor = 0.05")
+    common = {"detector": "blurry", "plugin": COLOUR_PLUGIN, "data": painted, "no_timing": True}
+    recipes = ["good/recipe.toml", "poor/recipe.toml"]
+    first = detbench.run(**common, nms=recipes, out="first")
+    second = detbench.run(**common, nms=recipes[::-1], out="second")
+    assert [row.name for row in first.rows] == [f"blurry {recipe}" for recipe in recipes]
+    assert first.rows[0].accuracy.ap.low > first.rows[1].accuracy.ap.high
+    comparison = detbench.compare(first, second, max_ap_drop=0)
+    assert [(pair.before.number, pair.after.number) for pair in comparison.pairs] == [
+        (1, 2),
+        (2, 1),
+    ]
+    assert comparison.verdict == "pass"
+
+
+def test_rows_that_could_pair_either_way_are_inconclusive(painted):
+    for number, name in enumerate("abcd"):
+        Path(name).write_text("red\ngreen\nblue" + "\nother" * number)
+    common = {"plugin": COLOUR_PLUGIN, "data": painted, "no_timing": True, "limit": 4}
+    first = detbench.run(**common, detector="blurry=a,blurry=b", out="first")
+    second = detbench.run(**common, detector="blurry=c,blurry=d", out="second")
+    assert detbench.compare(first, second, max_ap_drop=1).verdict == "inconclusive"
+    [pair] = detbench.compare("first:1", second.rows[1], max_ap_drop=1).pairs
+    assert (pair.verdict, pair.differences[0]) == ("pass", ("weights", "a", "d"))

@@ -1,0 +1,84 @@
+import re
+
+import numpy as np
+import pytest
+
+import detbench
+from detbench import Detections, boxes
+from detbench.plugin import check
+from helpers.colour_plugin import NAMES, rectangles
+from helpers.scenes import COLOUR_PLUGIN
+
+
+def reboxed(change):
+    def find(image, batch):
+        found = rectangles(image)
+        return Detections(
+            change(found.xyxy, np.array(image.shape[1::-1] * 2)), found.scores, found.labels
+        )
+
+    return find
+
+
+def changed(scores=lambda scores, batch: scores, labels=lambda labels: labels):
+    def find(image, batch):
+        found = rectangles(image)
+        return Detections(found.xyxy, scores(found.scores, batch), labels(found.labels))
+
+    return find
+
+
+def letterboxed(xyxy, size):
+    scale = 640 / size.max()
+    return xyxy * scale + (640 - size * scale) / 2
+
+
+LAYOUTS = {
+    "normalised": reboxed(lambda xyxy, size: xyxy / size),
+    "are xywh": reboxed(lambda xyxy, size: boxes.xyxy_to_xywh(xyxy)),
+    "are centre boxes": reboxed(lambda xyxy, size: boxes.xyxy_to_cxcywh(xyxy)),
+    "normalised.*centre": reboxed(lambda xyxy, size: boxes.xyxy_to_cxcywh(xyxy) / size),
+    "axes are swapped": reboxed(lambda xyxy, size: xyxy[:, [1, 0, 3, 2]]),
+    "resized image": reboxed(lambda xyxy, size: xyxy / size * 320),
+    "left in the resized": reboxed(letterboxed),
+}
+MISTAKES = LAYOUTS | {
+    "out of range": changed(labels=lambda labels: labels + 1),
+    "NaN": changed(scores=lambda scores, batch: scores * np.nan),
+    "batch neighbours": changed(scores=lambda scores, batch: scores / len(batch)),
+    "empty scene": changed(scores=lambda scores, batch: scores / scores.max()),
+    "BGR": lambda image, batch: rectangles(image[..., ::-1]),
+    "off by one": changed(labels=lambda labels: np.minimum(labels + 1, 2)),
+    "one detbench.Detections per image": lambda image, batch: {"boxes": []},
+}
+
+
+def faults_of(find, dataset):
+    class Suspect(detbench.Detector):
+        class_names = NAMES
+
+        def predict(self, images):
+            return [find(image, images) for image in images]
+
+    return check.check_detector(Suspect, dataset).faults
+
+
+@pytest.mark.parametrize("diagnosis", MISTAKES)
+def test_each_mistake_gets_its_own_diagnosis(diagnosis, painted):
+    [fault] = faults_of(MISTAKES[diagnosis], detbench.load_dataset(painted))
+    assert re.search(diagnosis, fault)
+
+
+@pytest.mark.parametrize("diagnosis", LAYOUTS)
+def test_box_layouts_are_told_apart_without_labels(diagnosis, painted):
+    from dataclasses import replace
+
+    dataset = detbench.load_dataset(painted)
+    [fault] = faults_of(LAYOUTS[diagnosis], replace(dataset, objects=dataset.objects.take([])))
+    assert re.search(diagnosis, fault)
+
+
+@pytest.mark.parametrize("name", ["plain", "colours"])
+def test_sound_detectors_pass(cli, name, painted):
+    outcome = cli("plugin", "check", name, "--data", painted, "--plugin", COLOUR_PLUGIN)
+    assert (outcome.code, "Note" in outcome.out) == (0, False)
