@@ -162,6 +162,8 @@ def test_a_config_file_and_a_predictions_row(cli, painted, finished_run):
     [
         (["--detector", "colour"], "Did you mean 'colours'"),
         (["--detector", "colours=missing.pt"], "missing.pt: no such file"),
+        (["--detector", "missing.pt"], "missing.pt: no such file"),
+        (["--detector", __file__], "is of no known kind"),
         (["--device", "cuda:99"], "No device 'cuda:99'"),
         (["--precision", "fp8"], "Unknown precision"),
         (["--nms", "greedy:2"], "from 0 to 1"),

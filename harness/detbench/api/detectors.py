@@ -19,7 +19,7 @@ from detbench.suppression.recipe import Recipe
 
 
 def load_detector(
-    name: str,
+    name: PathLike,
     weights: PathLike | None = None,
     *,
     options: Mapping[str, object] | Sequence[str] | None = None,
@@ -37,7 +37,7 @@ def load_detector(
     """Load a detector in this process, just as `run` loads it to measure it.
 
     Args:
-        name: `NAME` or `NAME=WEIGHTS`; see `list_plugins`.
+        name: `NAME`, `NAME=WEIGHTS` or the path of a model; see `list_plugins`.
         weights: A file, a folder, or a name such as a Hub id. Default: the published ones.
         options: For the plugin, as with `--option`.
         device: `cpu`, `cuda` or `cuda:N`.
@@ -62,7 +62,7 @@ def load_detector(
     files = tuple(os.path.abspath(file) for file in paths(plugins))
     shares_exports = not any_edited_in_memory(reloaded=files)
     registry, task = Registry(files), Task(tuple(map(str, class_names)))
-    name, _, inline_weights = name.partition("=")
+    name, inline_weights = registry.read_entry(os.fspath(name))
     spec = registry.detector(name)
     if missing := spec.missing():
         raise Unsupported(missing)

@@ -71,7 +71,8 @@ def run(
 
     Args:
         config: A TOML file of these settings, which the others override.
-        detector: `NAME`, `NAME=WEIGHTS` or `predictions=FILE`. Default: one of each main family.
+        detector: `NAME`, `NAME=WEIGHTS`, the path of a model, or `predictions=FILE`. Default: one
+            of each main family.
         data: A label file or folder, `coco-val2017` or `sample`.
         split: Default: `val`, else `test`, else the only one.
         images: The folder of images, if it is not found.

@@ -13,7 +13,9 @@ from detbench.render.terminal import show_blocks
 
 def run(
     config: Annotated[Path | None, Argument(help="A TOML file of these settings.")] = None,
-    detector: Annotated[Texts, many("NAME[=WEIGHTS]", "Default: one of each main family.")] = None,
+    detector: Annotated[
+        Texts, many("NAME[=WEIGHTS]", "Or a path. Default: one of each main family.")
+    ] = None,
     data: Annotated[str | None, Option(metavar="DATASET", help=options.DATA_HELP)] = None,
     split: options.Split = None,
     images: options.Images = None,

@@ -1,6 +1,7 @@
 """Read a run's settings from flags and from a TOML file."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,10 @@ def _checked(written: dict[str, Any], folder: Path, source: str) -> dict[str, An
         return str((folder / Path(name).expanduser()).resolve())
 
     def detector(entry: str) -> str:
+        bare = os.path.join(folder, os.path.expanduser(entry))
+        is_name = re.fullmatch(r"[\w-]+", entry)  # which wins over a folder of that name
+        if os.path.exists(bare) and not is_name:
+            return bare
         name, _, weights = (part.strip() for part in entry.partition("="))
         # Not resolved: a link keeps its name and its neighbours.
         local = folder / os.path.expanduser(weights)

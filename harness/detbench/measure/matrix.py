@@ -45,12 +45,12 @@ def _axes(
     def axis(name: str) -> list[Change]:
         return [{name: value} for value in getattr(asked, name)]
 
-    detectors = [entry.partition("=") for entry in asked.detector]
+    detectors = [registry.read_entry(entry) for entry in asked.detector]
     hardware = [axis("device"), axis("runtime"), axis("precision")]
     if asked.survey and not any(hardware):
         hardware = [_survey(registry, devices)]
     return [
-        [{"detector": name, "weights": weights} for name, _, weights in detectors],
+        [{"detector": name, "weights": weights} for name, weights in detectors],
         *([{"options": {key: value}} for value in values] for key, values in asked.option.items()),
         axis("size"),
         *hardware,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import os
+import re
 import sys
 from collections.abc import Iterable
 from functools import cached_property
@@ -85,10 +86,28 @@ class Registry:
     def nms_methods(self) -> dict[str, NmsMethod]:
         return self._collect("detbench_nms_methods", "NMS method")
 
-    def detector(self, name: str) -> DetectorSpec:
+    @cached_property
+    def _detectors_by_alias(self) -> dict[str, DetectorSpec]:
         aliases = {alias: spec for spec in self.detectors.values() for alias in spec.aliases}
-        spec: DetectorSpec = self._find(aliases | self.detectors, name, "detector")
+        return aliases | self.detectors
+
+    def detector(self, name: str) -> DetectorSpec:
+        if name not in self._detectors_by_alias and re.search(r"[/\\]|\.\w+$", name):
+            raise DetbenchError(f"{name}: no such file or folder, nor a detector's name")
+        spec: DetectorSpec = self._find(self._detectors_by_alias, name, "detector")
         return spec
+
+    def read_entry(self, entry: str) -> tuple[str, str]:
+        """Split `NAME`, `NAME=WEIGHTS` or a bare path into a detector's name and its weights."""
+        name, _, weights = entry.partition("=")
+        path = Path(os.path.expanduser(entry))
+        if name in self._detectors_by_alias or name == "predictions" or not os.path.exists(path):
+            return name, weights
+        openers = [spec.name for spec in self.detectors.values() if spec.opens and spec.opens(path)]
+        if len(openers) != 1:
+            cause = f"could be for {' or '.join(openers)}" if openers else "is of no known kind"
+            raise DetbenchError(f"{entry}: {cause}. Write NAME={entry}; see `detbench list`.")
+        return openers[0], str(path.absolute())
 
     def runtime(self, name: str) -> RuntimeSpec:
         """The runtime of this name; with no name, the one that says it is the default."""

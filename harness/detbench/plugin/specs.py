@@ -98,6 +98,8 @@ class DetectorSpec(_Spec):
     """Reads a `=WEIGHTS` that is no local path, such as a Hub id."""
     needs_weights: bool = False
     """Whether it cannot load unless the user gives `=WEIGHTS`."""
+    opens: Callable[[Path], bool] | None = None
+    """Whether a file or folder is for this detector, so that `--detector PATH` needs no name."""
     weight_files: Callable[[Path], Iterable[Path]] | None = None
     """Given a file of weights, the other files that loading it reads."""
     named_by_weights: bool = False

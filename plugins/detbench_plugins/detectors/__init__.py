@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 
 import detbench
+from detbench_plugins.detectors.identify import architectures
 from detbench_plugins.hub import HubModel, hub_model
 from detbench_plugins.lazy import lazy
 
@@ -52,8 +54,19 @@ DEFAULTS = ("faster-rcnn-r50", "retinanet-r50", "fcos-r50", "yolov8n", "detr-r50
 
 @detbench.hookimpl
 def detbench_detectors() -> Iterator[detbench.DetectorSpec]:
-    for spec in _catalogue():
-        yield replace(spec, default=spec.name in DEFAULTS, options=spec.options or ())
+    specs = list(_catalogue())
+    held_by = cache(partial(architectures, known={spec.name for spec in specs}))
+    for spec in specs:
+        yield replace(
+            spec,
+            default=spec.name in DEFAULTS,
+            options=spec.options or (),
+            opens=partial(_opens, {spec.name, *spec.aliases}, held_by),
+        )
+
+
+def _opens(names: set[str], held_by: Callable[[Path], Sequence[str]], path: Path) -> bool:
+    return not names.isdisjoint(held_by(path))
 
 
 def _catalogue() -> Iterator[detbench.DetectorSpec]:

@@ -13,6 +13,7 @@ from PIL import Image
 
 import detbench
 from detbench import Detections
+from detbench.plugin.registry import Registry
 from detbench_plugins.detectors import TORCHVISION, TRANSFORMERS
 from detbench_plugins.hub import HubModel
 from helpers import vendors
@@ -33,10 +34,13 @@ def test_torchvision(name):
     assert detector.class_names == ["", *NAMES]
     assert_matches(detector, vendors.torchvision_predict(vendor))
 
-    from detbench.plugin.registry import Registry
-
     spec, listed = Registry().detector(name), models.get_model_weights(builder).COCO_V1
     assert spec.weights.address == listed.url
+    if "faster-rcnn-mobilenet" in name:  # the two differ only in their input size
+        with pytest.raises(detbench.DetbenchError, match="could be for faster-rcnn-mobilenet or"):
+            Registry().read_entry("model.pth")
+    else:
+        assert Registry().read_entry("model.pth")[0] == name
     assert spec.published_ap == listed.meta["_metrics"]["COCO-val2017"]["box_map"]
 
 
@@ -45,7 +49,8 @@ def test_torchvision(name):
 )
 def test_ultralytics_under_its_validation_recipe(name):
     vendors.save_ultralytics(name, "model.pt")
-    detector = detbench.load_detector(name, "model.pt")
+    assert Registry().read_entry("model.pt")[0] == name
+    detector = detbench.load_detector("model.pt")
     nms_free = name == "yolov10n"
     assert (detector.recipe.method == "none") == nms_free
     assert_matches(
@@ -69,7 +74,7 @@ def test_ultralytics_rt_detr():
 @pytest.mark.parametrize("kind", ["detr", "rt_detr"])
 def test_transformers(kind):
     vendors.save_transformers(kind, "model")
-    detector = detbench.load_detector("transformers", "model")
+    detector = detbench.load_detector("model")
     assert detector.class_names == NAMES
     assert_matches(detector, vendors.transformers_predict("model"))
 

@@ -6,6 +6,7 @@ import safetensors.torch
 import torch
 
 import detbench
+from detbench.plugin.registry import Registry
 from detbench_plugins.pytorch import training_loop as loop
 from helpers import vendors
 from helpers.scenes import COLOURS, paint_dataset
@@ -61,6 +62,8 @@ def test_each_family_trains_on_from_a_checkpoint_with_other_classes(cli, splits,
     first, second = (list(each.model.parameters())[20].flatten() for each in (before, after))
     assert torch.cosine_similarity(first, second, dim=0) > 0.5
     assert record["val_ap"] is not None
+    found_as = Registry().read_entry(f"out/{name}/{record['weights']}")[0]
+    assert found_as == ("transformers" if name == "detr-r50" else name)
 
 
 def test_a_stopped_job_resumes_to_the_same_weights(cli, splits, monkeypatch):

@@ -1,0 +1,74 @@
+"""Which detector a file holds, from the names in it. Nothing is unpickled or imported."""
+
+import json
+import pickletools
+import zipfile
+from collections.abc import Collection, Sequence
+from itertools import pairwise
+from pathlib import Path, PureWindowsPath
+from typing import IO, Any
+
+MOST_HEADER_BYTES = 64 << 20
+# Tensors that only one torchvision model has all of, among those that come later here.
+TORCHVISION_MARKS = {
+    ("mask-rcnn-r50-v2",): ("roi_heads.mask_head", "rpn.head.conv.1."),
+    ("mask-rcnn-r50",): ("roi_heads.mask_head",),
+    ("faster-rcnn-r50-v2",): ("roi_heads.box_predictor", "rpn.head.conv.1."),
+    ("faster-rcnn-mobilenet", "faster-rcnn-mobilenet-320"): ("roi_heads.", "backbone.body.0.0."),
+    ("faster-rcnn-r50",): ("roi_heads.box_predictor",),
+    ("fcos-r50",): ("head.regression_head.bbox_ctrness",),
+    ("retinanet-r50-v2",): ("head.classification_head.conv.0.1.weight",),
+    ("retinanet-r50",): ("head.classification_head.cls_logits",),
+    ("ssd300",): ("backbone.scale_weight",),
+    ("ssdlite320",): ("head.classification_head.module_list.0.0.0.",),
+}
+
+
+def architectures(path: Path, known: Collection[str]) -> Sequence[str]:
+    """The detectors, by name or alias, that a file or folder could be for. It may be none."""
+    try:
+        if path.is_dir():
+            return ["transformers"] if (path / "config.json").is_file() else []
+        if path.suffix.lower() == ".onnx":
+            return ["onnx"]
+        if path.suffix.lower() == ".safetensors":
+            return _in_safetensors(path)
+        return _in_torch_file(path, known)
+    except (OSError, ValueError, zipfile.BadZipFile):
+        return []
+
+
+def _in_safetensors(path: Path) -> Sequence[str]:
+    with open(path, "rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header: dict[str, Any] = dict(json.loads(file.read(min(length, MOST_HEADER_BYTES))))
+    card = json.loads(header.get("__metadata__", {}).get("detbench", "{}"))
+    if architecture := card.get("architecture"):
+        return [architecture]
+    return _torchvision(header) or architectures(path.parent, ())
+
+
+def _in_torch_file(path: Path, known: Collection[str]) -> Sequence[str]:
+    with zipfile.ZipFile(path) as archive:
+        pickles = [name for name in archive.namelist() if name.endswith("/data.pkl")]
+        if not pickles:
+            return []
+        with archive.open(pickles[0]) as pickle:
+            texts = _texts_in(pickle)
+    if not any(text.startswith("ultralytics.") for text in texts):
+        return _torchvision(texts)
+    following = dict(reversed(list(pairwise(texts))))
+    layout = PureWindowsPath(following.get("yaml_file", "")).stem.removesuffix("u")
+    names = layout, layout + following.get("scale", "")
+    return [next((name for name in names if name in known), "ultralytics")]
+
+
+def _texts_in(pickle: IO[bytes]) -> list[str]:
+    return [value for _, value, _ in pickletools.genops(pickle) if isinstance(value, str)]
+
+
+def _torchvision(tensor_names: Collection[str]) -> Sequence[str]:
+    for detectors, marks in TORCHVISION_MARKS.items():
+        if all(any(mark in name for name in tensor_names) for mark in marks):
+            return detectors
+    return []
