@@ -40,9 +40,8 @@ def dataset(folder, images, count):
 
 
 def run(data, out, *settings):
-    return run_command(
-        [DETBENCH, "run", "--plugin", PLUGIN, "--data", data, "--out", out, *settings]
-    )
+    common = "--plugin", PLUGIN, "--data", data, "--out", out
+    return run_command([DETBENCH, "run", *common, *settings])
 
 
 class Sleeper(detbench.StagedDetector):

@@ -50,6 +50,7 @@ def compute():
 def detbench_detectors():
     kinds = {
         "sleeps-200ms": (partial(time.sleep, 0.2), 1000),
+        "sleeps-20ms": (partial(time.sleep, 0.02), 100),
         "computes-100ms": (compute, 100),
         "instant": (tuple, 1000),
     }

@@ -8,7 +8,10 @@ from unittest import mock
 import pytest
 
 from detbench.cli.main import main
+from detbench.results import runner
 from helpers.scenes import COLOUR_PLUGIN, paint_dataset
+
+FULL_TIMING = {"CALL_TARGETS": runner.CALL_TARGETS, "RETIMINGS": runner.RETIMINGS}
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -22,9 +25,18 @@ def isolated(tmp_path_factory):
         "OMP_NUM_THREADS": "1",
         "COLUMNS": "100",
     }
-    with mock.patch.dict(os.environ, settings):
+    # Tests share the machine, and most have no use for a tail latency.
+    brief = mock.patch.multiple(runner, CALL_TARGETS=(), RETIMINGS=0)
+    with mock.patch.dict(os.environ, settings), brief:
         detbench.opt_out()
         yield
+
+
+@pytest.fixture
+def full_timing(monkeypatch):
+    """Time extra calls and time disturbed rows again, as outside the tests."""
+    for name, value in FULL_TIMING.items():
+        monkeypatch.setattr(runner, name, value)
 
 
 @pytest.fixture(autouse=True)

@@ -1,3 +1,3 @@
-from detbench.cli.main import main
+from detbench.cli.entry import main
 
 main()

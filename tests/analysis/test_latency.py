@@ -1,6 +1,12 @@
+from functools import partial
+
 import numpy as np
+import pytest
+from scipy import special
 
 from detbench.analysis import latency
+
+median_change = partial(latency.percentile_change, percent=50)
 
 
 def test_a_repeat_is_rarely_called_slower_even_with_no_allowance():
@@ -9,22 +15,42 @@ def test_a_repeat_is_rarely_called_slower_even_with_no_allowance():
     def run():
         return [50 * rng.lognormal(0, 0.05) * rng.lognormal(0, 0.1, 30) for _ in range(3)]
 
-    assert np.mean([latency.median_change(run(), run()).low > 0 for _ in range(600)]) < 0.05
-    assert latency.median_change(run(), [2 * each for each in run()]).low > 0.5
-    assert np.isnan(latency.median_change(run()[:2], run()).low)
+    assert np.mean([median_change(run(), run()).low > 0 for _ in range(600)]) < 0.05
+    assert median_change(run(), [2 * each for each in run()]).low > 0.5
+    assert np.isnan(median_change(run()[:2], run()).low)
 
 
 def test_percentiles_need_enough_calls():
     def known(count, percent):
         return (~np.isnan(latency.percentile([np.arange(1.0, count + 1)], percent))).sum()
 
-    assert [known(9, 50), known(10, 50), known(19, 95), known(20, 95), known(100, 95)] == [
-        0,
-        3,
-        0,
-        1,
-        3,
-    ]
-    assert latency.percentile([np.arange(1.0, 11)], 50) == (5.5, 2, 9)
+    assert [known(9, 50), known(10, 50), known(71, 95), known(72, 95)] == [0, 3, 0, 3]
+    assert [known(367, 99), known(368, 99)] == [0, 3]
+    assert latency.percentile([np.arange(1.0, 11)], 50) == pytest.approx((5.5, 2, 9))
     assert latency.drifts(np.linspace(10, 20, 60))
     assert not latency.drifts(np.random.default_rng(0).uniform(10, 20, 60))
+
+
+@pytest.mark.parametrize("repeats", [1, 3, 5])
+@pytest.mark.parametrize("percent", [50, 95])
+@pytest.mark.parametrize(("by_image", "by_process"), [(0.3, 0), (0.3, 0.05), (0.01, 0.05)])
+def test_intervals_cover_the_truth_however_many_repeats(repeats, percent, by_image, by_process):
+    rng, by_call = np.random.default_rng(repeats), 0.03
+    by_process = by_process if repeats > 1 else 0  # one process cannot show how others differ
+    spread = np.sqrt(by_image**2 + by_process**2 + by_call**2)
+    truth, covered = np.exp(spread * special.ndtri(percent / 100)), []
+    for _ in range(400):
+        images = rng.lognormal(0, by_image, 50 if percent == 50 else 100)
+        noise = rng.lognormal(0, by_call, (repeats, len(images)))
+        calls = images * noise * rng.lognormal(0, by_process, (repeats, 1))
+        interval = latency.percentile(list(calls), percent)
+        covered.append(interval.low <= truth <= interval.high)
+    assert np.mean(covered) >= 0.9
+
+
+def test_a_tail_is_proven_by_mlperfs_rule():
+    def needed(fast, slow, percent):
+        return latency.calls_to_prove(np.array([1] * fast + [3] * slow), percent, limit=2)
+
+    assert [needed(50, 0, 95), needed(129, 1, 95), needed(50, 0, 99)] == [90, 130, 459]
+    assert [needed(661, 1, 99), needed(95, 5, 95)] == [662, None]

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import detbench
-from helpers.runs import edit_row, set_hardware, set_repeats
+from helpers.runs import edit_row, set_calls, set_hardware, set_repeats
 from helpers.scenes import COLOUR_PLUGIN
 
 
@@ -85,3 +85,40 @@ def test_rows_that_could_pair_either_way_are_inconclusive(painted):
     assert detbench.compare(first, second, max_ap_drop=1).verdict == "inconclusive"
     [pair] = detbench.compare("first:1", second.rows[1], max_ap_drop=1).pairs
     assert (pair.verdict, pair.differences[0]) == ("pass", ("weights", "a", "d"))
+
+
+def test_latency_on_other_images_or_a_busy_machine_passes_no_gate(cli, run_cli, copy):
+    before = set_repeats(copy, 10, 10.1, 9.9)
+    run_cli("--detector", "colours", "--limit", 12)
+    outcome = cli("compare", before, set_repeats("run", 10, 10.1, 9.9), "--max-latency-rise", 10)
+    assert (outcome.code, "the images differ" in outcome.text) == (3, True)
+    assert cli("compare", before, before, "--max-latency-rise", 10).code == 0
+    edit_row(copy, 1, latency={"flags": ("busy",)})
+    outcome = cli("compare", before, before, "--max-latency-rise", 10)
+    assert (outcome.code, "other processes used the processor" in outcome.text) == (3, True)
+
+
+def test_the_gate_on_the_tail(copy):
+    def with_tails(run, *slowest):
+        return set_calls(run, 1, *([10 + n / 100] * 40 + [ms] * 10 for n, ms in enumerate(slowest)))
+
+    before, later = with_tails(copy, 12, 12.1, 12.2), Path(shutil.copytree(copy, "later"))
+    verdicts = [
+        [
+            detbench.compare(before, after, **{limit: 10}).verdict
+            for limit in ("max_latency_rise", "max_p95_rise")
+        ]
+        for after in (
+            with_tails(later, *tails) for tails in [(12, 12.2, 12), (11, 13, 16), (30, 31, 32)]
+        )
+    ]
+    assert verdicts == [["pass", "pass"], ["pass", "inconclusive"], ["regression", "regression"]]
+
+
+def test_an_unclear_gate_says_how_many_images_would_tell(cli, finished_run):
+    rows = f"{finished_run}:1", f"{finished_run}:3"
+    [pair] = detbench.compare(*rows).pairs
+    halfway = -100 * (pair.ap_change.value + pair.ap_change.low) / 2
+    assert (
+        "about 120 more images would tell" in cli("compare", *rows, "--max-ap-drop", halfway).text
+    )

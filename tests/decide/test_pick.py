@@ -101,3 +101,43 @@ def test_weights_that_were_overwritten_since_are_named(cli, painted):
     assert not detbench.pick("a").weights_have_changed
     Path("names.txt").write_text("blue\ngreen\nred")
     assert "names.txt has changed since this was measured" in cli("pick", "a").text
+
+
+def test_a_tail_with_too_few_calls_is_unproven_until_its_command_is_run(cli, run_cli):
+    run_cli("--detector", "colours,blurry")
+    outcome = cli("pick", "run", "--budget", "p95<=60s")
+    assert (outcome.code, "Pick row 1" in outcome.out) == (0, True)
+    assert "p95 is unproven: 0 of 40 calls" in outcome.text
+    command = outcome.text.partition("To prove it: detbench ")[2].split()[:5]
+    assert cli(*command).code == 0
+    assert detbench.read_results("run")["samples"].tolist() == [120, 40]
+    assert detbench.pick("run", budget="p95<=60s").unproven == []
+    assert json.loads(cli("pick", "run", "--budget", "p99<=60s", "--json").out)["unproven"] == [
+        "p99"
+    ]
+
+
+def test_the_fastest_is_the_fastest_per_image(run_cli):
+    run_cli("--detector", "colours", "--batch", "1,4")
+    set_latencies("run", 10, 20)
+    assert detbench.pick("run", budget="AP>=10").row.setting.batch == 4
+
+
+def test_pick_states_its_rule_and_carries_caveats_and_the_swept_threshold(cli, run_cli):
+    Path("partly.txt").write_text("red\ngreen\nblues")
+    run_cli("--detector", "colours=partly.txt", "--threads", "1,2")
+    set_latencies("run", 20, 10)
+    outcome = cli("pick", "run")
+    assert "Pick row 2, colours 2 threads: of the 2 that fit, the fastest of the 2" in outcome.text
+    assert "detbench sweep run:2" in outcome.text
+    for text in (outcome.text, cli("compare", "run:1", "run:2").text):
+        assert "scores 0 on: blue" in text
+    [swept] = detbench.sweep("run:2", method="none")
+    assert f"threshold {swept.record.points[0].threshold:.3f}" in cli("pick", "run").text
+
+
+def test_rivals_come_with_the_images_that_would_tell_them_apart(cli, finished_run):
+    [rival] = detbench.pick(f"{finished_run}:colours").rivals
+    value, low, high = rival.ap_change
+    assert 40 + rival.more_images == pytest.approx(40 * ((high - low) / 2 / value) ** 2)
+    assert "more images would tell" in cli("pick", f"{finished_run}:colours").text

@@ -3,11 +3,12 @@
 import textwrap
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 from msgspec.structs import replace
 
 import detbench
-from detbench import Interval
+from detbench.analysis.latency import percentile
 from detbench.metrics.protocols import COCO_METRICS
 from helpers.scenes import COLOUR_PLUGIN
 
@@ -20,12 +21,22 @@ def edit_row(run, number, **changes):
     stored.save_outcome(replace(outcome, **changes | parts))
 
 
+def set_calls(run, number, *repeats):
+    """A row as if each repeat's calls had taken these milliseconds. Gives that row's name."""
+    row = detbench.open_run(run).rows[number - 1]
+    hardware = row.execution.hardware
+    calls = [(repeat, ms, hardware) for repeat, times in enumerate(repeats) for ms in times]
+    row.stored.save_calls(pd.DataFrame(calls, columns=["repeat", "total_ms", "hardware"]))
+    times = [np.array(times, float) for times in repeats]
+    figures = {f"p{percent}": percentile(times, percent) for percent in (50, 95, 99)}
+    edit_row(run, number, latency=figures | {"flags": (), "first_shape_ms": np.nan})
+    return f"{run}:{number}"
+
+
 def set_latencies(run, *milliseconds):
     """Give the rows these p50s, and a p95 that is a third more."""
     for number, p50 in enumerate(milliseconds, 1):
-        p95 = 4 * p50 / 3
-        figures = {"p50": Interval(p50, p50 - 0.1, p50 + 0.1), "p95": Interval(p95, p95, p95)}
-        edit_row(run, number, latency=figures | {"flags": ()})
+        set_calls(run, number, [p50] * 180 + [4 * p50 / 3] * 20)
 
 
 def set_hardware(run, hardware):
@@ -35,13 +46,8 @@ def set_hardware(run, hardware):
 
 
 def set_repeats(run, *milliseconds):
-    """Row 1 as if each repeat had taken this long. Gives that row's name."""
-    row = detbench.open_run(run).rows[0]
-    hardware = row.execution.hardware
-    calls = [(repeat, ms, hardware) for repeat, ms in enumerate(milliseconds) for _ in range(10)]
-    row.stored.save_calls(pd.DataFrame(calls, columns=["repeat", "total_ms", "hardware"]))
-    edit_row(run, 1, latency={"flags": ()})
-    return f"{run}:1"
+    """Row 1 as if each repeat's calls had all taken this long."""
+    return set_calls(run, 1, *([ms] * 10 for ms in milliseconds))
 
 
 def write_plugin(source, file="mine.py"):

@@ -11,6 +11,13 @@ import detbench
 
 COLOUR_PLUGIN = Path(__file__).with_name("colour_plugin.py")
 DETBENCH = str(Path(sys.executable).with_name("detbench"))
+# The same, without the extra calls and second tries that tests have no use for.
+BRIEF_DETBENCH = [
+    sys.executable,
+    "-c",
+    "from detbench.results import runner; runner.CALL_TARGETS, runner.RETIMINGS = (), 0\n"
+    "from detbench.cli.entry import main; main()",
+]
 COLOURS = ("red", "green", "blue")
 
 

@@ -8,7 +8,7 @@ import pytest
 import detbench
 from helpers.processes import is_gone, wait_for
 from helpers.runs import assert_same_accuracy
-from helpers.scenes import COLOUR_PLUGIN, DETBENCH
+from helpers.scenes import BRIEF_DETBENCH, COLOUR_PLUGIN, DETBENCH
 
 
 @pytest.fixture
@@ -66,7 +66,7 @@ def test_a_cluster_that_loses_a_worker_gives_the_local_metrics(run_cli, cluster,
 def test_timed_jobs_take_turns_on_one_machine(cluster, painted):
     address, workers = cluster
     common = on_cluster(address, painted)
-    process, most = subprocess.Popen([DETBENCH, "run", *common, "--out", "run"]), 0
+    process, most = subprocess.Popen([*BRIEF_DETBENCH, "run", *common, "--out", "run"]), 0
     while process.poll() is None:
         first = workers[0].children()
         most = max(most, len(workers[1].children()) + sum(not is_gone(each.pid) for each in first))

@@ -12,7 +12,7 @@ import pytest
 import detbench
 from helpers.processes import is_gone, wait_for
 from helpers.runs import assert_same_accuracy, chunk_files, write_plugin
-from helpers.scenes import COLOUR_PLUGIN, DETBENCH, paint_dataset
+from helpers.scenes import BRIEF_DETBENCH, COLOUR_PLUGIN, DETBENCH, paint_dataset
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def test_a_run_killed_at_twenty_points_ends_as_an_unbroken_one(run_cli, cli, tmp
     # Among the chunks, and then while it scores and reports.
     for point, stored in enumerate([*np.sort(rng.choice(28, 17, replace=False)), 30, 30, 30]):
         Path("run/results.csv").unlink(missing_ok=True)
-        process = subprocess.Popen([DETBENCH, "run", *command], stderr=subprocess.DEVNULL)
+        process = subprocess.Popen([*BRIEF_DETBENCH, "run", *command], stderr=subprocess.DEVNULL)
         wait_for(
             lambda least=stored: (
                 Path("run/results.csv").exists() and len(chunk_files("run")) >= least

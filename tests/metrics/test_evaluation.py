@@ -14,6 +14,7 @@ from pycocotools.cocoeval import COCOeval
 
 import detbench
 from detbench.core.sorting import best_first
+from detbench.metrics.check_sample import check_sample
 from helpers.scenes import awkward_scene, loaded, one_image
 
 
@@ -121,11 +122,38 @@ def test_undefined_is_none_and_an_unpredicted_class_scores_zero():
     assert (metrics["AP"], metrics["APl"]) == (pytest.approx(0.5), None)
 
 
-def test_a_cap_that_cuts_a_dense_scene_is_noted():
-    places = [[20 * at, 0, 10, 10] for at in range(120)]
+@pytest.mark.parametrize(("objects", "cap"), [(100, 100), (101, 1000), (400, 3000)])
+def test_the_cap_rises_only_when_the_labels_need_it(objects, cap):
+    places = [[20 * number, 0, 10, 10] for number in range(objects)]
     scene = one_image([("cat", box) for box in places], [("cat", box, 0.5) for box in places])
-    assert "120 objects" in detbench.evaluate(*scene).notes[0]
-    assert detbench.evaluate(*scene, max_detections=200).metrics["AR200"] == 1
+    metrics = detbench.evaluate(*scene).metrics
+    assert (metrics["AP"], metrics[f"AR{cap}"]) == pytest.approx((1, 1))
+    capped = detbench.evaluate(*scene, max_detections=50)
+    assert capped.metrics["AR50"] == pytest.approx(50 / objects)
+    assert f"{objects} objects" in capped.notes[0]
+
+
+@pytest.mark.parametrize(("images", "classes", "objects"), [(300, 12_000, 8), (30, 1, 2000)])
+def test_the_quick_cross_check_bounds_what_pycocotools_is_given(images, classes, objects):
+    rng = np.random.default_rng(0)
+    boxes = rng.uniform(10, 400, (images, objects, 4)).round().tolist()
+    labels = rng.integers(0, classes, (images, objects)).tolist()
+    rows = [
+        {"image_id": image, "category_id": label, "bbox": box, "score": rng.random()}
+        for image in range(images)
+        for box, label in zip(boxes[image], labels[image], strict=True)
+    ]
+    truth = {
+        "images": [{"id": image} for image in range(images)],
+        "categories": [{"id": label} for label in range(classes)],
+        "annotations": [{key: row[key] for key in row if key != "score"} for row in rows],
+    }
+    ours = detbench.evaluate(*loaded(truth, rows))
+    sample = check_sample(ours.predictions)
+    assert len(sample.dataset) * len(sample.dataset.class_names) <= 24_000
+    assert 0 < (sample.dataset.class_counts()[2] ** 2).sum() <= 200_000
+    assert detbench.evaluate(sample.dataset, sample).metrics["AP"] > 0.3
+    assert detbench.cross_check(ours, quick=True).agrees
 
 
 @pytest.mark.parametrize("seed", range(10))

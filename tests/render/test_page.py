@@ -1,4 +1,5 @@
 import csv
+import re
 import shutil
 from contextlib import contextmanager
 from pathlib import Path
@@ -39,9 +40,8 @@ def opened(path, width=1280):
 
 def test_the_page_sorts_switches_class_and_explores_nms(finished_run):
     with opened(finished_run / "report.html") as page:
-        assert "Most accurate: colours" in page.inner_text("#verdict")
+        assert re.match("Most accurate.*: colours", page.inner_text("#verdict"))
         assert page.locator("#frontier circle").count() == 4
-        assert page.locator("#disagreements figure image").count() > 0
         for order in (-1, 1):
             page.get_by_role("button", name="AP", exact=True).or_(
                 page.locator("th[aria-sort] button")
@@ -71,6 +71,12 @@ def test_the_page_sorts_switches_class_and_explores_nms(finished_run):
             np.testing.assert_array_equal([explored["xyxy"][at] for at in drawn], kept.xyxy)
             counts.add(len(drawn))
         assert len(counts) == 3
+
+
+def test_the_page_shows_where_two_rows_disagree(run_cli):
+    run_cli("--detector", "colours", "--nms", "native,best-only", "--no-timing")
+    with opened("run/report.html") as page:
+        assert page.locator("#disagreements figure image").count() == 8
 
 
 def test_several_runs_on_a_phone_without_images(cli, finished_run):

@@ -42,7 +42,8 @@ def test_every_command_that_reads_runs_opens_it(cli, run):
 
 
 def test_its_raw_times_still_serve_a_gate():
-    assert detbench.compare("repeats:2", "repeats:1", max_latency_rise=10).verdict == "regression"
+    assert detbench.compare("repeats:2", "repeats:2", max_latency_rise=30).verdict == "pass"
+    assert detbench.compare("repeats:2", "repeats:1").pairs[0].latency_change.low > 1
 
 
 def test_a_sweep_finds_what_that_release_found():

@@ -42,6 +42,7 @@ def compare(
     *,
     max_ap_drop: float | None = None,
     max_latency_rise: float | None = None,
+    max_p95_rise: float | None = None,
 ) -> comparing.Comparison:
     """Pair the rows of two runs by their settings, and give each change with its 95% interval.
 
@@ -49,7 +50,9 @@ def compare(
         before: The baseline: a run, a row, a path, or `RUN:3`.
         after: The same, for the later side.
         max_ap_drop: The loss of AP that may pass, in points.
-        max_latency_rise: The rise in p50 that may pass, in per cent.
+        max_latency_rise: The rise in p50 that may pass, in per cent. A rise in p95 that is
+            clearly over it is a regression too.
+        max_p95_rise: The rise in p95 that may pass, in per cent. A pass must then show it.
 
     Returns:
         A `Comparison`. With a limit, its `verdict` is `pass`, `regression` or `inconclusive`.
@@ -58,7 +61,7 @@ def compare(
         >>> detbench.compare("a:1", "b:1", max_ap_drop=0.5).verdict
         'pass'
     """
-    gate = comparing.Gate(max_ap_drop, max_latency_rise)
+    gate = comparing.Gate(max_ap_drop, max_latency_rise, max_p95_rise)
     return comparing.compare(select_rows(before), select_rows(after), gate)
 
 

@@ -5,13 +5,15 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from detbench.api.arguments import PathLike, Texts, paths
+from detbench.api import arguments
+from detbench.api.arguments import ClassRules, PathLike, Texts, paths
 from detbench.core.errors import DetbenchError, Unsupported
 from detbench.plugin.calibration import calibration_images
-from detbench.plugin.detector import Detector
+from detbench.plugin.detector import Detector, StagedDetector
 from detbench.plugin.fingerprint import Fingerprinter
 from detbench.plugin.imports import any_edited_in_memory
 from detbench.plugin.loading import load, require_takers, resolve
+from detbench.plugin.merged import MergedDetector
 from detbench.plugin.registry import Registry
 from detbench.plugin.setting import NATIVE, Setting, Task, parse_options
 from detbench.plugin.weights import find_weights
@@ -31,6 +33,8 @@ def load_detector(
     size: int | None = None,
     nms: PathLike | Recipe = NATIVE,
     class_names: Sequence[str] = (),
+    class_map: ClassRules = None,
+    max_detections: int | None = None,
     calibration: PathLike | Sequence[str] | None = None,
     plugins: Texts = None,
 ) -> Detector:
@@ -48,6 +52,8 @@ def load_detector(
         size: The longer side of the network's input, in pixels.
         nms: `native`, `deploy`, `METHOD`, `METHOD:IOU`, a recipe's `.toml`, or a `Recipe`.
         class_names: The prompts of an open-vocabulary detector.
+        class_map: Lets one class stand for several, in NMS and in `class_names`, as `--map` does.
+        max_detections: For dense scenes: raises the detector's own cap on boxes per image.
         calibration: For int8: a folder of images, a list of them, or a `.txt` of paths.
         plugins: `.py` files to load.
 
@@ -61,7 +67,8 @@ def load_detector(
     """
     files = tuple(os.path.abspath(file) for file in paths(plugins))
     shares_exports = not any_edited_in_memory(reloaded=files)
-    registry, task = Registry(files), Task(tuple(map(str, class_names)))
+    registry = Registry(files)
+    task = Task(tuple(map(str, class_names)), arguments.class_map(class_map), max_detections)
     name, inline_weights = registry.read_entry(os.fspath(name))
     spec = registry.detector(name)
     if missing := spec.missing():
@@ -85,7 +92,10 @@ def load_detector(
     setting = resolve(request, registry)
     setting = replace(setting, weights_path=str(find_weights(spec, setting.weights) or ""))
     fingerprint = Fingerprinter(registry, task)(setting)
-    return load(setting, fingerprint, task, registry, shares_exports).detector
+    detector = load(setting, fingerprint, task, registry, shares_exports).detector
+    if task.class_map and isinstance(detector, StagedDetector):
+        return MergedDetector(detector, task.class_map)
+    return detector
 
 
 def _one_of_each(options: Mapping[str, Sequence[str]]) -> dict[str, str]:

@@ -26,7 +26,7 @@ from detbench.plugin.setting import parse_options
 from detbench.render import outputs
 from detbench.render.summary import plan_lines
 from detbench.render.terminal import log, progress_bars
-from detbench.results.run import Run
+from detbench.results.run import Run, select_rows
 from detbench.results.runner import Runner
 
 NEGATED = {"no_timing": "timing", "no_candidates": "candidates", "no_photos": "photos"}
@@ -42,6 +42,8 @@ def run(
     limit: int | None = None,
     classes: Texts = None,
     map: ClassRules = None,
+    group: str | None = None,
+    max_detections: int | None = None,
     option: Mapping[str, Any] | str | Iterable[str] | None = None,
     device: Texts = None,
     runtime: Texts = None,
@@ -76,9 +78,12 @@ def run(
         data: A label file or folder, `coco-val2017` or `sample`.
         split: Default: `val`, else `test`, else the only one.
         images: The folder of images, if it is not found.
-        limit: How many images to use.
+        limit: Use a seeded sample of this many images.
         classes: Score only these.
         map: Lets one class stand for several, as in `{"vehicle": ["car", "bus"]}`.
+        group: The images' field, or `folder`, whose equal values are not independent; `time` to
+            cut videos into blocks; or `none`. Default: found from the labels and the images.
+        max_detections: The cap per image and class. Default: 100, or more for dense scenes.
         option: For plugins, as in `{"key": "value"}`. A list of values makes a row for each, and
             `env:NAME` passes that variable without storing it.
         device: `cpu`, `cuda` or `cuda:N`.
@@ -100,7 +105,8 @@ def run(
         cluster: The address or file of a dask scheduler.
         out: An empty folder for the run. Default: a new one in `results`.
         resume: A run to finish.
-        add_to: A run to add rows to. It gives the data, and every setting that is left out.
+        add_to: A run to add rows to. It gives the data, and every setting that is left out;
+            `RUN:3` gives that row's settings alone.
 
     Raises:
         DetbenchError: For bad input, before any work starts.
@@ -117,6 +123,8 @@ def run(
         "limit": limit,
         "classes": texts(classes),
         "map": class_map(map),
+        "group": group,
+        "max_detections": max_detections,
         "option": parse_options(option or {}),
         "device": texts(device),
         "runtime": texts(runtime),
@@ -156,14 +164,17 @@ def _started(
 ) -> AbstractContextManager[Work]:
     if resume and add_to:
         raise DetbenchError("Give --resume to finish a run, or --add-to for new rows; not both")
-    existing = resume or add_to
+    rows = select_rows(add_to) if add_to else []
+    existing = rows[0].run_folder if rows else resume
     if existing is None:
         return new_run(request, out)
     if out and out.resolve() != existing.resolve():
         raise DetbenchError(
             "--resume and --add-to work in the run's own folder, so leave out --out"
         )
-    return resumed_run(request, existing) if resume else extended_run(request, existing)
+    if resume:
+        return resumed_run(request, existing)
+    return extended_run(request, existing, {row.number for row in rows})
 
 
 def _finish(work: Work, executor: Executor) -> Run:

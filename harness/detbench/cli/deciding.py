@@ -8,12 +8,15 @@ from typer import Argument, Exit, Option
 
 import detbench
 from detbench.cli import options
+from detbench.cli.exit_codes import DONE, FAILED, INCONCLUSIVE
 from detbench.cli.options import Texts, joined, many
 from detbench.render.blocks import to_markdown
-from detbench.render.terminal import printable, show, show_blocks, show_json
+from detbench.render.terminal import printable, show, show_blocks, show_json, show_utf8
 
-EXIT_CODES = {None: 0, "pass": 0, "regression": 1, "inconclusive": 3}
-BUDGET_HELP = "'p95<=50ms', p50, memory, gpu-memory, 'throughput>=30', 'AP>=35', 'licence!=AGPL'."
+EXIT_CODES = {None: DONE, "pass": DONE, "regression": FAILED, "inconclusive": INCONCLUSIVE}
+BUDGET_HELP = (
+    "'p95<=50ms', p50, p99, memory, gpu-memory, 'throughput>=30', 'AP>=35', 'licence!=AGPL'."
+)
 
 
 def pick(
@@ -29,7 +32,7 @@ def pick(
         show_json(pick_json(chosen))
     else:
         show_blocks(pick_blocks(chosen))
-    raise Exit(0 if chosen.row else 1)
+    raise Exit(DONE if chosen.row else FAILED)
 
 
 def compare(
@@ -37,6 +40,7 @@ def compare(
     after: Annotated[str, Argument(metavar="AFTER", help="The same, for the later side.")],
     max_ap_drop: Annotated[float | None, Option(min=0, metavar="POINTS")] = None,
     max_latency_rise: Annotated[float | None, Option(min=0, metavar="PERCENT")] = None,
+    max_p95_rise: Annotated[float | None, Option(min=0, metavar="PERCENT")] = None,
     markdown: Annotated[bool, Option("--markdown", help="Print for a pull request.")] = False,
     as_json: options.Json = False,
 ) -> None:
@@ -44,12 +48,16 @@ def compare(
     from detbench.render.comparisons import comparison_blocks, comparison_json
 
     comparison = detbench.compare(
-        before, after, max_ap_drop=max_ap_drop, max_latency_rise=max_latency_rise
+        before,
+        after,
+        max_ap_drop=max_ap_drop,
+        max_latency_rise=max_latency_rise,
+        max_p95_rise=max_p95_rise,
     )
     if as_json:
         show_json(comparison_json(comparison))
     elif markdown:
-        print(printable(to_markdown(comparison_blocks(comparison))), end="")
+        show_utf8(printable(to_markdown(comparison_blocks(comparison))))
     else:
         show_blocks(comparison_blocks(comparison))
     raise Exit(EXIT_CODES[comparison.verdict])
@@ -66,7 +74,7 @@ def sweep(
     plugins: options.Plugins = None,
 ) -> None:
     """Try NMS recipes on a run's stored candidates, and choose a score threshold to ship."""
-    from detbench.render.summary import data_line
+    from detbench.render.data import data_line
     from detbench.render.sweeps import sweep_blocks
 
     sweeps = detbench.sweep(

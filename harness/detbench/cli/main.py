@@ -1,15 +1,16 @@
 """The `detbench` command."""
 
 import gc
+import io
 import sys
+import traceback
 
 import typer
 
 from detbench.cli import catalogue, deciding, plugin, run, scoring, train
+from detbench.cli.exit_codes import BAD_INPUT, CRASHED
 from detbench.core.errors import DetbenchError
 from detbench.render.terminal import log
-
-BAD_INPUT = 2
 
 app = typer.Typer(
     help="Choose an object detector for your own data and hardware.",
@@ -32,8 +33,11 @@ app.add_typer(plugin.app, name="plugin")
 
 
 def main() -> None:
-    """Run the command line. Bad input ends in a message and exit code 2."""
+    """Run the command line. Bad input ends in a message and exit code 2, and a crash in 4."""
     gc.set_threshold(200_000)  # importing numba alone would otherwise set off hundreds of scans
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # whose encoding may lack some letters
+            stream.reconfigure(errors="backslashreplace")
     try:
         app()
     except DetbenchError as error:
@@ -42,5 +46,13 @@ def main() -> None:
     except OSError as error:
         log(f"Error: {error.filename}: {error.strerror}" if error.filename else f"Error: {error}")
         sys.exit(BAD_INPUT)
+    except MemoryError:
+        log("Error: ran out of memory")
+        sys.exit(CRASHED)
+    except SystemExit as ending:  # typer gives 1 for a closed pipe
+        sys.exit(CRASHED if isinstance(ending.__context__, OSError) else ending.code)
+    except Exception:
+        traceback.print_exc()
+        sys.exit(CRASHED)
     finally:
         gc.freeze()  # the last scan before exit frees nothing that matters

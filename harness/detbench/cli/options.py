@@ -18,6 +18,16 @@ ClassRules = Annotated[
     Texts,
     Option("--map", metavar="GROUP=C,...", help="Let one class stand for several. Repeatable."),
 ]
+Group = Annotated[
+    str | None,
+    Option(
+        metavar="FIELD", help="What images that are not independent share; folder, time or none."
+    ),
+]
+MaxDetections = Annotated[
+    int | None,
+    Option(min=1, help="The cap per image and class. Default: 100, or more for dense scenes."),
+]
 Plugins = Annotated[
     list[Path] | None, Option("--plugin", metavar="FILE", help="A plugin's .py file. Repeatable.")
 ]

@@ -19,9 +19,11 @@ def run(
     data: Annotated[str | None, Option(metavar="DATASET", help=options.DATA_HELP)] = None,
     split: options.Split = None,
     images: options.Images = None,
-    limit: Annotated[int | None, Option(help="Only the first images.")] = None,
+    limit: Annotated[int | None, Option(help="A seeded sample of this many images.")] = None,
     classes: options.Classes = None,
     class_rules: options.ClassRules = None,
+    group: options.Group = None,
+    max_detections: options.MaxDetections = None,
     out: Annotated[
         Path | None, Option(help="The run folder. Default: a new one in results/.")
     ] = None,
@@ -70,6 +72,8 @@ def run(
         limit=limit,
         classes=joined(classes),
         map=class_rules,
+        group=group,
+        max_detections=max_detections,
         option=option,
         device=joined(device),
         runtime=joined(runtime),

@@ -18,15 +18,14 @@ def evaluate(
         Path, Argument(help="COCO results JSON, a folder of YOLO txt files, CSV or Parquet.")
     ],
     protocol: Annotated[str, Option(help="coco, voc07 or voc12.")] = "coco",
-    max_detections: Annotated[
-        int | None, Option(help="Per image and class. Default: 100 for coco, no cap for VOC.")
-    ] = None,
+    max_detections: options.MaxDetections = None,
     iou: Annotated[list[str] | None, Option(metavar="T,...", help="IoU thresholds.")] = None,
     masks: Annotated[bool, Option("--masks", help="Score masks in place of boxes.")] = False,
     split: options.Split = None,
     images: options.Images = None,
     classes: options.Classes = None,
     class_rules: options.ClassRules = None,
+    group: options.Group = None,
     per_class: Annotated[bool, Option("--per-class", help="Also show each class.")] = False,
     cross_check: Annotated[
         bool, Option("--cross-check", help="Score with pycocotools too; exit 1 on a gap.")
@@ -47,6 +46,7 @@ def evaluate(
         images=images,
         classes=joined(classes),
         map=class_rules,
+        group=group,
     )
     check = detbench.cross_check(result) if cross_check else None
     if as_json:
@@ -62,12 +62,15 @@ def inspect(
     split: options.Split = None,
     images: options.Images = None,
     max_detections: Annotated[int, Option(min=1, help="The cap per image and class.")] = 100,
+    group: options.Group = None,
     as_json: options.Json = False,
 ) -> None:
     """Count a dataset's objects and list what looks wrong."""
     from detbench.render.evaluations import inspection_blocks
 
-    found = detbench.inspect(data, split=split, images=images, max_detections=max_detections)
+    found = detbench.inspect(
+        data, split=split, images=images, max_detections=max_detections, group=group
+    )
     if as_json:
         show_json(found)
     else:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -88,6 +89,27 @@ class Objects(Boxes):
         return ~(self.crowd | self.difficult)
 
 
+class Grouping(NamedTuple):
+    """Which images are not independent of each other, such as the frames of one video."""
+
+    groups: Ints
+    """A number per image."""
+    sources: tuple[str, ...] = ()
+    """What formed them: a field's name, `similar frames`, `near-duplicates`, `blocks of time`."""
+
+    @classmethod
+    def independent(cls, images: int) -> Grouping:
+        return cls(np.arange(images))
+
+    @property
+    def size(self) -> int:
+        """How many groups there are."""
+        return len(np.unique(self.groups))
+
+    def select(self, images: Ints) -> Grouping:
+        return Grouping(self.groups[images], self.sources)
+
+
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Dataset:
     """Images in ascending order of id, which is how equal scores are ranked, and their objects."""
@@ -103,6 +125,10 @@ class Dataset:
     class_names: tuple[str, ...]
     categories: tuple[Category, ...]
     objects: Objects
+    fields: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    """What else the labels say of each image, such as its video; `None` where they do not."""
+    grouping: Grouping | None = None
+    """`None` until the groups have been looked for."""
 
     def __len__(self) -> int:
         return len(self.image_ids)
@@ -114,6 +140,11 @@ class Dataset:
     def path_of(self, image: int) -> Path:
         """Where the image at this position should be."""
         return self.image_root / self.files[image]
+
+    def paths(self) -> list[str]:
+        """Where every image should be."""
+        root = os.path.abspath(self.image_root)
+        return [os.path.join(root, file) for file in self.files]
 
     def objects_per_class(self) -> Ints:
         """How many required objects each class has."""
@@ -143,13 +174,22 @@ class Dataset:
             image_ids=[self.image_ids[image] for image in images],
             files=[self.files[image] for image in images],
             sizes=self.sizes[images],
+            fields={name: [column[i] for i in images] for name, column in self.fields.items()},
+            grouping=self.grouping and self.grouping.select(images),
             categories=tuple(c._replace(seen=c.label in labelled) for c in self.categories),
             objects=self.objects.renumbered(images=lookup),
         )
 
-    def head(self, limit: int | None) -> Dataset:
-        """The first images, or all of them for `None`."""
-        return self if limit is None or limit >= len(self) else self.select(range(limit))
+    def sample(self, limit: int | None) -> Dataset:
+        """A seeded sample, which holds every smaller one; all the images for `None`."""
+        if limit is None or limit >= len(self):
+            return self
+        return self.select(self.seeded_order()[:limit])
+
+    def unsampled_classes(self) -> list[str]:
+        """The classes that have objects only in images that were not selected."""
+        present = np.unique(self.objects.label).tolist()
+        return [self.class_names[label] for label in sorted(self.labelled_classes() - {*present})]
 
     def seeded_order(self) -> Ints:
         """Image positions, shuffled by a hash of their ids, so any prefix is a fair sample."""

@@ -11,6 +11,8 @@ import numpy as np
 from detbench.core.arrays import Bools, Floats, Ints, to_numpy
 from detbench.core.errors import DetbenchError
 
+MAX_COORDINATE = 1e9  # pixels; an area could overflow from far larger ones
+
 
 @dataclass(eq=False, slots=True, init=False)
 class Detections:
@@ -77,10 +79,15 @@ class Detections:
         masks = None if self.masks is None else self.masks[rows]
         return self.unchecked(self.xyxy[rows], self.scores[rows], self.labels[rows], masks)
 
-    def fault(self, class_count: int) -> str | None:
-        """Say why these boxes cannot be scored, if so."""
+    def fault(self, class_count: int, image_shape: tuple[int, ...] = ()) -> str | None:
+        """Say why these boxes cannot be scored, if so. `image_shape` is height and width."""
+        mask_shape = self.masks.shape[1:] if self.masks is not None and len(self) else image_shape
+        if image_shape and mask_shape != image_shape:
+            return f"the masks have the shape {mask_shape}, not the image's {image_shape}"
         if not (np.isfinite(self.xyxy).all() and np.isfinite(self.scores).all()):
             return "a box or score is NaN or infinite"
+        if np.abs(self.xyxy).max(initial=0) > MAX_COORDINATE:
+            return f"a box has the coordinate {np.abs(self.xyxy).max():g}, far outside any image"
         strays = self.labels[(self.labels < 0) | (self.labels >= class_count)]
         if len(strays):
             return f"label {strays[0]} is out of range for {class_count} class names"

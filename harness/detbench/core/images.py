@@ -64,25 +64,47 @@ def photo_size(path: Path | str) -> tuple[int, int]:
         return _upright_size(image)
 
 
-def verified_size(path: Path | str) -> tuple[int, int]:
-    """Upright width and height, after a cheap decode that shows the file to be whole."""
+def read_small(path: Path | str, size: tuple[int, int]) -> tuple[Pixels, tuple[int, int]]:
+    """An image squeezed to this width and height, and its own upright ones.
+
+    A JPEG is decoded at a fraction of its size, which is quick and still shows it to be whole.
+    """
     with _opened(path) as image:
-        size = _upright_size(image)
-        image.draft(None, (1, 1))
-        image.load()
-        return size
+        full_size, orientation, side = _upright_size(image), _orientation(image), max(size)
+        drafted = image.draft(None, (3 * side // 2, 3 * side // 2))
+        extent = drafted[1] if drafted else None  # the last block may reach past the edge
+        turned = size[::-1] if 5 <= orientation <= 8 else size
+        small = _as_rgb(image, path).resize(turned, Image.Resampling.BILINEAR, extent, 3.0)
+        return np.asarray(_upright(small, orientation)), full_size
 
 
 def read_image(path: Path | str) -> Pixels:
-    """Decode an image as (height, width, 3). Alpha is dropped; 16 bits keep their upper 8."""
+    """Decode an image as upright RGB, whatever its rotation, colour mode or depth.
+
+    Args:
+        path: A JPEG, PNG, TIFF, WebP or other common file, of up to 150 megapixels.
+
+    Returns:
+        uint8 of shape (height, width, 3). Alpha is dropped, and 16 bits keep their upper 8.
+
+    Example:
+        >>> detbench.read_image("street.jpg").shape
+        (480, 640, 3)
+    """
     with _opened(path) as image:
-        turn = _TO_UPRIGHT.get(_orientation(image))
-        if image.mode == "F":
-            raise DetbenchError(f"{path}: floating-point pixels have no known range; save as 8-bit")
-        if image.mode.startswith("I"):  # convert() would clip these to white
-            image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-        elif image.mode == "P":
-            image = image.convert("RGBA")
-        if image.mode != "RGB":
-            image = image.convert("RGB")
-        return np.array(image if turn is None else image.transpose(turn))
+        orientation = _orientation(image)
+        return np.array(_upright(_as_rgb(image, path), orientation))
+
+
+def _as_rgb(image: Image.Image, path: Path | str) -> Image.Image:
+    if image.mode == "F":
+        raise DetbenchError(f"{path}: floating-point pixels have no known range; save as 8-bit")
+    if image.mode.startswith("I"):  # convert() would clip these to white
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    elif image.mode == "P":
+        image = image.convert("RGBA")
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _upright(image: Image.Image, orientation: int) -> Image.Image:
+    return image.transpose(_TO_UPRIGHT[orientation]) if orientation in _TO_UPRIGHT else image

@@ -24,9 +24,9 @@ SMOKE_TEST = "sample is a smoke test: a few model-labelled images, too few to ch
 
 
 def load_built_in(name: str, split: str | None, limit: int | None, download: bool) -> Dataset:
-    """A built-in dataset's first images."""
+    """A built-in dataset, or a sample of it."""
     choose_split(split, ["val"], Path(name))
-    return _sample().head(limit) if name == "sample" else _coco_val(limit, download)
+    return _sample().sample(limit) if name == "sample" else _coco_val(limit, download)
 
 
 def _coco_val(limit: int | None, download: bool) -> Dataset:
@@ -34,7 +34,7 @@ def _coco_val(limit: int | None, download: bool) -> Dataset:
     labels = "annotations/instances_val2017.json"
     if not (folder / labels).is_file():
         _unpack("annotations/annotations_trainval2017.zip", COCO_LABELS_SHA256, [labels])
-    dataset = read_coco(folder / labels, folder / "val2017").head(limit)
+    dataset = read_coco(folder / labels, folder / "val2017").sample(limit)
     missing = [file for file in dataset.files if not (dataset.image_root / file).is_file()]
     if download and len(missing) > WORTH_THE_ARCHIVE:
         _unpack("zips/val2017.zip", COCO_IMAGES_SHA256, [f"val2017/{file}" for file in missing])

@@ -129,6 +129,24 @@ def merge_classes(dataset: Dataset, class_map: ClassMap) -> Dataset:
     return replace(merged, categories=(*merged.categories, *aliases))
 
 
+def merged_names(names: Sequence[str], class_map: ClassMap) -> list[str]:
+    """A detector's class names, with each member of a group named as the group."""
+    group_of = {
+        class_key(member): group for group in class_map for member in (group, *class_map[group])
+    }
+    return [group_of.get(class_key(name), name) if name else "" for name in names]
+
+
+def merged_labels(names: Sequence[str], class_map: ClassMap) -> Ints | None:
+    """For each of a detector's labels, the first label of its group. `None` if none share one."""
+    first: dict[str, int] = {}
+    merged = [
+        first.setdefault(name, label) if name in class_map else label
+        for label, name in enumerate(merged_names(names, class_map) if class_map else ())
+    ]
+    return None if merged == list(range(len(merged))) else np.array(merged)
+
+
 def narrow_classes(dataset: Dataset, wanted: Sequence[str]) -> Dataset:
     """Score these classes only."""
     labels = match_classes(wanted, dataset)

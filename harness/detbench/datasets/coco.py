@@ -18,6 +18,8 @@ from detbench.datasets import records
 from detbench.datasets.ids import UNKNOWN, find_ids
 from detbench.datasets.records import NO_MASK, Box, Codes, RawId, column, whole_id
 
+NOT_FIELDS = {"id", "file_name", "width", "height", "coco_url", "flickr_url"}
+
 
 class Image(msgspec.Struct, gc=False):
     id: RawId
@@ -44,15 +46,18 @@ class CategoryRecord(msgspec.Struct):
 
 
 class CocoFile(msgspec.Struct):
-    images: list[Image]
+    images: list[dict[str, Any]]
     categories: list[CategoryRecord]
     annotations: list[Annotation]
 
 
 def read_coco(path: Path, images: Path | None) -> Dataset:
     """Read an annotation file. Images are looked for in the usual places unless `images` says."""
-    content = _decode(path)
-    listed = sorted(content.images, key=lambda image: (isinstance(image.id, str), image.id))
+    content, unsorted = _decode(path)
+    order = sorted(
+        range(len(unsorted)), key=lambda i: (type(unsorted[i].id) is str, unsorted[i].id)
+    )
+    listed = [unsorted[index] for index in order]
     image_ids = _distinct_ids(listed, "images", path)
     category_ids = _distinct_ids(content.categories, "categories", path)
     names = [str(c.id if c.name is None else c.name) for c in content.categories]
@@ -71,13 +76,15 @@ def read_coco(path: Path, images: Path | None) -> Dataset:
         class_names=tuple(names),
         categories=tuple(map(Category, category_ids, names, range(len(names)))),
         objects=_objects(content.annotations, image_ids, category_ids, path),
+        fields=records.field_columns([content.images[index] for index in order], NOT_FIELDS),
     )
 
 
-def _decode(path: Path) -> CocoFile:
+def _decode(path: Path) -> tuple[CocoFile, list[Image]]:
     content = read_bytes(path, MAX_JSON_BYTES)
     try:
-        return msgspec.json.decode(content, type=CocoFile, strict=False)
+        decoded = msgspec.json.decode(content, type=CocoFile, strict=False)
+        return decoded, msgspec.convert(decoded.images, list[Image], strict=False)
     except (ValueError, RecursionError) as error:
         parsed = records.parse_slowly(content, path)
         if isinstance(parsed, list):
@@ -153,7 +160,11 @@ def write_coco(dataset: Dataset, path: Path) -> None:
     ):
         annotation.segmentation = mask or null
     content = CocoFile(
-        [Image(image_id, file, None, *size) for image_id, file, size in images],
+        [
+            {name: column[index] for name, column in dataset.fields.items()}
+            | {"id": image_id, "file_name": file, "width": width, "height": height}
+            for index, (image_id, file, (width, height)) in enumerate(images)
+        ],
         [CategoryRecord(label, name) for label, name in enumerate(dataset.class_names)],
         annotations,
     )

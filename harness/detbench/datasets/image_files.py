@@ -6,8 +6,8 @@ from pathlib import Path
 
 from detbench.core.dataset import Dataset
 from detbench.core.errors import DetbenchError
-from detbench.core.images import IMAGE_SUFFIXES, verified_size
-from detbench.core.threads import in_blocks
+from detbench.core.images import IMAGE_SUFFIXES
+from detbench.datasets.image_summaries import summarise
 
 
 def list_files(folder: Path, suffixes: tuple[str, ...] = IMAGE_SUFFIXES) -> list[str]:
@@ -44,20 +44,18 @@ def by_name(paths: Iterable[str]) -> dict[str, str]:
 
 def image_faults(dataset: Dataset) -> list[str]:
     """Every image that is missing, broken, or not the size that its labels were made for."""
-
-    def fault(image: int) -> str | None:
-        path = dataset.path_of(image)
-        try:
-            width, height = verified_size(path)
-        except DetbenchError as error:
-            return str(error)
-        stated = tuple(dataset.sizes[image].tolist())
-        if not all(stated) or stated == (width, height):
-            return None
-        turned = " The labels may ignore its EXIF rotation." if stated == (height, width) else ""
-        return f"{path}: is {width}x{height}, but its labels say {stated[0]}x{stated[1]}.{turned}"
-
-    return [found for found in in_blocks(fault, range(len(dataset)), 64) if found]
+    faults = []
+    for image, summary in enumerate(summarise(dataset.paths())):
+        width, height = stated = dataset.sizes[image].tolist()
+        if isinstance(summary, DetbenchError):
+            faults.append(str(summary))
+        elif all(stated) and summary.size != (width, height):
+            actual = "{}x{}".format(*summary.size)
+            fault = f"{dataset.path_of(image)}: is {actual}, but its labels say {width}x{height}."
+            if summary.size == (height, width):
+                fault += " The labels may ignore its EXIF rotation."
+            faults.append(fault)
+    return faults
 
 
 def require_images(dataset: Dataset) -> None:

@@ -25,7 +25,7 @@ def load_dataset(
 ) -> Dataset:
     """Read COCO JSON, YOLO or Pascal VOC labels from a file or folder, or a built-in set by name.
 
-    `limit` keeps the first images by id. `class_map` lets one class stand for several names, and
+    `limit` keeps a seeded sample. `class_map` lets one class stand for several names, and
     `classes` then narrows the set that is scored. Without `photos`, none are downloaded.
     """
     if limit is not None and limit < 1:
@@ -38,7 +38,7 @@ def load_dataset(
 
         dataset = load_built_in(source, split, limit, download=photos)
     else:
-        dataset = _read(Path(source).expanduser(), split, image_root).head(limit)
+        dataset = _read(Path(source).expanduser(), split, image_root).sample(limit)
     if class_map:
         dataset = merge_classes(dataset, class_map)
     return narrow_classes(dataset, classes) if classes else dataset

@@ -3,7 +3,7 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from itertools import count
 from operator import attrgetter
 from pathlib import Path
@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 
 from detbench.core.arrays import Floats, Ints
+from detbench.core.detections import MAX_COORDINATE
 from detbench.core.errors import DetbenchError
 from detbench.core.files import decode_text
 
@@ -40,6 +41,20 @@ class Codes:
 def column(rows: Sequence[Any], field: str, dtype: Any) -> Any:
     """One field of every row."""
     return np.fromiter(map(attrgetter(field), rows), dtype, len(rows))
+
+
+def field_columns(rows: Sequence[Mapping[str, Any]], skipped: Set[str]) -> dict[str, list[Any]]:
+    """A column for each key that holds single values. Those of a nested object count too."""
+    columns: dict[str, list[Any]] = {}
+    for name in sorted(set().union(*rows) - skipped):
+        values = [row.get(name) for row in rows]
+        kinds = set(map(type, values))
+        if dict in kinds:
+            nested = [value if type(value) is dict else {} for value in values]
+            columns = field_columns(nested, skipped) | columns
+        elif list not in kinds:
+            columns[name] = values
+    return columns
 
 
 def box_column(rows: Sequence[Any]) -> Floats:
@@ -108,6 +123,8 @@ def first_bad_box(xywh: Floats) -> tuple[int, str] | None:
     """The first row whose box cannot be scored, and why."""
     if not np.isfinite(xywh).all():
         row, cause = int(np.argmin(np.isfinite(xywh).all(1))), "is NaN or infinite"
+    elif len(xywh) and max(xywh.max(), -xywh.min()) > MAX_COORDINATE:
+        row, cause = int(np.abs(xywh).max(1).argmax()), "is far outside any image"
     elif len(xywh) and min(xywh[:, 2].min(), xywh[:, 3].min()) < 0:
         row, cause = int(np.argmax((xywh[:, 2:] < 0).any(1))), "has a negative width or height"
     else:

@@ -5,6 +5,9 @@ import re
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+import numpy as np
+
+from detbench.analysis.latency import calls_to_prove
 from detbench.core.errors import DetbenchError, suggestion
 from detbench.core.interval import Interval
 from detbench.results.row import Row
@@ -24,25 +27,35 @@ class Measure(NamedTuple):
     units: dict[str, float]
     """What each unit that may be written is worth in the figure's own."""
     is_minimum: bool = False
+    percent: int | None = None
+    """Set for a tail latency, which only enough calls can prove."""
 
 
 def _gpu_memory(row: Row) -> Interval:
     return Interval(0.0 if row.setting.device == "cpu" else row.memory.gpu_peak_mb)
 
 
+def _tail(row: Row, shown: Interval, percent: int) -> Interval:
+    """The row's own figure; with too few calls for that, the best guess that they give."""
+    if shown.is_known or not row.latency.p50.is_known:
+        return shown
+    return Interval(float(np.percentile(np.concatenate(row.call_times()), percent)))
+
+
 def _metric(name: str) -> Callable[[Row], Interval]:
-    return lambda row: Interval(row.accuracy.metrics.get(name, math.nan))
+    return lambda row: Interval(row.judged.metrics.get(name, math.nan))
 
 
 MEASURES = {
     measure.name.lower(): measure
     for measure in (
         Measure("p50", "speed", lambda row: row.latency.p50, _TIME),
-        Measure("p95", "speed", lambda row: row.latency.p95, _TIME),
+        Measure("p95", "speed", lambda row: _tail(row, row.latency.p95, 95), _TIME, percent=95),
+        Measure("p99", "speed", lambda row: _tail(row, row.latency.p99, 99), _TIME, percent=99),
         Measure("throughput", "speed", lambda row: Interval(row.latency.images_per_s), _RATE, True),
         Measure("memory", "memory", lambda row: Interval(row.memory.peak_mb), _MEMORY),
         Measure("gpu-memory", "memory", _gpu_memory, _MEMORY),
-        Measure("AP", "accuracy", lambda row: row.accuracy.ap, _POINTS, True),
+        Measure("AP", "accuracy", lambda row: row.judged.ap, _POINTS, True),
         Measure("AP50", "accuracy", _metric("AP50"), _POINTS, True),
     )
 }
@@ -67,10 +80,31 @@ class Bound(NamedTuple):
         return figure.low if self.measure.is_minimum else figure.high
 
     def fits_narrowly(self, row: Row) -> bool:
-        return self._excess(self.worst_case(row)) > 0
+        return self.measure.percent is None and self._excess(self.worst_case(row)) > 0
+
+    def unproven(self, row: Row) -> "Unproven | None":
+        """What a tail latency that seems to fit still needs, if its calls are too few."""
+        if self.measure.percent is None:
+            return None
+        calls = np.concatenate(row.call_times())
+        needed = calls_to_prove(calls, self.measure.percent, self.limit)
+        if needed == len(calls):
+            return None
+        return Unproven(self, len(calls), int((calls > self.limit).sum()), needed)
 
     def _excess(self, value: float) -> float:
         return self.limit - value if self.measure.is_minimum else value - self.limit
+
+
+class Unproven(NamedTuple):
+    """A tail latency that is likely within its limit, but not shown to be."""
+
+    bound: Bound
+    calls: int
+    over: int
+    """How many of the calls broke the limit."""
+    needed: int | None
+    """How many calls would prove it. `None` if it is too near the limit."""
 
 
 class BarredLicence(NamedTuple):

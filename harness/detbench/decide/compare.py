@@ -1,5 +1,6 @@
 """What changed between two runs or two rows, and whether that passes a gate."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
@@ -13,8 +14,11 @@ from detbench.core.interval import Interval
 from detbench.core.tables import Tabular
 from detbench.decide.differences import Difference, differences
 from detbench.decide.pairing import Partners, pair_up
-from detbench.results.comparability import Obstacle, data_obstacle
+from detbench.decide.ranking import images_to_tell
+from detbench.results.basis import on_one_basis
+from detbench.results.comparability import Obstacle, data_obstacle, image_obstacle
 from detbench.results.row import Row
+from detbench.similarity.groups import grouping_of
 
 Verdict: TypeAlias = Literal["pass", "inconclusive", "regression"]
 BY_SEVERITY: tuple[Verdict, ...] = ("pass", "inconclusive", "regression")
@@ -29,7 +33,8 @@ class Gate:
     max_ap_drop: float | None = None
     """In points."""
     max_latency_rise: float | None = None
-    """In per cent of p50."""
+    """In per cent of p50. A rise in p95 that is clearly over it is a regression too."""
+    max_p95_rise: float | None = None
 
     def __post_init__(self) -> None:
         if not all(limit is None or limit >= 0 for limit in vars(self).values()):
@@ -65,10 +70,12 @@ _STANDING_VERDICTS: dict[Standing, Verdict] = {
 class Finding(NamedTuple):
     """One limit of a gate, applied to one pair."""
 
-    measure: Literal["AP", "p50"]
+    measure: Literal["AP", "p50", "p95"]
     limit: float
     verdict: Verdict
     obstacle: Obstacle | None = None
+    more_images: float = math.nan
+    """For an inconclusive change in AP: about how many would settle it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,6 +91,7 @@ class Pair:
     by_class: dict[str, Interval] = field(default_factory=dict)
     latency_change: Interval = UNKNOWN
     """In p50, relative: 0.1 is 10% slower."""
+    p95_change: Interval = UNKNOWN
     accuracy_obstacle: Obstacle | None = None
     latency_obstacle: Obstacle | None = None
     differences: Sequence[Difference] = ()
@@ -116,8 +124,12 @@ class Comparison(Tabular):
     def table(self) -> pd.DataFrame:
         """A line per pair."""
         ends = "", "_low", "_high"
-        bounds = [f"{name}{end}" for name in ("AP_change", "p50_change") for end in ends]
-        lines = [(p.name, p.verdict, *p.ap_change, *p.latency_change) for p in self.pairs]
+        bounds = [
+            f"{name}{end}" for name in ("AP_change", "p50_change", "p95_change") for end in ends
+        ]
+        lines = [
+            (p.name, p.verdict, *p.ap_change, *p.latency_change, *p.p95_change) for p in self.pairs
+        ]
         return pd.DataFrame(lines, columns=["row", "verdict", *bounds])
 
 
@@ -154,11 +166,14 @@ def _compared(partners: Partners) -> Pair:
 def _with_accuracy(pair: Pair, before: Row, after: Row) -> Pair:
     if obstacle := data_obstacle(before, after):
         return replace(pair, accuracy_obstacle=obstacle)
-    earlier, later = before.evaluate(), after.evaluate()
+    before, after = on_one_basis([before, after])
+    earlier, later = before.evaluate(before.basis), after.evaluate(after.basis)
     change = later.resampled() - earlier.resampled()
     classes = enumerate(earlier.dataset.class_names)
     return replace(
         pair,
+        before=before,
+        after=after,
         ap_change=change.interval(),
         by_size={
             size: (later.resampled(metric) - earlier.resampled(metric)).interval()
@@ -167,7 +182,7 @@ def _with_accuracy(pair: Pair, before: Row, after: Row) -> Pair:
         by_class={
             name: change.of_class(label).interval()
             for label, name in classes
-            if change.images[label]
+            if change.groups[label]
         },
     )
 
@@ -177,32 +192,66 @@ def _with_latency(pair: Pair, before: Row, after: Row) -> Pair:
         return replace(pair, latency_obstacle=Obstacle.NOT_TIMED)
     if before.execution.hardware != after.execution.hardware:
         return replace(pair, latency_obstacle=Obstacle.OTHER_HARDWARE)
+    if obstacle := image_obstacle(before, after):
+        return replace(pair, latency_obstacle=obstacle)
+    times = before.call_times(), after.call_times()
     return replace(
-        pair, latency_change=latency.median_change(before.call_times(), after.call_times())
+        pair,
+        latency_change=latency.percentile_change(*times, 50),
+        p95_change=latency.percentile_change(*times, 95),
     )
 
 
 def _judged(pair: Pair, gate: Gate) -> Pair:
     if not gate.is_set:
         return pair
-    if pair.standing is not Standing.COMPARED:
+    if pair.standing is not Standing.COMPARED or not pair.before or not pair.after:
         return replace(pair, verdict=_STANDING_VERDICTS.get(pair.standing))
     findings = []
     if gate.max_ap_drop is not None:
-        obstacle = pair.accuracy_obstacle or Obstacle.FEW_IMAGES
-        findings.append(_finding("AP", -pair.ap_change, gate.max_ap_drop, obstacle))
-    if gate.max_latency_rise is not None and pair.before and not pair.before.setting.is_file:
-        obstacle = pair.latency_obstacle or Obstacle.FEW_REPEATS
+        findings.append(_accuracy_finding(pair, pair.before, pair.after, gate.max_ap_drop))
+    if not pair.before.setting.is_file:
+        findings += _latency_findings(pair, pair.before, pair.after, gate)
+    return replace(pair, findings=findings, verdict=_worst(found.verdict for found in findings))
+
+
+def _accuracy_finding(pair: Pair, before: Row, after: Row, limit: float) -> Finding:
+    basis, obstacle = after.basis, pair.accuracy_obstacle
+    has_leaks = before.manifest.data.leaks or after.manifest.data.leaks
+    if not obstacle and has_leaks and len(basis) == len(after.dataset):
+        obstacle = Obstacle.ALL_COPIES
+    if not obstacle and not pair.ap_change.has_bounds:
+        is_grouped = grouping_of(basis).size < len(basis)
+        obstacle = Obstacle.FEW_GROUPS if is_grouped else Obstacle.FEW_IMAGES
+    finding = _finding("AP", -pair.ap_change, limit, obstacle)
+    return finding._replace(more_images=images_to_tell(-pair.ap_change, limit / 100, len(basis)))
+
+
+def _latency_findings(pair: Pair, before: Row, after: Row, gate: Gate) -> list[Finding]:
+    obstacle = pair.latency_obstacle
+    if not obstacle and not pair.latency_change.has_bounds:
+        obstacle = Obstacle.FEW_REPEATS
+    if not obstacle and (before.latency.flags or after.latency.flags):
+        obstacle = Obstacle.DISTURBED
+    tail_obstacle = obstacle or (None if pair.p95_change.has_bounds else Obstacle.FEW_CALLS)
+    findings = []
+    if gate.max_latency_rise is not None:
         findings.append(_finding("p50", pair.latency_change, gate.max_latency_rise, obstacle))
-    return replace(pair, findings=findings, verdict=_worst(finding.verdict for finding in findings))
+    if gate.max_p95_rise is not None:
+        findings.append(_finding("p95", pair.p95_change, gate.max_p95_rise, tail_obstacle))
+    elif gate.max_latency_rise is not None:
+        tail = _finding("p95", pair.p95_change, gate.max_latency_rise, tail_obstacle)
+        if tail.verdict == "regression":
+            findings.append(tail)
+    return findings
 
 
 def _finding(
-    measure: Literal["AP", "p50"], harm: Interval, limit: float, if_unbounded: Obstacle
+    measure: Literal["AP", "p50", "p95"], harm: Interval, limit: float, obstacle: Obstacle | None
 ) -> Finding:
     """A verdict needs the whole interval on one side of the limit, which is in hundredths."""
-    if not harm.has_bounds:
-        return Finding(measure, limit, "inconclusive", if_unbounded)
+    if obstacle:
+        return Finding(measure, limit, "inconclusive", obstacle)
     if 100 * harm.high <= limit + 1e-9:
         return Finding(measure, limit, "pass")
     return Finding(measure, limit, "regression" if 100 * harm.low > limit else "inconclusive")

@@ -10,8 +10,17 @@ import pandas as pd
 from detbench.core.errors import DetbenchError
 from detbench.core.interval import Interval
 from detbench.core.tables import Tabular
-from detbench.decide.budget import Bound, Limit
-from detbench.decide.ranking import ap_change, by_accuracy, rounded_ap, slowness
+from detbench.decide.budget import Bound, Limit, Unproven
+from detbench.decide.ranking import (
+    ap_change,
+    by_accuracy,
+    images_to_tell,
+    per_image,
+    slowness,
+    tied_best,
+)
+from detbench.decide.sweep import Sweep, stored_sweep
+from detbench.results.basis import on_one_basis
 from detbench.results.comparability import require_same_data, rival_hardware
 from detbench.results.row import Row
 from detbench.results.table import as_table
@@ -24,7 +33,9 @@ class Rival(NamedTuple):
     ap_change: Interval
     """From the picked row, as a fraction."""
     speedup: float
-    """How many times as fast as the picked row. NaN on other hardware or another batch size."""
+    """How many times as fast as the picked row, per image. NaN on other hardware."""
+    more_images: float
+    """About how many would tell the two apart in AP. NaN if no number would."""
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -43,9 +54,17 @@ class Pick(Tabular):
     """Whether `row` is the fastest that fits, rather than the most accurate."""
     fitting: Sequence[Row] = ()
     """The best first."""
+    tied: int = 1
+    """Among how many rows of nearly the best AP speed decided."""
     rivals: Sequence[Rival] = ()
     narrow_fits: Sequence[Bound] = ()
     """The limits that lie within `row`'s interval."""
+    unproven: Sequence[Unproven] = ()
+    """The tail limits that `row` likely meets, but has too few calls to show."""
+    best_proven: Row | None = None
+    """If any is unproven: the best row that does show them."""
+    sweep: Sweep | None = None
+    """`row`'s latest, with the threshold to ship."""
     weights_have_changed: bool = False
     """Whether `row`'s weights on disk are no longer those that were measured."""
     nearest: Row
@@ -67,7 +86,7 @@ class Pick(Tabular):
 def pick(rows: Sequence[Row], budget: Sequence[Limit]) -> Pick:
     """The most accurate row that fits; or the fastest, if the budget sets AP and leaves speed."""
     require_same_data(rows, "be ranked together")
-    scored = [row for row in rows if row.is_scored]
+    scored = on_one_basis([row for row in rows if row.is_scored])
     if not scored:
         raise DetbenchError("No row has an accuracy to choose by; untrained rows never win")
     bounds = [limit for limit in budget if isinstance(limit, Bound)]
@@ -90,28 +109,34 @@ def pick(rows: Sequence[Row], budget: Sequence[Limit]) -> Pick:
         return Pick(row=None, budget=budget, by_speed=by_speed, nearest=nearest, misses=misses)
 
     if by_speed:
-        fitting.sort(key=lambda row: (slowness(row), -rounded_ap(row)))
+        fitting.sort(key=lambda row: (slowness(row), -row.judged.ap.value))
     else:
-        fitting.sort(key=(lambda row: -rounded_ap(row)) if elsewhere else by_accuracy)
+        fitting = by_accuracy(fitting, speed_breaks_ties=not elsewhere)
     best, *others = fitting
     if by_speed:
-        close = [row for row in others if row.latency.p50.low <= best.latency.p50.high]
+        close = [row for row in others if per_image(row).low <= per_image(best).high]
     else:
         close = [row for row in others if not ap_change(best, row).excludes_zero]
+    unproven = [found for bound in bounds if (found := bound.unproven(best))]
+    proven = (row for row in others if not any(bound.unproven(row) for bound in bounds))
     return Pick(
         row=best,
         budget=budget,
         by_speed=by_speed,
         fitting=fitting,
-        rivals=[Rival(row, ap_change(best, row), _speedup(best, row)) for row in close],
+        tied=1 if by_speed or elsewhere or slowness(best) == math.inf else len(tied_best(fitting)),
+        rivals=[_rival(best, row) for row in close],
         narrow_fits=[bound for bound in bounds if bound.fits_narrowly(best)],
+        unproven=unproven,
+        best_proven=next(proven, None) if unproven else None,
+        sweep=stored_sweep(best),
         weights_have_changed=best.weights_have_changed(),
         nearest=best,
     )
 
 
-def _speedup(picked: Row, rival: Row) -> float:
-    same_hardware = picked.execution.hardware == rival.execution.hardware
-    if same_hardware and picked.setting.batch == rival.setting.batch:
-        return slowness(picked) / slowness(rival)
-    return math.nan
+def _rival(picked: Row, row: Row) -> Rival:
+    change = ap_change(picked, row)
+    same_hardware = picked.execution.hardware == row.execution.hardware
+    speedup = slowness(picked) / slowness(row) if same_hardware else math.nan
+    return Rival(row, change, speedup, images_to_tell(change, 0, len(row.basis)))

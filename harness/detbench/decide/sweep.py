@@ -1,5 +1,6 @@
 """Try NMS recipes on stored candidates: choose on half the images, report on the other half."""
 
+import dataclasses
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -17,19 +18,21 @@ from detbench.analysis.replay import Candidates, Packed
 from detbench.analysis.thresholds import Goal, Outcomes
 from detbench.core.dataset import LEFT_OUT, Dataset
 from detbench.core.digests import value_digest
-from detbench.core.errors import DetbenchError
+from detbench.core.errors import DetbenchError, counted
 from detbench.core.tables import Tabular
-from detbench.datasets.classes import match_classes
+from detbench.datasets.classes import match_classes, merged_labels
+from detbench.datasets.ids import find_ids
 from detbench.metrics.evaluation import Evaluation, evaluate
 from detbench.plugin.registry import Registry
 from detbench.results.row import Row
+from detbench.similarity.groups import grouping_of
 from detbench.store.sweep_record import OperatingPoint, SweepRecord, Trial
 from detbench.suppression.recipe import Recipe
 from detbench.suppression.suppressor import Suppressor
 
 IOUS = (0.4, 0.5, 0.6, 0.7, 0.8)
 TIMED_IMAGES = 50
-FEWEST_IMAGES = 4
+FEWEST_GROUPS = 4
 FEWEST_OBJECTS = 10  # a class with fewer to tune on keeps the overall threshold
 
 
@@ -129,12 +132,17 @@ class Replay:
     """A row's candidates, in one half to tune on and one to report on."""
 
     def __init__(self, row: Row, registry: Registry) -> None:
-        dataset, description = row.dataset, row.stored.description()
-        if len(dataset) < FEWEST_IMAGES:
-            raise DetbenchError(f"A sweep needs {FEWEST_IMAGES} images or more, to hold half out")
-        candidates = row.stored.candidates(np.arange(len(dataset)))
-        order = np.random.default_rng(0).permutation(len(dataset))
-        parts = np.sort(order[::2]), np.sort(order[1::2])
+        dataset, description = row.basis, row.stored.description()
+        numbers, groups = np.unique(grouping_of(dataset).groups, return_inverse=True)
+        if len(numbers) < FEWEST_GROUPS:
+            raise DetbenchError(
+                f"A sweep holds half of the images out, so it needs {FEWEST_GROUPS} or more that "
+                f"are independent. These form {counted(len(numbers), 'group')}."
+            )
+        dataset = dataclasses.replace(dataset, grouping=grouping_of(dataset))
+        candidates = row.stored.candidates(find_ids(dataset.image_ids, row.dataset.image_ids))
+        tunes = np.isin(groups, np.random.default_rng(0).permutation(len(numbers))[::2])
+        parts = np.flatnonzero(tunes), np.flatnonzero(~tunes)
         self.tuning, self.held_out = (Half(dataset.select(p), candidates.select(p)) for p in parts)
         if not all(half.dataset.objects.required.any() for half in (self.tuning, self.held_out)):
             raise DetbenchError("A sweep needs objects in both halves of the images")
@@ -142,6 +150,8 @@ class Replay:
         self.measured, self.stored_floor = description.execution.recipe, candidates.score_floor
         self._class_names, self._registry = description.class_names, registry
         self._lookup = match_classes(self._class_names, dataset)
+        self._merged = merged_labels(self._class_names, row.manifest.config.map)
+        self._cap = row.manifest.data.max_detections
 
     def recipes(self, grid: Grid) -> list[Recipe]:
         """The row's own recipe, and then the grid."""
@@ -183,7 +193,7 @@ class Replay:
             tuning_ap=self._score(self.tuning, tuning.capped(recipe.max_detections)).metrics["AP"],
             ap=held["AP"],
             ap50=held["AP50"],
-            recall=held["AR100"],
+            recall=held[f"AR{self._cap}"],
             nms_ms=self._milliseconds(recipe),
         )
 
@@ -226,10 +236,12 @@ class Replay:
         return self._score(half, half.candidates.replay(self._suppressor(recipe)))
 
     def _score(self, half: Half, kept: Packed) -> Evaluation:
-        return evaluate(half.dataset, kept.predictions(half.dataset, self._lookup))
+        return evaluate(
+            half.dataset, kept.predictions(half.dataset, self._lookup), max_detections=self._cap
+        )
 
     def _suppressor(self, recipe: Recipe) -> Suppressor:
-        return Suppressor(recipe, self._class_names, self._registry.nms_methods)
+        return Suppressor(recipe, self._class_names, self._registry.nms_methods, self._merged)
 
     def _milliseconds(self, recipe: Recipe) -> float:
         """The median per image, on candidates that a decode at this floor would have given."""

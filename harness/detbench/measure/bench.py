@@ -3,21 +3,24 @@
 import gc
 import math
 import os
+import statistics
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from detbench.core import machine
+from detbench.core.arrays import Pixels
 from detbench.core.detections import Detections
 from detbench.core.errors import DetbenchError, some_of
 from detbench.core.images import read_image
 from detbench.datasets.classes import class_key
 from detbench.measure.messages import (
     Described,
+    ExtraCalls,
     Job,
     JobChunk,
     JobRow,
@@ -26,7 +29,8 @@ from detbench.measure.messages import (
     Progress,
     Refused,
 )
-from detbench.measure.timing import choose_clock
+from detbench.measure.tensors import has_nan, shapes_of
+from detbench.measure.timing import choose_clock, load_kernels
 from detbench.metrics.masks import encode_mask
 from detbench.plugin.detector import Call, StagedDetector, require_detections
 from detbench.plugin.fingerprint import Fingerprint, Fingerprinter
@@ -39,6 +43,7 @@ from detbench.suppression.suppressor import Suppressor
 
 WARM_CALLS, WARM_S = 3, 1.0  # after the first call: whichever is reached first
 REPORT_EVERY_S = 0.5
+CALLS_PER_COLLECTION = 16
 
 
 @dataclass
@@ -48,6 +53,7 @@ class Gathered:
     found: list[Detections] = field(default_factory=list)
     masks: list[bytes] = field(default_factory=list)
     calls: list[list[float]] = field(default_factory=list)
+    first_shape_ms: list[float] = field(default_factory=list)
 
 
 class Bench:
@@ -73,9 +79,11 @@ class Bench:
         ready = [suppressor for suppressor in self._suppressors.values() if suppressor]
         self._clock = choose_clock(self.detector, ready, self.setting.is_untrained)
         self._lowest_floor = min((s.recipe.score_floor for s in ready), default=-math.inf)
+        self.has_compiled = load_kernels([suppressor.recipe for suppressor in ready])
         self._described: Described | None = None
         self._warm_shapes: set[object] = set()
         self._images_done, self._reported_at, self._gflops = 0, 0.0, math.nan
+        self._call_seconds: list[float] = []
 
     @property
     def has_exported(self) -> bool:
@@ -130,8 +138,9 @@ class Bench:
     def _warm_up(self) -> None:
         images = [read_image(path) for path in self.job.chunks[0].paths[: self.setting.batch]]
         started = time.perf_counter()
-        self._clock.call(images)
+        call = self._clock.call(images)
         self._conditions.first_call_ms = 1000 * (time.perf_counter() - started)
+        self._warm_shapes.add(shapes_of(call.inputs) or shapes_of(images))
         if torch := sys.modules.get("torch"):  # some libraries reset it during their first call
             torch.set_num_threads(self.setting.threads)
         started = time.perf_counter()
@@ -146,14 +155,17 @@ class Bench:
         transforms: list[list[float]] = []
         for start in range(0, len(chunk.paths), batch):
             paths = chunk.paths[start : start + batch]
-            call = self._timed_call(paths)
-            for row, found, seconds in zip(rows.values(), call.found, call.seconds, strict=True):
-                self._gather(row, found, paths)
-                if len(paths) == batch:
-                    row.calls.append([chunk.images[start], batch, *(1000 * s for s in seconds)])
+            images, call = self._timed_call(paths, chunk.images[start], rows.values())
+            self._images_done += len(paths)
+            if has_nan(call.outputs):  # decoding would drop such scores without a word
+                raise DetbenchError(f"On {Path(paths[0]).name}, the network gave NaN")
+            for row, found in zip(rows.values(), call.found, strict=True):
+                self._gather(row, found, images, paths)
             if job.keeps_candidates:
                 candidates += [Detections.concatenate([boxes]) for boxes in call.candidates]
                 transforms += [list(map(float, transform)) for transform in call.transforms]
+        if chunk is job.chunks[-1] and job.extra_calls:
+            self._time_more(job.extra_calls, rows.values())
 
         measured = Measured(chunk.start, {}, {}, None)
         if job.is_timed:
@@ -164,7 +176,9 @@ class Bench:
                 peak_mb=machine.peak_memory_mb(),
                 gpu_peak_mb=on_device / 2**20 if on_device else math.nan,
             )
-            measured.times = {n: TimeChunk(conditions, row.calls) for n, row in rows.items()}
+            measured.times = {
+                n: TimeChunk(conditions, row.calls, row.first_shape_ms) for n, row in rows.items()
+            }
         if job.keeps_boxes:
             measured.boxes = {
                 number: replace(BoxChunk.of(chunk.images, row.found), masks=row.masks)
@@ -178,29 +192,51 @@ class Bench:
             )
         return measured
 
-    def _gather(self, row: Gathered, found: Sequence[Detections], paths: Sequence[str]) -> None:
+    def _gather(
+        self, row: Gathered, found: list[Detections], images: list[Pixels], paths: list[str]
+    ) -> None:
         require_detections(found, paths)
-        for path, boxes in zip(paths, found, strict=True):
-            if fault := boxes.fault(len(self.detector.class_names)):
+        for path, image, boxes in zip(paths, images, found, strict=True):
+            if fault := boxes.fault(len(self.detector.class_names), image.shape[:2]):
                 raise DetbenchError(f"On {Path(path).name}, {fault}. Try `detbench plugin check`.")
             if self.job.keeps_boxes:
                 row.found.append(Detections.concatenate([boxes]))  # a copy
                 row.masks += [] if boxes.masks is None else map(encode_mask, boxes.masks)
 
-    def _timed_call(self, paths: list[str]) -> Call:
+    def _timed_call(
+        self, paths: list[str], first_image: int, rows: Collection[Gathered]
+    ) -> tuple[list[Pixels], Call]:
+        """Call the detector in its steady state, and give each row its time."""
         if time.monotonic() - self._reported_at > min(REPORT_EVERY_S, self.job.timeout / 4):
             self._tell(Progress(self._images_done))
             self._reported_at = time.monotonic()
-        images = [read_image(path) for path in paths]
-        shapes, prepared = tuple(image.shape for image in images), self._loaded.prepared
-        warms_each_shape = self.job.is_timed and prepared and prepared.warm_each_shape
-        if warms_each_shape and shapes not in self._warm_shapes:
+        started, images = time.perf_counter(), [read_image(path) for path in paths]
+        call = self._clock.call(images)
+        self._call_seconds.append(time.perf_counter() - started)
+        if not self.job.is_timed or len(paths) < self.setting.batch:
+            return images, call
+        if (shapes := shapes_of(call.inputs) or shapes_of(images)) not in self._warm_shapes:
             self._warm_shapes.add(shapes)
-            calls = 1 if self.setting.device == "cpu" else WARM_CALLS  # CUDA graphs need three
-            for _ in range(calls):
-                self._clock.call(images)
-        self._images_done += len(paths)
-        return self._clock.call(images)
+            for row, seconds in zip(rows, call.seconds, strict=True):
+                row.first_shape_ms.append(1000 * seconds[-1])
+            is_slow_to_settle = self._loaded.prepared and self._loaded.prepared.warm_each_shape
+            for _ in range(WARM_CALLS if is_slow_to_settle else 1):  # CUDA graphs need three
+                images = [read_image(path) for path in paths]  # a plugin may write into them
+                call = self._clock.call(images)
+        for row, seconds in zip(rows, call.seconds, strict=True):
+            row.calls.append([first_image, len(paths), *(1000 * s for s in seconds)])
+        return images, call
+
+    def _time_more(self, extra: ExtraCalls, rows: Collection[Gathered]) -> None:
+        each_s, batch = statistics.median(self._call_seconds), self.setting.batch
+        count = next((calls for calls, seconds in extra.offers if calls * each_s <= seconds), 0)
+        batches = len(extra.images.paths) // batch
+        for number in range(count):
+            start = number % batches * batch
+            paths = extra.images.paths[start : start + batch]
+            self._timed_call(paths, extra.images.images[start], rows)
+            if number % CALLS_PER_COLLECTION == 0:
+                gc.collect()
 
     def _describe(self) -> Described:
         prepared, torch = self._loaded.prepared, sys.modules.get("torch")

@@ -97,8 +97,9 @@ def _shards(job: Job, workers: int) -> Iterator[Job]:
     if job.is_timed:
         step = max(step, FEWEST_TIMED_CHUNKS)
     for start in range(0, len(job.chunks), step):
-        count_flops_on = None if start else job.count_flops_on
-        yield replace(job, chunks=job.chunks[start : start + step], count_flops_on=count_flops_on)
+        shard = replace(job, chunks=job.chunks[start : start + step])
+        is_last = start + step >= len(job.chunks)
+        yield shard if is_last else replace(shard, count_flops_on=None, extra_calls=None)
 
 
 def _deliver(future: Any, receive: Callable[[Message], None]) -> Ended:

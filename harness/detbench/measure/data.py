@@ -1,23 +1,38 @@
 """A run's data: the images that it scores, and those that int8 calibrates on."""
 
+import dataclasses
 import hashlib
+import os
+from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 from msgspec.structs import replace
 
+from detbench.core.arrays import Ints
 from detbench.core.dataset import Dataset, Predictions
-from detbench.core.digests import file_digests
 from detbench.core.errors import DetbenchError, Unavailable
-from detbench.core.images import verified_size
+from detbench.datasets.ids import UNKNOWN, find_ids
 from detbench.datasets.image_files import require_images
+from detbench.datasets.image_summaries import Summary, summarise
 from detbench.datasets.loading import BUILT_IN, load_dataset
+from detbench.datasets.other_splits import other_split
 from detbench.datasets.predictions import load_predictions
-from detbench.datasets.splits import NoSuchSplit
-from detbench.plugin.calibration import calibration_images
+from detbench.metrics.evaluation import usual_cap
+from detbench.metrics.protocols import COCO_CAP, cap_for
+from detbench.plugin.calibration import CALIBRATION_IMAGES, calibration_images
+from detbench.plugin.setting import Task
+from detbench.similarity.copies import find_copies
+from detbench.similarity.groups import find_groups
+from detbench.similarity.leaks import find_leaks, without
 from detbench.store.config import RunConfig
-from detbench.store.manifest import DataRecord
+from detbench.store.folder import RunFolder
+from detbench.store.manifest import DataRecord, ImageRelations
 
+GROUPED_AMONG = 10  # times a sample's own images
+SPARE_CALIBRATION = 8  # times as many training images as are needed, in case some are copies
 DEFAULT_DATA, DEFAULT_IMAGES = "coco-val2017", 50
 
 
@@ -33,7 +48,8 @@ def with_default_data(config: RunConfig, log: Callable[[str], None]) -> RunConfi
     return replace(config, data=DEFAULT_DATA, limit=config.limit or DEFAULT_IMAGES)
 
 
-def read_data(config: RunConfig, limit: int | None, download: bool) -> Dataset:
+def read_data(config: RunConfig, limit: int | None = None) -> Dataset:
+    """All the labels. A built-in set's images are downloaded only for a sample of `limit`."""
     return load_dataset(
         config.data or "",
         split=config.split,
@@ -41,64 +57,137 @@ def read_data(config: RunConfig, limit: int | None, download: bool) -> Dataset:
         limit=limit,
         classes=config.classes,
         class_map=config.map,
-        photos=download,
+        photos=limit is not None,
     )
 
 
+@dataclass
 class RunData:
-    """A dataset that is about to be measured. Its images are read only if a row needs them."""
+    """The data of a run that is about to be measured."""
 
-    def __init__(self, config: RunConfig, dataset: Dataset) -> None:
+    config: RunConfig
+    dataset: Dataset
+    whole: Dataset
+    """What `dataset` is a sample of, if it is one."""
+    record: DataRecord
+    relations: ImageRelations
+
+    @classmethod
+    def new(cls, config: RunConfig, needs_images: bool, log: Callable[[str], None]) -> "RunData":
+        whole = read_data(config)
+        dataset = whole.sample(config.limit)
         if not dataset.objects.required.any():
             raise DetbenchError(
                 f"The {len(dataset)} images of {dataset.name} have no objects to score"
             )
-        self.config, self.dataset = config, dataset
-
-    @cached_property
-    def image_digests(self) -> list[str]:
-        """The hash of each image, once all have been found whole."""
-        require_images(self.dataset)
-        return file_digests([self.dataset.path_of(image) for image in range(len(self.dataset))])
-
-    def record(self, with_images: bool) -> DataRecord:
-        dataset, images_sha256 = self.dataset, ""
-        if with_images:
-            images_sha256 = hashlib.sha256("".join(self.image_digests).encode()).hexdigest()
-        return DataRecord(
+        boxes = config.max_detections or cap_for(int(np.bincount(dataset.objects.image).max()))
+        record = DataRecord(
             name=dataset.name,
             split=dataset.split,
             images=len(dataset),
             image_root=str(dataset.image_root.absolute()),
             categories=list(dataset.categories),
             labels_sha256=dataset.labels_digest(),
-            images_sha256=images_sha256,
+            images_sha256=_images_digest(config, dataset) if needs_images else "",
+            sampled_from=None if dataset is whole else len(whole),
+            unsampled_classes=dataset.unsampled_classes(),
+            max_detections=config.max_detections or usual_cap(dataset),
+            boxes_per_image=boxes if boxes > COCO_CAP else None,
         )
+        return cls._related(config, dataset, whole, record, log)
+
+    @classmethod
+    def of_run(
+        cls, folder: RunFolder, config: RunConfig, needs_images: bool, log: Callable[[str], None]
+    ) -> "RunData":
+        """A run's own data, read again from where it now is. Raises `Changed` if it is not that."""
+        stored, record = folder.manifest.config, folder.manifest.data
+        for name in ("limit", "map", "group", "max_detections"):
+            if getattr(config, name) != getattr(stored, name):
+                raise Changed(f"the setting {name}")
+        dataset = whole = folder.dataset
+        if config.data in BUILT_IN or os.path.exists(config.data or ""):
+            dataset = whole = read_data(config)
+            if config.limit:
+                dataset = whole.select(_positions(folder.dataset, whole))
+        if dataset.labels_digest() != record.labels_sha256:
+            raise Changed("the labels")
+        record = replace(record, image_root=str(dataset.image_root.absolute()))
+        if needs_images:
+            digest = _images_digest(config, dataset)
+            if record.images_sha256 not in ("", digest):
+                raise Changed("the images")
+            record = replace(record, images_sha256=digest)
+        if folder.relations is None:
+            return cls._related(config, dataset, whole, record, log)
+        dataset = dataclasses.replace(dataset, grouping=folder.dataset.grouping)
+        return cls(config, dataset, whole, record, folder.relations)
+
+    @classmethod
+    def _related(
+        cls,
+        config: RunConfig,
+        dataset: Dataset,
+        whole: Dataset,
+        record: DataRecord,
+        log: Callable[[str], None],
+    ) -> "RunData":
+        # A small sample's frames lie too far apart to show their video, so look at more.
+        more = whole.seeded_order()[: GROUPED_AMONG * len(dataset)]
+        around = whole.select(np.concatenate([more, _positions(dataset, whole)]))
+        grouping = find_groups(around, config.group).select(_positions(dataset, around))
+        dataset = dataclasses.replace(dataset, grouping=grouping)
+        leaks = find_leaks(config.data or "", dataset, log, whole)
+        record = replace(
+            record,
+            groups=grouping.size,
+            group_sources=grouping.sources,
+            leaks=dict(Counter(leak.split for leak in leaks.values())),
+        )
+        return cls(config, dataset, whole, record, ImageRelations(grouping.groups.tolist(), leaks))
+
+    @property
+    def task(self) -> Task:
+        return Task(self.dataset.class_names, self.config.map, self.record.boxes_per_image)
 
     def predictions_in(self, file: str) -> Predictions:
         """Read a file of predictions, which may cover images that `--limit` leaves out."""
-        whole = read_data(self.config, None, download=False) if self.config.limit else self.dataset
-        return load_predictions(file, whole).within(self.dataset)
+        return load_predictions(file, self.whole).within(self.dataset)
 
     @cached_property
     def calibration(self) -> tuple[str, ...]:
-        """The user's images for int8, or else the training split's. None of them is scored."""
-        config = self.config
-        if config.calibration:
-            images = calibration_images(config.calibration)
-        elif config.data in BUILT_IN:
-            return ()
+        """The user's images for int8, or else the training split's. None is a scored one's copy."""
+        if self.config.calibration:
+            images = calibration_images(self.config.calibration)
+            if copies := find_copies(images, self.dataset):
+                first = images[next(iter(copies))]
+                raise DetbenchError(f"{first} is also scored. Calibrate on other images.")
+        elif train := other_split(self.config.data or "", self.whole, "train"):
+            spare = train.sample(SPARE_CALIBRATION * CALIBRATION_IMAGES)
+            unseen = without(spare, find_copies(spare, self.dataset)).paths()
+            images = calibration_images(unseen) if unseen else ()
         else:
-            try:
-                train = load_dataset(config.data or "", split="train", images=config.images)
-            except NoSuchSplit:
-                return ()
-            images = calibration_images([str(train.path_of(at)) for at in range(len(train))])
-        for image in images:
-            verified_size(image)
-        scored = set(self.image_digests)
-        hashed = zip(images, file_digests(images), strict=True)
-        copies = [image for image, digest in hashed if digest in scored]
-        if config.calibration and copies:
-            raise DetbenchError(f"{copies[0]} is also scored. Calibrate on other images.")
-        return tuple(image for image in images if image not in copies)
+            return ()
+        for summary in summarise(images):
+            if isinstance(summary, DetbenchError):
+                raise summary
+        return images
+
+
+class Changed(DetbenchError):
+    """A run's data is not what it was. The message says which part."""
+
+
+def _positions(part: Dataset, whole: Dataset) -> Ints:
+    """Where the images of `part` are in `whole`, of those that are."""
+    found = find_ids(part.image_ids, whole.image_ids)
+    return np.compress(found != UNKNOWN, found)
+
+
+def _images_digest(config: RunConfig, dataset: Dataset) -> str:
+    """One hash of the images, once all have been fetched and found whole."""
+    if config.data in BUILT_IN and not all(map(os.path.isfile, dataset.paths())):
+        read_data(config, len(dataset))
+    require_images(dataset)
+    summaries = [found for found in summarise(dataset.paths()) if isinstance(found, Summary)]
+    return hashlib.sha256("".join(found.sha256 for found in summaries).encode()).hexdigest()

@@ -23,6 +23,15 @@ class JobChunk(msgspec.Struct):
     paths: list[str]
 
 
+class ExtraCalls(msgspec.Struct):
+    """More timed calls after the last chunk, so that a tail latency can be shown."""
+
+    images: JobChunk
+    """To go through again and again."""
+    offers: list[tuple[int, float]]
+    """A number of calls, and the seconds that they may take. The first that fits is taken."""
+
+
 class Job(msgspec.Struct, kw_only=True):
     """One process's work: some images, for rows that share a network pass."""
 
@@ -38,7 +47,9 @@ class Job(msgspec.Struct, kw_only=True):
     keeps_boxes: bool
     keeps_candidates: bool
     timeout: float
+    extra_calls: ExtraCalls | None = None
     count_flops_on: str | None = None
+    is_restarted: bool = False
     accelerator: str = ""
 
     @property

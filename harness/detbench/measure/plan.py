@@ -12,7 +12,7 @@ from detbench.measure.data import RunData
 from detbench.plugin.fingerprint import Fingerprinter
 from detbench.plugin.loading import require_takers, resolve, with_recipe_file
 from detbench.plugin.registry import Registry
-from detbench.plugin.setting import UNTRAINED, Setting, Task
+from detbench.plugin.setting import UNTRAINED, Setting
 from detbench.plugin.weights import find_weights, weight_files
 from detbench.store.manifest import PlannedRow
 from detbench.store.outcome import Caveat
@@ -23,7 +23,7 @@ class Planner:
 
     def __init__(self, data: RunData, registry: Registry) -> None:
         self._data, self._config, self._registry = data, data.config, registry
-        self._fingerprint = Fingerprinter(registry, Task(data.dataset.class_names))
+        self._fingerprint = Fingerprinter(registry, data.task)
         self._weights, self._weight_files = cache(self._find_weights), cache(self._list_files)
 
     def plan(self, requests: Sequence[Setting], are_defaults: bool = False) -> list[PlannedRow]:

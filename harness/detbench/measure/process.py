@@ -23,6 +23,8 @@ THREAD_SWITCHES = (
     "MKL_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
     "VECLIB_MAXIMUM_THREADS",
+    "OPENCV_FOR_THREADS_NUM",
+    "NUMBA_NUM_THREADS",
 )
 LOADING_PATIENCE = 6  # times the timeout: exports, compilers and calibration are slow
 _PYTHON = [sys.executable, "-P"]  # -P: a file in the working folder must not shadow a module
@@ -58,7 +60,7 @@ def run_job(job: Job, deliver: Callable[[Message], None]) -> Ended:
     try:
         ending = _run_once(job, deliver)
         if ending.status == "restart":
-            ending = _run_once(job, deliver)
+            ending = _run_once(replace(job, is_restarted=True), deliver)
     except DetbenchError as error:
         return Ended("failed", str(error))
     if ending.status == "restart":

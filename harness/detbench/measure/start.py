@@ -1,7 +1,6 @@
 """Begin a run, resume one, or add to one. Nothing is written until every check has passed."""
 
 import hashlib
-import os
 import platform
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,8 +16,7 @@ from detbench.core.downloads import cache_folder
 from detbench.core.errors import DetbenchError, some_of
 from detbench.core.files import write_file
 from detbench.core.machine import this_machine
-from detbench.datasets.loading import BUILT_IN
-from detbench.measure.data import RunData, read_data, with_default_data
+from detbench.measure.data import Changed, RunData, with_default_data
 from detbench.measure.executor import Executor
 from detbench.measure.matrix import requested_settings
 from detbench.measure.plan import Planner
@@ -28,7 +26,7 @@ from detbench.plugin.registry import Registry
 from detbench.plugin.setting import PREDICTIONS, Setting
 from detbench.store.config import DATA_FIELDS, RunConfig
 from detbench.store.folder import RunFolder, claimed, locked, require_empty, stored_format
-from detbench.store.manifest import DataRecord, Invocation, Manifest, PlannedRow
+from detbench.store.manifest import Invocation, Manifest, PlannedRow
 from detbench.store.stored_row import StoredRow
 
 FREE_ON_RESUME = (*DATA_FIELDS, "timeout", "plugin", "photos")  # data is checked by its contents
@@ -65,15 +63,14 @@ def new_run(request: Request, out: Path | None) -> Iterator[Work]:
     settings = _requested(asked, [Setting(detector="")], registry, request)
     config = with_default_data(config, request.log)
     needs_images = any(entry.partition("=")[0] != PREDICTIONS for entry in asked.detector)
-    data = RunData(config, read_data(config, config.limit, download=needs_images))
-    record = data.record(needs_images)
+    data = RunData.new(config, needs_images, request.log)
     rows = number_rows(_planned(settings, data, registry, request, not config.detector), [])
     files = _prepare(rows, data, request)
     invocation = asdict(_invocation(request, rows))
-    manifest = Manifest(**invocation, config=config, data=record, rows=rows)
+    manifest = Manifest(**invocation, config=config, data=data.record, rows=rows)
     with claimed(out) as path:
         folder = RunFolder(path, manifest)
-        folder.save(manifest, data.dataset)
+        folder.save(manifest, data.dataset, data.relations)
         yield Work(folder, folder.rows(), files)
 
 
@@ -92,26 +89,27 @@ def resumed_run(request: Request, path: Path) -> Iterator[Work]:
             raise DetbenchError(f"{refusal} Changed: {some_of(changed)}. Use --add-to for that.")
         registry = _registry(config, request)
         needs_images = not all(row.setting.is_file for row in folder.manifest.rows)
-        data, record = _same_data(folder, config, needs_images, refusal)
+        data = _same_data(folder, config, needs_images, request, refusal)
         rows = rows_to_resume(folder, Planner(data, registry), refusal)
-        manifest = replace(folder.manifest, config=config, data=record)
+        manifest = replace(folder.manifest, config=config, data=data.record)
         yield _with_rows(folder, manifest, rows, data, request)
 
 
 @contextmanager
-def extended_run(request: Request, path: Path) -> Iterator[Work]:
+def extended_run(request: Request, path: Path, numbers: Container[int]) -> Iterator[Work]:
+    """Add to a run, from the settings of the rows with these numbers."""
     with _reopened(path) as folder:
         config = _inherited(folder.manifest.config, request.given)
         registry = _registry(config, request)
-        inherited = [row.request for row in folder.manifest.rows]
+        inherited = [row.request for row in folder.manifest.rows if row.number in numbers]
         if "calibration" in request.given:
             inherited = [replace(setting, calibration=()) for setting in inherited]
         settings = _requested(RunConfig(**request.given), inherited, registry, request)
         needs_images = not all(setting.is_file for setting in settings)
-        data, record = _same_data(folder, config, needs_images, f"Cannot add to {path}.")
+        data = _same_data(folder, config, needs_images, request, f"Cannot add to {path}.")
         rows = merge_rows(folder, _planned(settings, data, registry, request))
         additions = [*folder.manifest.additions, _invocation(request, rows)]
-        manifest = replace(folder.manifest, config=config, data=record, additions=additions)
+        manifest = replace(folder.manifest, config=config, data=data.record, additions=additions)
         yield _with_rows(folder, manifest, rows, data, request)
 
 
@@ -171,21 +169,14 @@ def _planned(
 
 
 def _same_data(
-    folder: RunFolder, config: RunConfig, needs_images: bool, refusal: str
-) -> tuple[RunData, DataRecord]:
-    """The run's data, if it is still what its rows were scored on."""
-    stored = folder.manifest.data
-    if config.data in BUILT_IN or os.path.exists(config.data or ""):
-        data = RunData(config, read_data(config, config.limit, download=needs_images))
-    else:
-        data = RunData(config, folder.dataset)
-    record = data.record(needs_images and data.dataset.labels_digest() == stored.labels_sha256)
-    advice = "A run keeps one set of data, so start a new one."
-    if record.labels_sha256 != stored.labels_sha256:
-        raise DetbenchError(f"{refusal} Changed: the labels. {advice}")
-    if needs_images and stored.images_sha256 not in ("", record.images_sha256):
-        raise DetbenchError(f"{refusal} Changed: the images. {advice}")
-    return data, replace(record, images_sha256=record.images_sha256 or stored.images_sha256)
+    folder: RunFolder, config: RunConfig, needs_images: bool, request: Request, refusal: str
+) -> RunData:
+    try:
+        return RunData.of_run(folder, config, needs_images, request.log)
+    except Changed as change:
+        raise DetbenchError(
+            f"{refusal} Changed: {change}. A run keeps one set of data, so start a new one."
+        ) from None
 
 
 def _with_rows(
@@ -200,7 +191,7 @@ def _with_rows(
     unfinished = [row for row in rows if not folder.row(row).is_finished()]
     files = _prepare(unfinished, data, request)
     by_number = {row.number: row for row in (*manifest.rows, *rows)}
-    folder.save(replace(manifest, rows=list(by_number.values())), data.dataset)
+    folder.save(replace(manifest, rows=list(by_number.values())), data.dataset, data.relations)
     return Work(folder, [folder.row(row) for row in unfinished], files)
 
 

@@ -3,12 +3,17 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import product
 from time import perf_counter
 from typing import NamedTuple
+
+import numpy as np
+from numba.core import event
 
 from detbench.core.arrays import Pixels
 from detbench.core.detections import Detections
 from detbench.plugin.detector import STAGES, Call, Detector, StagedDetector, run_stages
+from detbench.suppression.methods import BUILT_IN_METHODS
 from detbench.suppression.recipe import Recipe
 from detbench.suppression.suppressor import Suppressor
 
@@ -30,6 +35,19 @@ def choose_clock(detector: Detector, suppressors: Sequence[Suppressor], untraine
         recipes = [suppressor.recipe for suppressor in suppressors]
         return Clock(partial(time_each_recipe, detector, recipes))
     return Clock(partial(run_stages, detector, suppressors=suppressors), has_candidates=True)
+
+
+def load_kernels(recipes: Sequence[Recipe]) -> bool:
+    """Have the NMS kernels of these recipes ready. Says whether any had to be compiled."""
+    if not recipes:
+        return False
+    wanted = {"greedy", *(recipe.method for recipe in recipes)}  # proposal steps use greedy too
+    with event.install_recorder("numba:compile") as compilations:
+        for method, precision in product(BUILT_IN_METHODS, ("float32", "float64")):
+            if method.name in wanted:
+                box = np.array([[0, 0, 1, 1]], precision)
+                method(Detections(box, box[:, 2], [0]), Recipe(method.name))
+    return bool(compilations.buffer)
 
 
 def time_predict(detector: Detector, images: Sequence[Pixels]) -> Call:
@@ -59,4 +77,4 @@ def time_network(detector: StagedDetector, rows: int, images: Sequence[Pixels]) 
     detector.forward(batch)
     detector.synchronize()
     seconds = (prepared - start, perf_counter() - prepared, *NO_STAGES[1:])
-    return Call([[Detections.empty()] * len(images)] * rows, [seconds] * rows)
+    return Call([[Detections.empty()] * len(images)] * rows, [seconds] * rows, inputs=batch.inputs)

@@ -38,8 +38,9 @@ class Parent:
 def work(parent: Parent) -> Ended:
     try:
         bench = Bench(parent.job, parent.tell)
-        if parent.job.is_timed and bench.has_exported:
-            return Ended("restart")  # the export's time and memory are not the detector's
+        has_compiled = bench.has_compiled and not parent.job.is_restarted
+        if parent.job.is_timed and (bench.has_exported or has_compiled):
+            return Ended("restart")  # that work's time and memory are not the detector's
         bench.run()
     except Unsupported as error:
         return Ended("skipped", str(error))

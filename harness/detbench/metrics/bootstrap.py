@@ -1,6 +1,6 @@
-"""95% intervals for AP and for paired differences, by resampling images.
+"""95% intervals for AP and for paired differences, by resampling groups of images.
 
-A resample gives each image an exponential weight (Rubin's Bayesian bootstrap) and reuses the
+A resample gives each group an exponential weight (Rubin's Bayesian bootstrap) and reuses the
 matches. No weight is ever zero, so a rare class stays in every resample and in the mean.
 """
 
@@ -17,6 +17,8 @@ from detbench.metrics.matching import Matches, bit_of
 from detbench.metrics.protocols import SIZE_RANGES
 
 RESAMPLES = 512
+FEWEST_GROUPS = 5  # fewer videos say too little of how videos differ
+WIDENING = 1.08  # in simulations, AP varies this much more than its resamples do
 LANES = 64  # resamples that share one pass over the matches
 ONE = np.uint64(1)
 
@@ -27,15 +29,17 @@ class Resampled(NamedTuple):
     ap: Floats
     draws: Floats
     """(classes, resamples)."""
-    images: Ints
-    """Per class: how many images hold its objects."""
+    groups: Floats
+    """Per class: how many groups hold its objects. A few large ones count as few."""
+    all_groups: float
+    """The same over all classes; 0 if too few for an interval, infinite if images are alone."""
 
     def __sub__(self, other: "Resampled") -> "Resampled":
-        return Resampled(self.ap - other.ap, self.draws - other.draws, self.images)
+        return self._replace(ap=self.ap - other.ap, draws=self.draws - other.draws)
 
     def of_class(self, label: int) -> "Resampled":
         only = slice(label, label + 1)
-        return Resampled(self.ap[only], self.draws[only], self.images[only])
+        return self._replace(ap=self.ap[only], draws=self.draws[only], groups=self.groups[only])
 
     def ap_interval(self) -> Interval:
         """`interval` for an AP, which cannot leave 0 to 1."""
@@ -45,26 +49,28 @@ class Resampled(NamedTuple):
         """For the mean over the classes that have objects."""
         from scipy import special  # slow to import, and AP itself does not need it
 
-        scored, several = self.images > 0, self.images > 1
+        scored, several = self.groups > 0, self.groups > 1
         value = float(self.ap[scored].mean()) if scored.any() else np.nan
-        if self.images.sum() < 2:
+        independent = min(self.groups.sum(), self.all_groups)
+        if independent < 2:
             return Interval(value)
-        images = self.images[several]
-        # From k images this bootstrap finds only (k - 1) / (k + 1) of a mean's variance.
-        draws = self.draws[several] * np.sqrt((images + 1) / (images - 1))[:, None]
-        # A class seen in one image shows no spread of its own. Take how far such classes lie from
-        # the mean, or the other classes' spread per image, whichever is more.
+        groups = np.maximum(self.groups[several], 2)
+        # From k groups this bootstrap finds only (k - 1) / (k + 1) of a mean's variance.
+        draws = self.draws[several] * np.sqrt((groups + 1) / (groups - 1))[:, None]
+        # A class seen in one group shows no spread of its own. Take how far such classes lie from
+        # the mean, or the other classes' spread per group, whichever is more.
         alone = self.ap[scored & ~several]
-        borrowed = len(alone) * (draws.var(1) * images).mean() if several.any() else 0.0
+        borrowed = len(alone) * (draws.var(1) * groups).mean() if several.any() else 0.0
         variance = draws.sum(0).var() + max(borrowed, ((alone - value) ** 2).sum())
-        reach = special.stdtrit(self.images.sum() - 1, 0.975)
-        half = float(reach * np.sqrt(variance)) / int(scored.sum())
+        reach = WIDENING * special.stdtrit(independent - 1, 0.975)
+        half = float(reach * np.sqrt(variance) / scored.sum())
         return Interval(value, max(-1.0, value - half), min(1.0, value + half))
 
 
 def resample(
     predictions: Predictions,
     matches: Matches,
+    groups: Ints,
     ap: Floats,
     size: int,
     thresholds: range,
@@ -74,53 +80,69 @@ def resample(
 
     Predictions on the same images get the same weights, so their results can be subtracted.
     """
-    dataset = predictions.dataset
+    dataset, classes = predictions.dataset, len(predictions.dataset.class_names)
     objects, (smallest, largest) = dataset.objects, SIZE_RANGES[size]
     counted = objects.required & (objects.area >= smallest) & (objects.area <= largest)
     image, label = objects.image[counted], objects.label[counted]
-    classes = len(dataset.class_names)
-    pairs = np.unique(label.astype(np.int64) * len(dataset) + image)
-    images = np.bincount(pairs // max(1, len(dataset)), minlength=classes)
+    numbers, groups = np.unique(groups, return_inverse=True)
+    object_group, box_group = groups[image], groups[predictions.image]
 
     def block(index: int) -> Floats:
         random = np.random.default_rng([0, index])
-        weights = random.standard_exponential((len(dataset), LANES), np.float32) + np.float32(1e-9)
-        totals, areas = _weigh_objects(image, label, weights, classes), np.zeros((classes, LANES))
-        _weigh_curves(matches, predictions.image, size, np.array(thresholds), weights, areas)
+        weights = random.standard_exponential((len(numbers), LANES), np.float32) + np.float32(1e-9)
+        totals = _weigh_objects(object_group, label, weights, classes)
+        areas = np.zeros((classes, LANES))
+        _weigh_curves(matches, box_group, size, np.array(thresholds), weights, areas)
         draws: Floats = areas / len(thresholds) / np.maximum(totals, 1e-30)
         return draws
 
     draws = np.hstack(in_threads(block, range(-(-resamples // LANES))))[:, :resamples]
-    return Resampled(ap, draws, images)
+    overall = np.inf
+    if len(numbers) < len(dataset):
+        [overall] = _effective_groups(image, np.zeros_like(label), groups, 1)
+        overall = overall if round(overall) >= FEWEST_GROUPS else 0.0
+    return Resampled(ap, draws, _effective_groups(image, label, groups, classes), float(overall))
+
+
+def _effective_groups(image: Ints, label: Ints, groups: Ints, classes: int) -> Floats:
+    """Per class, Kish's effective number of groups, by how many of their images hold it."""
+    images = max(1, len(groups))
+    pairs = np.unique(label.astype(np.int64) * images + image)
+    holders, sizes = np.unique(
+        pairs // images * images + groups[pairs % images], return_counts=True
+    )
+    total, squares = (np.bincount(holders // images, sizes**power, classes) for power in (1, 2))
+    effective: Floats = total**2 / np.maximum(squares, 1)
+    return effective
 
 
 @kernel
-def _weigh_objects(image: Ints, label: Ints, weights: Floats, classes: int) -> Floats:
+def _weigh_objects(group: Ints, label: Ints, weights: Floats, classes: int) -> Floats:
     totals = np.zeros((classes, LANES))
-    for row in range(len(image)):
+    for row in range(len(group)):
         for lane in range(LANES):
-            totals[label[row], lane] += weights[image[row], lane]
+            totals[label[row], lane] += weights[group[row], lane]
     return totals
 
 
 @kernel
 def _weigh_curves(
-    matches: Matches, image: Ints, size: int, thresholds: Ints, weights: Floats, areas: Floats
+    matches: Matches, group: Ints, size: int, thresholds: Ints, weights: Floats, areas: Floats
 ) -> None:
     """Add up, over each class's hits, their weight times the best precision from there on."""
     for label in range(len(areas)):
         start, count = matches.class_start[label], matches.matched_count[label]
-        image_of, in_range = np.empty(count, np.int32), np.empty(count, np.bool_)
+        group_of, in_range = np.empty(count, np.int32), np.empty(count, np.bool_)
         unmatched_before, running = np.empty((count, LANES), np.float32), np.zeros(LANES)
         position = start
         for at in range(count):
             while position < start + matches.rank[start + at]:
                 if matches.ranked_sizes[position] >> size & 1:
-                    weight = weights[image[matches.ranked[position]]]
+                    weight = weights[group[matches.ranked[position]]]
                     for lane in range(LANES):
                         running[lane] += weight[lane]
                 position += 1
-            image_of[at] = image[matches.ranked[position]]
+            group_of[at] = group[matches.ranked[position]]
             in_range[at] = matches.ranked_sizes[position] >> size & 1
             for lane in range(LANES):
                 unmatched_before[at, lane] = running[lane]
@@ -131,7 +153,7 @@ def _weigh_curves(
             bit = bit_of(size, threshold)
             right, wrong = np.zeros(LANES, np.float32), np.zeros(LANES, np.float32)
             for at in range(count):
-                weight = weights[image_of[at]]
+                weight = weights[group_of[at]]
                 if matches.hit[start + at] >> bit & ONE:
                     for lane in range(LANES):
                         right[lane] += weight[lane]
@@ -143,7 +165,7 @@ def _weigh_curves(
             best, area = np.zeros(LANES, np.float32), np.zeros(LANES, np.float32)
             for at in range(count - 1, -1, -1):
                 if matches.hit[start + at] >> bit & ONE:
-                    weight = weights[image_of[at]]
+                    weight = weights[group_of[at]]
                     for lane in range(LANES):
                         best[lane] = max(best[lane], precision[at, lane])
                         area[lane] += best[lane] * weight[lane]

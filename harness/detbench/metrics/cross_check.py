@@ -10,12 +10,12 @@ from pycocotools.cocoeval import COCOeval
 
 from detbench.core.dataset import Boxes
 from detbench.core.errors import DetbenchError
+from detbench.metrics.check_sample import check_sample
 from detbench.metrics.curves import RECALL_DEPTHS
 from detbench.metrics.evaluation import Evaluation, evaluate
 from detbench.metrics.masks import run_lengths
 
 TOLERANCE = 1e-9
-SAMPLE_IMAGES = 300
 
 
 class CrossCheck(NamedTuple):
@@ -28,16 +28,25 @@ class CrossCheck(NamedTuple):
         return self.gap <= TOLERANCE
 
 
-def cross_check(evaluation: Evaluation, sample: int | None = None) -> CrossCheck:
-    """Compare with pycocotools on every image, or on a seeded sample of this many."""
-    dataset, protocol = evaluation.dataset, evaluation.protocol
+def cross_check(evaluation: Evaluation, *, quick: bool = False) -> CrossCheck:
+    """Score the same boxes with pycocotools, and compare all its precisions and recalls.
+
+    Args:
+        evaluation: What `evaluate` gave, under the COCO protocol.
+        quick: Check only a seeded part that takes pycocotools about a second.
+
+    Example:
+        >>> detbench.cross_check(detbench.evaluate("labels.json", "found.json")).gap
+        0.0
+    """
+    protocol = evaluation.protocol
     if protocol.devkit:
         raise DetbenchError("pycocotools has no VOC protocol; cross-check with --protocol coco")
-    if sample is not None and sample < len(dataset):
-        dataset = dataset.select(np.random.default_rng(0).permutation(len(dataset))[:sample])
+    sample = check_sample(evaluation.predictions) if quick else evaluation.predictions
+    if sample is not evaluation.predictions:
         evaluation = evaluate(
-            dataset,
-            evaluation.predictions,
+            sample.dataset,
+            sample,
             iou_thresholds=protocol.thresholds,
             max_detections=protocol.max_detections,
             masks=evaluation.masks,
@@ -47,7 +56,7 @@ def cross_check(evaluation: Evaluation, sample: int | None = None) -> CrossCheck
         np.abs(np.nan_to_num(ours, nan=-1) - theirs).max(initial=0)
         for ours, theirs in ((evaluation.precision, precision), (evaluation.recall, recall))
     ]
-    return CrossCheck(float(max(gaps)), len(dataset))
+    return CrossCheck(float(max(gaps)), len(sample.dataset))
 
 
 def _pycocotools_arrays(evaluation: Evaluation) -> tuple[Any, Any]:

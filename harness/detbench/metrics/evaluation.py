@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from detbench.core.arrays import Floats, Ints
-from detbench.core.dataset import Dataset, Predictions
+from detbench.core.dataset import Dataset, Grouping, Predictions
 from detbench.core.errors import DetbenchError
 from detbench.core.interval import Interval
 from detbench.core.tables import Tabular
@@ -18,7 +18,15 @@ from detbench.core.threads import in_threads, usable_cores
 from detbench.metrics.bootstrap import RESAMPLES, Resampled, resample
 from detbench.metrics.curves import RECALL_DEPTHS, Curves, score_classes
 from detbench.metrics.matching import BOX_OVERLAPS, Matches, prepare
-from detbench.metrics.protocols import PROTOCOLS, SIZE_NAMES, Protocol, choose_protocol
+from detbench.metrics.protocols import (
+    COCO_CAP,
+    PROTOCOLS,
+    SIZE_NAMES,
+    Protocol,
+    cap_for,
+    choose_protocol,
+)
+from detbench.similarity.groups import grouping_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -54,15 +62,20 @@ class Evaluation(Tabular):
     @cached_property
     def metrics(self) -> dict[str, float | None]:
         """Fractions, averaged over the classes that have objects; `None` where undefined."""
-        defined = {name: values[~np.isnan(values)] for name, values in self.by_class.items()}
+        known = {name: values[~np.isnan(values)] for name, values in self.by_class.items()}
         return {
-            name: float(values.mean()) if len(values) else None for name, values in defined.items()
+            name: float(values.mean()) if len(values) else None for name, values in known.items()
         }
 
     @cached_property
     def intervals(self) -> dict[str, Interval]:
-        """Each AP metric with its 95% interval over images."""
+        """Each AP metric with its 95% interval over groups of images."""
         return {metric: self.resampled(metric).ap_interval() for metric in self._ap_metrics}
+
+    @property
+    def grouping(self) -> Grouping:
+        """The groups of images that the intervals resample."""
+        return grouping_of(self.dataset)
 
     @property
     def headline(self) -> str:
@@ -76,7 +89,8 @@ class Evaluation(Tabular):
             raise DetbenchError(f"{metric} has no interval; {', '.join(self._ap_metrics)} have")
         size, thresholds = self._ap_metrics[metric]
         ap = self.by_class[metric]
-        return resample(self.predictions, self.matches, ap, size, thresholds, resamples)
+        groups = self.grouping.groups
+        return resample(self.predictions, self.matches, groups, ap, size, thresholds, resamples)
 
     @cached_property
     def _ap_metrics(self) -> dict[str, tuple[int, range]]:
@@ -179,9 +193,11 @@ def evaluate(
 ) -> Evaluation:
     """Score predictions under `coco`, `voc07` or `voc12`.
 
-    `max_detections` caps each image and class: 100 for COCO and no cap for VOC by default. Equal
-    scores rank by ascending image id and then by their order in the predictions.
+    `max_detections` caps each image and class: by default, `usual_cap` for COCO and none for VOC.
+    Equal scores rank by ascending image id and then by their order in the predictions.
     """
+    if max_detections is None and protocol == "coco":
+        max_detections = usual_cap(dataset)
     chosen = choose_protocol(protocol, iou_thresholds, max_detections)
     predictions = predictions.within(dataset)
     truth, found, rules, matches = prepare(dataset, predictions, chosen)
@@ -201,6 +217,18 @@ def evaluate(
 
     in_threads(score, share_classes(np.diff(found.class_start)))
     return Evaluation(predictions, chosen, masks, matches, curves)
+
+
+def defined(metrics: Mapping[str, float | None]) -> dict[str, float]:
+    """Metrics with NaN for those that are undefined."""
+    return {name: np.nan if value is None else value for name, value in metrics.items()}
+
+
+def usual_cap(dataset: Dataset) -> int:
+    """The cap per image and class that these labels need: COCO's, unless they are dense."""
+    if np.bincount(dataset.objects.image).max(initial=0) <= COCO_CAP:
+        return COCO_CAP
+    return cap_for(int(dataset.class_counts()[2].max()))
 
 
 def share_classes(work: Ints) -> list[Ints]:

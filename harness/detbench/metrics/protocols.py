@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import count
 
 import numpy as np
 
@@ -11,6 +12,7 @@ SIZE_NAMES = ("", "s", "m", "l")
 # Both ends belong to a range, so an object of exactly 32² is both small and medium.
 SIZE_RANGES = np.array([[0, 1e10], [0, 32**2], [32**2, 96**2], [96**2, 1e10]])
 MAX_THRESHOLDS = 16  # 4 sizes by 16 thresholds fill one 64-bit mask
+COCO_CAP = 100
 NO_CAP = 2**31 - 1
 COCO_METRICS = (
     *("AP", "AP50", "AP75", "APs", "APm", "APl"),
@@ -35,10 +37,18 @@ class Protocol:
 # linspace, not i/100: ten of these floats differ, and recall often lands exactly on them.
 _PERCENTS = tuple(np.linspace(0, 1, 101).tolist())
 PROTOCOLS = {
-    "coco": Protocol("coco", tuple(np.linspace(0.5, 0.95, 10).tolist()), _PERCENTS, 100),
+    "coco": Protocol("coco", tuple(np.linspace(0.5, 0.95, 10).tolist()), _PERCENTS, COCO_CAP),
     "voc07": Protocol("voc07", (0.5,), tuple(np.linspace(0, 1, 11).tolist()), NO_CAP, devkit=True),
     "voc12": Protocol("voc12", (0.5,), _PERCENTS, NO_CAP, devkit=True, all_points=True),
 }
+
+
+def cap_for(most_objects: int) -> int:
+    """COCO's cap, if that many objects fit under it; else a round one with room to spare."""
+    if most_objects <= COCO_CAP:
+        return COCO_CAP
+    caps = (digit * 10**power for power in count(3) for digit in (1, 3))
+    return int(next(cap for cap in caps if cap >= 3 * most_objects))
 
 
 def choose_protocol(

@@ -37,7 +37,7 @@ class Findings:
 def check_detector(load: Callable[[], Detector], dataset: Dataset) -> Findings:
     """Load a detector and try it on a few images."""
     labelled = np.unique(dataset.objects.image)[:IMAGES]
-    dataset = dataset.select(labelled) if len(labelled) else dataset.head(IMAGES)
+    dataset = dataset.select(labelled) if len(labelled) else dataset.sample(IMAGES)
     images = [read_image(dataset.path_of(image)) for image in range(len(dataset))]
     findings, doing = Findings(dataset.name, len(images)), "loading"
     try:

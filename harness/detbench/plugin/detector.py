@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from detbench.core.arrays import Pixels
+from detbench.core.arrays import Ints, Pixels
 from detbench.core.detections import Detections, Transform
 from detbench.core.errors import DetbenchError
 from detbench.suppression.methods import BUILT_IN_METHODS
@@ -59,6 +59,8 @@ class StagedDetector(Detector):
     """Whether the input size changes only `preprocess`, so that all sizes can share an export."""
     nms_methods: Mapping[str, NmsMethod] = {method.name: method for method in BUILT_IN_METHODS}
     """What `recipe.method` may name. Loading adds the plugins' methods."""
+    merged_labels: Ints | None = None
+    """Each label's group in NMS. Loading sets it if a class map makes some classes one."""
 
     @abstractmethod
     def preprocess(self, images: Sequence[Pixels]) -> Batch:
@@ -89,7 +91,7 @@ class StagedDetector(Detector):
 
     def suppressor(self, recipe: Recipe) -> Suppressor:
         """A recipe, made ready for this detector's labels."""
-        return Suppressor(recipe, self.class_names, self.nms_methods)
+        return Suppressor(recipe, self.class_names, self.nms_methods, self.merged_labels)
 
 
 class Call(NamedTuple):
@@ -102,6 +104,9 @@ class Call(NamedTuple):
     candidates: Sequence[Detections] = ()
     """Per image, at the lowest score floor of the recipes."""
     transforms: Sequence[Transform] = ()
+    inputs: Any = ()
+    outputs: Any = ()
+    """Of the networks."""
 
 
 def run_stages(
@@ -133,7 +138,7 @@ def run_stages(
         seconds.append((*stages, end - suppressed, computed - start + end - resumed))
         if suppress.recipe.score_floor < lowest_floor:
             lowest_floor, stored = suppress.recipe.score_floor, candidates
-    return Call(found, seconds, stored, batch.transforms)
+    return Call(found, seconds, stored, batch.transforms, batch.inputs, outputs)
 
 
 def require_pixels(images: Sequence[Any]) -> None:

@@ -1,6 +1,7 @@
 """The one way from a `Setting` to a detector, for workers and for users' own processes."""
 
 import os
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -16,9 +17,11 @@ from detbench.core.files import read_record
 from detbench.core.images import read_image
 from detbench.core.machine import default_threads
 from detbench.core.telemetry import opt_out
+from detbench.datasets.classes import merged_labels
 from detbench.plugin.detector import Detector, StagedDetector
 from detbench.plugin.fingerprint import Fingerprint
 from detbench.plugin.imports import ImportLog, versions_of
+from detbench.plugin.merged import MergedDetector
 from detbench.plugin.registry import Registry
 from detbench.plugin.setting import NATIVE, PRECISIONS, Setting, Task, secrets_in
 from detbench.plugin.specs import DetectorSpec, LoadOptions, Prepared, RuntimeOptions
@@ -94,11 +97,14 @@ def load(
             threads=setting.threads,
             size=setting.size,
             class_names=task.class_names,
+            max_detections=task.max_detections,
             options=setting.options | secrets_in(setting.options),
         )
     )
     if not isinstance(detector, Detector):
         raise DetbenchError(f"load gave a {type(detector).__name__}, not a detbench.Detector")
+    if opencv := sys.modules.get("cv2"):
+        opencv.setNumThreads(setting.threads)
     imports = ImportLog(registry.plugin_of(spec).files())
     imports.update()
     if not isinstance(detector, StagedDetector):
@@ -106,12 +112,14 @@ def load(
             raise Unsupported(f"{spec.name} is a plain detector, which brings its own runtime")
         if setting.nms != NATIVE:
             raise Unsupported(OWN_NMS)
-        return Loaded(detector, None, imports)
+        merged = MergedDetector(detector, task.class_map) if task.class_map else detector
+        return Loaded(merged, None, imports)
 
     if missing := runtime.missing():
         raise Unsupported(missing)
     export_key = [
         _network_identity(setting, fingerprint, detector, spec),
+        task.max_detections,
         {} if registry.plugin_of(spec).built_in else _local_code(imports, registry),
         None if shares_exports else (os.getpid(), psutil.Process().create_time()),
     ]
@@ -131,7 +139,8 @@ def load(
     )
     detector.networks = dict(prepared.networks)
     detector.nms_methods = registry.nms_methods
-    detector.recipe = setting.recipe_for(detector.recipe)
+    detector.merged_labels = merged_labels(detector.class_names, task.class_map)
+    detector.recipe = setting.recipe_for(detector.recipe.with_room_for(task.max_detections))
     return Loaded(detector, prepared, imports)
 
 

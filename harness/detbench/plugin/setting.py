@@ -86,6 +86,9 @@ class Task(msgspec.Struct, frozen=True):
     """What a detector is told about the dataset. All the rows of a run share it."""
 
     class_names: tuple[str, ...] = ()
+    class_map: dict[str, list[str]] = {}
+    max_detections: int | None = None
+    """How many boxes an image may need, if that is more than detectors usually allow."""
 
 
 def parse_options(written: Mapping[str, Any] | Iterable[str] | str) -> dict[str, list[str]]:

@@ -41,6 +41,8 @@ class LoadOptions:
     """The longer side of the network's input; `None` for the detector's own."""
     class_names: Sequence[str] = ()
     """The dataset's classes, for detectors that take prompts."""
+    max_detections: int | None = None
+    """Set for dense scenes: raise any lower cap of your own on the boxes per image to this."""
     options: Mapping[str, str] = field(default_factory=dict)
     """From `--option KEY=VALUE`. A value `env:NAME` arrives as that variable's content."""
 
@@ -144,6 +146,7 @@ class Prepared:
     exported: bool = False
     """Whether it had to fill the cache; timing then starts over in a fresh process."""
     warm_each_shape: bool = False
+    """Whether a new input shape takes several calls to settle, and not just one."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,22 +1,32 @@
 """The outcome of `compare`, in words and as JSON."""
 
+import shlex
 from collections.abc import Callable
 from typing import Any
 
-from detbench.analysis.latency import FEWEST_REPEATS
+from detbench.analysis.latency import FEWEST_CALLS, FEWEST_REPEATS
 from detbench.decide.compare import Comparison, Finding, Pair, Standing
 from detbench.decide.differences import Difference
-from detbench.render.blocks import Block, Table
-from detbench.render.formats import change, figure, points
-from detbench.render.summary import data_line
+from detbench.render.blocks import Block, Code, Table
+from detbench.render.data import data_line, data_notes
+from detbench.render.formats import change, figure, points, roughly
+from detbench.render.summary import row_notes
 from detbench.results.comparability import Obstacle
 from detbench.results.row import Row
 
 CLASSES_SHOWN = 8
+OUTDATED = {Obstacle.OTHER_SAMPLE, Obstacle.OTHER_CAP}
+REPLACED_FLAGS = ("--out", "--add-to", "--max-detections")
 OBSTACLES = {
     None: "",
     Obstacle.OTHER_IMAGES: "the images differ",
     Obstacle.OTHER_LABELS: "the labels or classes differ",
+    Obstacle.OTHER_SAMPLE: "the sample changed, since --limit no longer takes the first images",
+    Obstacle.OTHER_CAP: "the runs count different numbers of boxes per image",
+    Obstacle.ALL_COPIES: "nearly every image is also in a split that training uses",
+    Obstacle.DISTURBED: "a row's timing is flagged, so measure it again on a quiet machine",
+    Obstacle.FEW_CALLS: f"p95 needs {FEWEST_CALLS[95]} timed calls in both runs",
+    Obstacle.FEW_GROUPS: "the images form too few groups for an interval",
     Obstacle.OTHER_HARDWARE: "the hardware differs",
     Obstacle.NOT_TIMED: "a row has no p50",
     Obstacle.FEW_IMAGES: "too few images for an interval",
@@ -41,9 +51,12 @@ def comparison_blocks(comparison: Comparison) -> list[Block]:
         for line in (headers, *lines):
             del line[1]
     blocks: list[Block] = [_data(comparison), Table(headers, lines, left=len(headers) - 4)]
+    blocks.append(_data_notes(comparison))
     for pair in comparison.pairs:
         if details := _details(pair):
             blocks += [f"{pair.name}:", details]
+    if command := _baseline_command(comparison):
+        blocks += ["To make the baseline again, where it was first made:", Code(command)]
     if comparison.verdict:
         blocks.append(f"Gate: {comparison.verdict}.")
     return blocks
@@ -60,20 +73,28 @@ def comparison_json(comparison: Comparison) -> dict[str, Any]:
             "by_size": {size: interval._asdict() for size, interval in pair.by_size.items()},
             "by_class": {name: interval._asdict() for name, interval in pair.by_class.items()},
             "latency_change": pair.latency_change._asdict(),
+            "p95_change": pair.p95_change._asdict(),
             "accuracy_blocked": OBSTACLES[pair.accuracy_obstacle],
             "latency_blocked": OBSTACLES[pair.latency_obstacle],
             "differences": [_difference(difference) for difference in pair.differences],
             "verdict": pair.verdict,
             "reasons": _reasons(pair),
+            "caveats": _caveats(pair),
         }
         for pair in comparison.pairs
     ]
-    gate, verdict = comparison.gate, comparison.verdict
-    return {"data": _data(comparison), "gate": gate, "verdict": verdict, "pairs": pairs}
+    return {
+        "data": _data(comparison),
+        "notes": _data_notes(comparison),
+        "gate": comparison.gate,
+        "verdict": comparison.verdict,
+        "pairs": pairs,
+        "baseline_command": _baseline_command(comparison),
+    }
 
 
 def _ap(row: Row) -> float:
-    return row.accuracy.ap.value
+    return row.judged.ap.value
 
 
 def _p50(row: Row) -> float:
@@ -88,6 +109,47 @@ def _data(comparison: Comparison) -> str:
     before = [pair.before for pair in comparison.pairs if pair.before]
     after = [pair.after for pair in comparison.pairs if pair.after]
     return " Against: ".join(dict.fromkeys(data_line(row.manifest) for row in (*before, *after)))
+
+
+def _data_notes(comparison: Comparison) -> list[str]:
+    rows = [row for pair in comparison.pairs for row in (pair.after, pair.before) if row]
+    return data_notes(rows)
+
+
+def _baseline_command(comparison: Comparison) -> str | None:
+    """The baseline's own commands, into a new folder, if its age is what blocks the comparison."""
+    for pair in comparison.pairs:
+        obstacles = {pair.accuracy_obstacle, pair.latency_obstacle}
+        if not pair.before or not pair.after or not obstacles & OUTDATED:
+            continue
+        out = f"{pair.before.run_folder}-new"
+        commands: list[str] = []
+        for invocation in pair.before.manifest.invocations:
+            words = _without_flags(shlex.split(invocation.command), REPLACED_FLAGS)
+            if cap := pair.after.manifest.config.max_detections:
+                words += ["--max-detections", str(cap)]
+            commands.append(shlex.join([*words, "--add-to" if commands else "--out", out]))
+        return " && ".join(commands)
+    return None
+
+
+def _without_flags(words: list[str], flags: tuple[str, ...]) -> list[str]:
+    """A command less these flags and their values."""
+    pairs = zip(["", *words], words, strict=False)
+    return [word for last, word in pairs if last not in flags and word.split("=")[0] not in flags]
+
+
+def _caveats(pair: Pair) -> list[str]:
+    """What limits either row. One that failed has said why already."""
+    before, after = (
+        row_notes(row) if row and row.status != "failed" else []
+        for row in (pair.before, pair.after)
+    )
+    return [
+        *(f"Both rows: {note}" for note in before if note in after),
+        *(f"The earlier row: {note}" for note in before if note not in after),
+        *(f"The later row: {note}" for note in after if note not in before),
+    ]
 
 
 def _reasons(pair: Pair) -> list[str]:
@@ -110,12 +172,14 @@ def _finding(finding: Finding) -> str:
     if finding.obstacle:
         return f"{finding.measure} cannot be judged: {OBSTACLES[finding.obstacle]}."
     if finding.measure == "AP":
-        harm, limit, remedy = "drop in AP", f"{finding.limit:g} points", "images"
+        harm, limit, remedy = "drop in AP", f"{finding.limit:g} points", "more images"
+        if finding.more_images > 0:
+            remedy = f"about {roughly(finding.more_images)} more images"
     else:
-        harm, limit, remedy = f"rise in {finding.measure}", f"{finding.limit:g}%", "repeats"
+        harm, limit, remedy = f"rise in {finding.measure}", f"{finding.limit:g}%", "more repeats"
     if finding.verdict == "regression":
         return f"The {harm} is clearly over {limit}."
-    return f"The {harm} may or may not be over {limit}; more {remedy} would tell."
+    return f"The {harm} may or may not be over {limit}; {remedy} would tell."
 
 
 def _difference(difference: Difference) -> str:
@@ -124,7 +188,7 @@ def _difference(difference: Difference) -> str:
 
 
 def _details(pair: Pair) -> list[str]:
-    details = _reasons(pair)
+    details = _reasons(pair) + _caveats(pair)
     told = {finding.obstacle for finding in pair.findings}
     for what, obstacle in ("Accuracy", pair.accuracy_obstacle), ("Latency", pair.latency_obstacle):
         if obstacle and obstacle not in told:
@@ -134,6 +198,8 @@ def _details(pair: Pair) -> list[str]:
             f"{size} {change(found)}" for size, found in pair.by_size.items() if found.is_known
         ]
         details += [f"By size: {', '.join(sizes)}.", _by_class(pair)]
+    if pair.p95_change.has_bounds:
+        details.append(f"p95: {change(pair.p95_change, '%')}.")
     if pair.differences:
         details.append(f"Differs in: {'; '.join(map(_difference, pair.differences))}.")
     return details

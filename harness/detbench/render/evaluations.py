@@ -4,13 +4,16 @@ from typing import Any
 
 import msgspec
 
+from detbench.analysis.inspection import Inspection
 from detbench.core.errors import counted, some_of
 from detbench.datasets.built_in import SMOKE_TEST
-from detbench.datasets.inspection import Inspection
 from detbench.metrics.cross_check import CrossCheck
 from detbench.metrics.evaluation import Evaluation
+from detbench.metrics.protocols import COCO_CAP
 from detbench.render.blocks import Block, Table
-from detbench.render.formats import points, with_bounds
+from detbench.render.formats import in_groups, points, too_few_groups, with_bounds
+
+COPIES_SHOWN = 50
 
 
 def evaluation_blocks(result: Evaluation, per_class: bool, check: CrossCheck | None) -> list[Block]:
@@ -50,6 +53,8 @@ def evaluation_json(result: Evaluation, check: CrossCheck | None) -> dict[str, A
         "dataset": dataset.name,
         "split": dataset.split,
         "images": len(dataset),
+        "groups": result.grouping.size,
+        "max_detections": None if result.protocol.devkit else result.protocol.max_detections,
         "protocol": result.protocol.name,
         "metrics": result.metrics,
         f"{headline}_low": interval.low,
@@ -61,7 +66,16 @@ def evaluation_json(result: Evaluation, check: CrossCheck | None) -> dict[str, A
 
 
 def _notes(result: Evaluation) -> list[str]:
-    return [*result.notes, SMOKE_TEST] if result.dataset.name == "sample" else result.notes
+    notes, grouping, protocol = result.notes, result.grouping, result.protocol
+    if grouping.size < len(result.dataset):
+        notes.append(f"The images are {in_groups(grouping.size, grouping.sources)}.")
+        if not result.resampled(resamples=1).all_groups:
+            notes.append(too_few_groups(grouping.size))
+    if not protocol.devkit and protocol.max_detections != COCO_CAP:
+        notes.append(f"AP counts up to {protocol.max_detections:,} boxes per image and class.")
+    if result.dataset.name == "sample":
+        notes.append(SMOKE_TEST)
+    return notes
 
 
 def inspection_blocks(found: Inspection) -> list[Block]:
@@ -70,6 +84,8 @@ def inspection_blocks(found: Inspection) -> list[Block]:
     headers = ["class", "objects", "images", "small", "medium", "large", "crowd or difficult"]
     classes = sorted(found.classes, key=lambda counts: -counts.objects)
     findings = []
+    if found.groups < found.images:
+        findings.append(f"The images are {in_groups(found.groups, found.group_sources)}.")
     for kind, cases in found.findings.items():
         examples = f" ({some_of(list(dict.fromkeys(cases)), 2)})" if cases else ""
         findings.append(f"{kind.capitalize()}: {len(cases)}{examples}")
@@ -80,4 +96,14 @@ def inspection_blocks(found: Inspection) -> list[Block]:
         f"{title}: {', '.join(counts)}, {len(found.classes)} classes",
         Table(headers, [msgspec.structs.astuple(counts) for counts in classes]),
         findings,
+        *_copies(found),
     ]
+
+
+def _copies(found: Inspection) -> list[Block]:
+    if not found.copies:
+        return []
+    heading = f"Also in a split that training uses: {counted(len(found.copies), 'image')}."
+    if len(found.copies) > COPIES_SHOWN:
+        heading += f" These are the first {COPIES_SHOWN}; --json has all."
+    return [heading, [f"{c.image}: {c.split}, {c.copy}" for c in found.copies[:COPIES_SHOWN]]]

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from detbench.core.errors import counted
+
 EMPTY = "-"
 
 
@@ -43,3 +45,19 @@ def with_bounds(interval: Sequence[Any]) -> str:
     """An AP and its interval, in points."""
     value, low, high = interval
     return points(value) if is_missing(low) else f"{points(value)} ({bounds(low, high)})"
+
+
+def in_groups(count: int, sources: Sequence[str]) -> str:
+    return f"in {counted(count, 'group')} ({', '.join(sources)})"
+
+
+def too_few_groups(count: int) -> str:
+    return (
+        f"With {counted(count, 'group')} of this size there are too few for an interval. Add other "
+        "scenes, or give --group time to speak for these videos alone."
+    )
+
+
+def roughly(count: float) -> str:
+    """A count to two significant digits."""
+    return f"{float(f'{count:.2g}'):,.0f}"

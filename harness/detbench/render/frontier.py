@@ -9,7 +9,7 @@ from typing import Any
 
 from detbench.core.files import write_file
 from detbench.core.interval import Interval
-from detbench.decide.ranking import frontier, plotted
+from detbench.decide.ranking import frontier, per_image, plotted
 from detbench.results.row import Row
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Shapes repeat the difference.
@@ -29,12 +29,12 @@ def draw_frontier(rows: Sequence[Row], title: str, path: Path) -> None:
     rows, best, handles = plotted(rows), frontier(rows), {}
     with rc_context({"text.parse_math": False, "font.size": 9}):
         figure = Figure((8, 4.4), layout="constrained")
-        axes = figure.add_subplot(xscale="log", xlabel="p50 latency per call, ms", ylabel="AP")
+        axes = figure.add_subplot(xscale="log", xlabel="p50 latency per image, ms", ylabel="AP")
         for hardware in {row.execution.hardware for row in best}:
             steps = [row for row in best if row.execution.hardware == hardware]
             axes.step(
-                [row.latency.p50.value for row in steps],
-                [100 * row.accuracy.ap.value for row in steps],
+                [per_image(row).value for row in steps],
+                [100 * row.judged.ap.value for row in steps],
                 where="post",
                 c="#bbb",
                 ls="--",
@@ -44,10 +44,10 @@ def draw_frontier(rows: Sequence[Row], title: str, path: Path) -> None:
         for row in rows:
             colour = COLOURS[detectors.index(row.label.detector) % len(COLOURS)]
             marker = MARKERS[settings.index(row.label.setting) % len(MARKERS)]
-            point = row.latency.p50.value, 100 * row.accuracy.ap.value
+            point = per_image(row).value, 100 * row.judged.ap.value
             errors: dict[str, Any] = {
-                "yerr": _error_bar(row.accuracy.ap, 100),
-                "xerr": _error_bar(row.latency.p50, 1),
+                "yerr": _error_bar(row.judged.ap, 100),
+                "xerr": _error_bar(per_image(row), 1),
             }
             axes.errorbar(*point, fmt="none", c=colour, alpha=0.35, lw=1, **errors)
             axes.plot(*point, marker, c=colour, ms=7, mec="white", mew=0.6)

@@ -8,12 +8,23 @@ import jinja2
 import msgspec
 
 from detbench.core.files import write_file
-from detbench.decide.ranking import ap_change, by_accuracy, frontier, plotted, slowness
+from detbench.decide.ranking import (
+    TIE,
+    ap_change,
+    by_accuracy,
+    frontier,
+    per_image,
+    plotted,
+    slowness,
+    tied_best,
+)
 from detbench.render import details, summary
 from detbench.render.blocks import Table
-from detbench.render.formats import change, figure, with_bounds
+from detbench.render.data import data_line
+from detbench.render.formats import change, figure, points, with_bounds
 from detbench.render.frontier import COLOURS, draw_frontier
 from detbench.render.sweeps import sweep_blocks
+from detbench.results.basis import on_one_basis
 from detbench.results.comparability import require_same_data
 from detbench.results.row import Row
 from detbench.results.table import columns_of
@@ -22,22 +33,23 @@ PAGE = Path(__file__).with_name("page")
 SCRIPTS = ("charts.js", "images.js", "report.js")
 MOST_DETAILED, MOST_EXPLORED = 60, 6  # rows, the most accurate first
 NOTABLY_FASTER = 1.05
-CHARTED = ("row", "status", "hardware", "AP", "AP_low", "AP_high")
+CHARTED = ("row", "status", "hardware")
 
 
 def write_page(rows: Sequence[Row], page: Path, picture: Path, with_images: bool) -> None:
     require_same_data(rows, "share a report")
     manifests = {row.run_folder.resolve(): row.manifest for row in rows}
-    ranked = sorted((row for row in rows if row.is_scored), key=by_accuracy)
+    rows = on_one_basis(rows)
+    ranked = by_accuracy([row for row in rows if row.is_scored])
     pages = jinja2.Environment(
         loader=jinja2.FileSystemLoader(PAGE), autoescape=True, trim_blocks=True
     )
     pages.tests["table"] = lambda block: isinstance(block, Table)
     data = msgspec.json.encode(_page_data(rows, ranked, with_images)).decode()
-    data_line = summary.data_line(rows[0].manifest)
+    about_data = data_line(rows[0].manifest)
     content = pages.get_template("report.html").render(
         title=rows[0].manifest.data.name,
-        data_line=data_line,
+        data_line=about_data,
         settings=summary.shared_settings(rows),
         verdict=verdict(ranked),
         table=summary.results_table(rows, wide=True),
@@ -56,7 +68,7 @@ def write_page(rows: Sequence[Row], page: Path, picture: Path, with_images: bool
     write_file(page, content)
     if plotted(rows):
         hardware = "; ".join(sorted({row.execution.hardware for row in plotted(rows)}))
-        draw_frontier(rows, f"{data_line} {hardware}", picture)
+        draw_frontier(rows, f"{about_data} {hardware}", picture)
 
 
 def verdict(ranked: Sequence[Row]) -> list[str]:
@@ -64,7 +76,11 @@ def verdict(ranked: Sequence[Row]) -> list[str]:
     if not ranked:
         return ["No row has an accuracy, so there is nothing to choose by."]
     best, *others = ranked
-    lines = [f"Most accurate: {best.name}, with AP {with_bounds(best.accuracy.ap)}{_speed(best)}."]
+    heading = "Most accurate"
+    if len(tied := tied_best(ranked)) > 1 and best.latency.p50.is_known:
+        heading += f" (the fastest of {len(tied)} within {points(TIE)} of the best AP)"
+    ap = "AP" if len(best.basis) == len(best.dataset) else "clean AP"
+    lines = [f"{heading}: {best.name}, with {ap} {with_bounds(best.judged.ap)}{_speed(best)}."]
     faster = [
         row
         for row in sorted(plotted(others), key=slowness)
@@ -86,7 +102,7 @@ def verdict(ranked: Sequence[Row]) -> list[str]:
 
 
 def _speed(row: Row) -> str:
-    return f" at {figure(row.latency.p50.value)} ms" if row.latency.p50.is_known else ""
+    return f" at {figure(per_image(row).value)} ms an image" if row.latency.p50.is_known else ""
 
 
 def _best_of_each_detector(ranked: Sequence[Row]) -> list[Row]:
@@ -124,6 +140,8 @@ def _page_data(rows: Sequence[Row], ranked: Sequence[Row], with_images: bool) ->
 def _row_data(row: Row, is_unbeaten: bool, analysis: dict[str, Any] | None) -> dict[str, Any]:
     columns = columns_of(row)
     return {name: columns[name] for name in columns if name in CHARTED or name.endswith("_ms")} | {
+        **dict(zip(("AP", "AP_low", "AP_high"), row.judged.ap, strict=True)),
+        **dict(zip(("p50_ms", "p50_low_ms", "p50_high_ms"), per_image(row), strict=True)),
         "name": row.name,
         "detector": row.label.detector,
         "frontier": is_unbeaten,

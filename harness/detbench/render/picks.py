@@ -1,19 +1,31 @@
 """The outcome of `pick`, in words and as JSON."""
 
+import math
+import shlex
 from typing import Any
 
 import msgspec
 
-from detbench.decide.budget import BarredLicence, Limit, Measure
+from detbench.decide.budget import BarredLicence, Limit, Measure, Unproven
 from detbench.decide.pick import Pick, Rival
+from detbench.decide.ranking import TIE
 from detbench.render.blocks import Block, Code
-from detbench.render.formats import change, figure, points, with_bounds
-from detbench.render.summary import data_line, results_table
+from detbench.render.data import data_line, data_notes
+from detbench.render.formats import change, figure, points, roughly, with_bounds
+from detbench.render.summary import results_table, row_notes
 from detbench.results.row import Row
 from detbench.results.table import columns_of
+from detbench.store.config import MOST_REPEATS
 from detbench.suppression.recipe import Recipe
 
-UNITS = {"p50": "ms", "p95": "ms", "throughput": "img/s", "memory": "MB", "gpu-memory": "MB"}
+UNITS = {
+    "p50": "ms",
+    "p95": "ms",
+    "p99": "ms",
+    "throughput": "img/s",
+    "memory": "MB",
+    "gpu-memory": "MB",
+}
 NOTABLY_FASTER = 1.1
 
 
@@ -22,18 +34,45 @@ def pick_blocks(pick: Pick) -> list[Block]:
     if pick.row is None:
         why = ", and ".join(_miss(limit, row) for limit in pick.misses)
         nearest = f"Nothing fits. The nearest is row {row.number}, {row.name}: {why}."
-        return [data, nearest, results_table([row])]
-    rule = "fastest" if pick.by_speed else "most accurate"
+        return [data, nearest, results_table([row]), _caveats(row)]
+    ap = "AP" if len(row.basis) == len(row.dataset) else "Clean AP"
     blocks: list[Block] = [
         data,
-        f"Pick row {row.number}, {row.name}: the {rule} of the {len(pick.fitting)} that fit. "
-        f"AP {with_bounds(row.accuracy.ap)}.",
+        f"Pick row {row.number}, {row.name}: {_rule(pick)}. {ap} {with_bounds(row.judged.ap)}.",
         results_table([row, *(rival.row for rival in pick.rivals)]),
-        [*(_rival(rival, pick.by_speed) for rival in pick.rivals), *_doubts(pick)],
+        [*_doubts(pick), *(_rival(rival, pick.by_speed) for rival in pick.rivals)],
+        _threshold(pick),
     ]
     if not row.setting.is_file:
         blocks.append(Code(loading_code(row)))
     return blocks
+
+
+def _rule(pick: Pick) -> str:
+    among = f"the {len(pick.fitting)} that fit"
+    if len(pick.fitting) == 1:
+        return "the only one that fits"
+    if pick.by_speed:
+        return f"the fastest per image of {among}"
+    if pick.tied > 1:
+        return f"of {among}, the fastest of the {pick.tied} within {points(TIE)} of the best AP"
+    return f"the most accurate of {among}"
+
+
+def _threshold(pick: Pick) -> str:
+    """Offer the recipe of the row's sweep, or a sweep."""
+    row = pick.nearest
+    if pick.sweep is None:
+        sweep = shlex.join(["detbench", "sweep", f"{row.run_folder}:{row.number}"])
+        return f"For a score threshold to ship: {sweep}" if row.has_candidates else ""
+    point, goal = pick.sweep.record.points[0], pick.sweep.record.goal
+    if point.threshold is None:
+        return f"Its sweep found no score threshold that gives {goal}."
+    return (
+        f"Its sweep chose the score threshold {point.threshold:.3f} for {goal}: precision "
+        f"{points(point.precision)} and recall {points(point.recall)} on held-out images. To ship "
+        f"that, give nms={str(pick.sweep.recipe_path.resolve())!r} below."
+    )
 
 
 def pick_json(pick: Pick) -> dict[str, Any]:
@@ -47,6 +86,9 @@ def pick_json(pick: Pick) -> dict[str, Any]:
         "rivals": [
             {"run": str(rival.row.run_folder), **columns_of(rival.row)} for rival in pick.rivals
         ],
+        "unproven": [unproven.bound.measure.name for unproven in pick.unproven],
+        "threshold": pick.sweep.record.points[0].threshold if pick.sweep else None,
+        "swept_recipe": str(pick.sweep.recipe_path) if pick.sweep else None,
         "nearest": None if pick.row else columns_of(row),
         "notes": _doubts(pick) if pick.row else [_miss(limit, row) for limit in pick.misses],
         "python": loading_code(row) if pick.row and not row.setting.is_file else None,
@@ -71,26 +113,51 @@ def _rival(rival: Rival, by_speed: bool) -> str:
     opening = f"Row {rival.row.number}, {rival.row.name}, cannot be told from it in"
     if by_speed:
         return f"{opening} speed."
+    text = f"{opening} AP: {change(rival.ap_change)}"
     if rival.speedup > NOTABLY_FASTER:
-        return f"{opening} AP: {change(rival.ap_change)}, and is {rival.speedup:.1f} times as fast."
-    return f"{opening} AP: {change(rival.ap_change)}."
+        text += f", and is {rival.speedup:.1f} times as fast"
+    if rival.more_images > 0:
+        text += f". About {roughly(rival.more_images)} more images would tell"
+    return f"{text}."
+
+
+def _caveats(row: Row) -> list[str]:
+    return [*data_notes([row]), *row_notes(row)]
 
 
 def _doubts(pick: Pick) -> list[str]:
-    row, doubts = pick.nearest, []
+    row = pick.nearest
+    doubts = [_unproven(unproven, row) for unproven in pick.unproven]
+    if proven := pick.best_proven:
+        doubts.append(f"The best row whose tail is proven is {proven.number}, {proven.name}.")
     if pick.weights_have_changed:
         doubts.append(
             f"{row.setting.weights_path} has changed since this was measured, so the code below "
             "loads another model. Measure that one with `detbench run --add-to`."
         )
-    if row.latency.flags:
-        doubts.append(f"Its timing is flagged: {' '.join(row.latency.flags)}.")
     for bound in pick.narrow_fits:
         reach = _amount(bound.measure, bound.worst_case(row))
         doubts.append(
             f"It fits narrowly: the interval of its {bound.measure.name} reaches {reach}."
         )
-    return doubts
+    return doubts + _caveats(row)
+
+
+def _unproven(unproven: Unproven, row: Row) -> str:
+    measure, limit = unproven.bound
+    text = (
+        f"Its {measure.name} is unproven: {unproven.over} of {unproven.calls:,} calls took over "
+        f"{_amount(measure, limit)}"
+    )
+    per_repeat = max(1, row.images // row.setting.batch)
+    repeats = row.plan.repeats + math.ceil(((unproven.needed or 0) - unproven.calls) / per_repeat)
+    if unproven.needed is None or repeats > MOST_REPEATS:
+        return f"{text}, and more calls are unlikely to settle it."
+    command = ["detbench", "run", "--add-to", f"{row.run_folder}:{row.number}"]
+    return (
+        f"{text}, and it takes {unproven.needed:,} such calls to show. To prove it: "
+        f"{shlex.join(command)} --repeats {repeats}"
+    )
 
 
 def loading_code(row: Row) -> str:
@@ -106,6 +173,8 @@ def loading_code(row: Row) -> str:
         "size": setting.size,
         "batch": None if setting.batch == 1 else setting.batch,
         "nms": setting.recipe or setting.nms,
+        "class_map": row.stored.run.task.class_map,
+        "max_detections": row.stored.run.task.max_detections,
         "calibration": str(row.stored.calibration_path.resolve()) if setting.calibration else None,
         "plugins": list(setting.plugins),
     }

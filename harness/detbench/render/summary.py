@@ -4,16 +4,17 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+from detbench.analysis.latency import FEWEST_CALLS
 from detbench.core.errors import counted
-from detbench.datasets.built_in import SMOKE_TEST
 from detbench.plugin.setting import DEPLOY, NATIVE
 from detbench.render.blocks import Block, Code, Table
+from detbench.render.data import data_line, data_notes
 from detbench.render.formats import EMPTY, figure, points
 from detbench.results.labels import AXES, axis_values, axis_words, varying_axes
 from detbench.results.row import Row
 from detbench.results.run import Run
-from detbench.store.manifest import Manifest
 
+NOTABLY_SLOWER = 1.5
 FLAGS = {
     "busy": "other processes used the processor",
     "throttled": "the processor was throttled",
@@ -22,6 +23,7 @@ FLAGS = {
 COLUMNS: dict[str, Callable[[Row], str]] = {
     "AP": lambda row: points(row.accuracy.ap.value),
     "±": lambda row: points((row.accuracy.ap.high - row.accuracy.ap.low) / 2),
+    "clean AP": lambda row: points(row.accuracy.ap_without_copies.value),
     "ΔAP": lambda row: points(row.accuracy.change.value, signed=True),
     "AP50": lambda row: points(row.accuracy.metrics.get("AP50")),
     "mask AP": lambda row: points(row.accuracy.mask_ap),
@@ -32,16 +34,12 @@ COLUMNS: dict[str, Callable[[Row], str]] = {
     "MB": lambda row: figure(row.memory.peak_mb),
 }
 WIDE_COLUMNS: dict[str, Callable[[Row], str]] = {
+    "p99 ms": lambda row: figure(row.latency.p99.value),
+    "new shape ms": lambda row: figure(row.latency.first_shape_ms),
     "GPU MB": lambda row: figure(row.memory.gpu_peak_mb),
     "M params": lambda row: figure((row.execution.parameters or math.nan) / 1e6),
     "GFLOPs": lambda row: figure(row.execution.gflops),
 }
-
-
-def data_line(manifest: Manifest) -> str:
-    data = manifest.data
-    line = f"{data.name} {data.split}".rstrip() + f", {counted(data.images, 'image')}."
-    return f"{line} {SMOKE_TEST}" if manifest.config.data == "sample" else line
 
 
 def plan_lines(run: Run, numbers: Sequence[int]) -> list[str]:
@@ -91,6 +89,10 @@ def row_notes(row: Row) -> list[str]:
     if row.latency.flags:
         causes = " and ".join(FLAGS.get(flag, flag) for flag in row.latency.flags)
         texts.append(f"* While timing, {causes}.")
+    if row.latency.first_shape_ms > NOTABLY_SLOWER * row.latency.p50.value:
+        texts.append(
+            f"Its first call on a new image shape takes {figure(row.latency.first_shape_ms)} ms."
+        )
     return texts
 
 
@@ -100,22 +102,26 @@ def notes(rows: Sequence[Row]) -> list[str]:
     for row in rows:
         for text in row_notes(row):
             about[text].append(str(row.number))
-    return [
+    return data_notes(rows) + [
         f"{'Row' if len(numbers) == 1 else 'Rows'} {', '.join(numbers)}: {text}"
         for text, numbers in about.items()
     ]
 
 
 def legend(rows: Sequence[Row]) -> str:
-    sentences = []
-    if gaps := [row.accuracy.cross_check_gap for row in rows if row.accuracy.ap.is_known]:
+    sentences, scored = [], [row for row in rows if row.accuracy.ap.is_known]
+    if gaps := [row.accuracy.cross_check_gap for row in scored]:
         gap = f"{max(gaps):.0e}" if max(gaps) else "0"
+        is_partial = any((row.accuracy.cross_check_images or 0) < row.images for row in scored)
+        where = "pycocotools, on a sample," if is_partial else "pycocotools"
         sentences.append(
-            f"AP is in points, ± its 95% interval; the largest gap to pycocotools is {gap}."
+            f"AP is in points, ± its 95% interval; the largest gap to {where} is {gap}."
         )
     if any(row.accuracy.change.is_known for row in rows):
         runtime = next((row.setting.runtime for row in rows if row.plan.is_baseline), "plain")
         sentences.append(f"ΔAP is the change from {runtime} fp32.")
+    if any(row.latency.p50.is_known and not row.latency.p95.is_known for row in rows):
+        sentences.append(f"p95 needs {FEWEST_CALLS[95]} timed calls.")
     if any(row.setting.batch > 1 for row in rows):
         sentences.append("Times are per call, that is, per whole batch.")
     if any(row.status == "untrained" for row in rows):

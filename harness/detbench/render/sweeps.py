@@ -10,7 +10,7 @@ LINES_SHOWN, CLASSES_SHOWN = 10, 15
 def sweep_blocks(record: SweepRecord) -> list[Block]:
     trials, (tuning, held_out) = record.trials, record.images
     shown = [trial for rank, trial in enumerate(trials) if rank < LINES_SHOWN or trial.is_measured]
-    headers = ["method", "IoU", "floor", "cap", "tuning AP", "AP", "AP50", "AR100", "NMS ms"]
+    headers = ["method", "IoU", "floor", "cap", "tuning AP", "AP", "AP50", "recall", "NMS ms"]
     opening = (
         f"The best of {len(trials)} recipes on {tuning} tuning images. All other figures are from "
         f"the {held_out} images that were held out."

@@ -13,12 +13,19 @@ from detbench.render.blocks import Block, Code, Table
 
 WIDTH = 100
 LOG_EVERY_S = 30
+_PLAIN_SYMBOLS = str.maketrans({"→": "->", "±": "+-", "Δ": "d"})
 _CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: object) -> str:
     """Text that cannot move the cursor or change colours."""
     return _CONTROLS.sub(lambda found: repr(found[0])[1:-1], str(text))
+
+
+def _for_terminal(text: object) -> str:
+    """Printable text, with our own symbols spelt out where the terminal lacks them."""
+    is_unicode = (sys.stdout.encoding or "utf").lower().startswith("utf")
+    return printable(text) if is_unicode else printable(text).translate(_PLAIN_SYMBOLS)
 
 
 def log(message: str) -> None:
@@ -31,14 +38,21 @@ def show(text: str = "", indent: str = "") -> None:
     wrapper = textwrap.TextWrapper(
         WIDTH, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
     )
-    print("\n".join(wrapper.fill(line) for line in printable(text).split("\n")), flush=True)
+    print("\n".join(wrapper.fill(line) for line in _for_terminal(text).split("\n")), flush=True)
 
 
 def show_json(value: Any) -> None:
     """Print one JSON object, with null for NaN."""
     import msgspec
 
-    print(msgspec.json.format(msgspec.json.encode(value), indent=2).decode())
+    show_utf8(msgspec.json.format(msgspec.json.encode(value), indent=2).decode() + "\n")
+
+
+def show_utf8(text: str) -> None:
+    """Print a document for other programs, which read UTF-8 whatever the terminal does."""
+    sys.stdout.flush()
+    sys.stdout.buffer.write(text.encode(errors="backslashreplace"))
+    sys.stdout.buffer.flush()
 
 
 def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> None:
@@ -48,11 +62,11 @@ def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]], left: i
     from rich.table import Table as Grid
     from rich.text import Text
 
-    cells = [[Text(printable(cell)) for cell in row] for row in rows]
+    cells = [[Text(_for_terminal(cell)) for cell in row] for row in rows]
     table = Grid(box=box.SIMPLE_HEAD, show_edge=False, padding=0)
     for index, header in enumerate(headers):
         table.add_column(
-            Text(printable(header), "bold"),
+            Text(_for_terminal(header), "bold"),
             justify="left" if index < left else "right",
             overflow="fold",
             no_wrap=index >= left,
@@ -65,7 +79,10 @@ def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]], left: i
         table.padding = (0, 0, 0, 1)
     for row in cells:
         table.add_row(*row)
-    Console(width=width).print(table)
+    console = Console(width=width)
+    with console.capture() as drawn:  # printing it itself, rich would exit 1 on a closed pipe
+        console.print(table)
+    print(drawn.get(), end="", flush=True)
 
 
 def show_blocks(blocks: Iterable[Block]) -> None:

@@ -37,7 +37,7 @@ def _relate(rows: list[Row]) -> None:
             alike = baselines[row.plan.fingerprint.recipe]
             baseline = next((other for other in alike if _has_same_code(row, other)), row)
         if baseline is not row:
-            change = (row.evaluate().resampled() - baseline.resampled).interval()
+            change = (row.evaluate(row.basis).resampled() - baseline.resampled).interval()
             outcome = replace(outcome, accuracy=replace(outcome.accuracy, change=change))
         if outcome is not stored:
             row.stored.save_outcome(outcome)

@@ -12,21 +12,44 @@ class Obstacle(Enum):
 
     OTHER_IMAGES = auto()
     OTHER_LABELS = auto()
+    OTHER_SAMPLE = auto()
+    """The earlier run took the first images, where `--limit` now takes a seeded sample."""
+    OTHER_CAP = auto()
+    ALL_COPIES = auto()
+    """Nearly every image is also in a split that training uses."""
     OTHER_HARDWARE = auto()
+    DISTURBED = auto()
+    """A row's timing is flagged."""
+    FEW_CALLS = auto()
+    FEW_GROUPS = auto()
     NOT_TIMED = auto()
     FEW_IMAGES = auto()
     FEW_REPEATS = auto()
 
 
+def image_obstacle(first: Row, second: Row) -> Obstacle | None:
+    """Whether two rows ran on other images."""
+    hashes = {row.manifest.data.images_sha256 for row in (first, second)}
+    if len(hashes) == 1 and "" not in hashes:
+        return None
+    if len(hashes - {""}) < 2 and list(first.dataset.image_ids) == list(second.dataset.image_ids):
+        return None
+    limits = {row.manifest.config.limit for row in (first, second)}
+    is_sampled = {row.manifest.data.sampled_from is not None for row in (first, second)}
+    is_new_sample = len(limits) == 1 and None not in limits and len(is_sampled) == 2
+    return Obstacle.OTHER_SAMPLE if is_new_sample else Obstacle.OTHER_IMAGES
+
+
 def data_obstacle(first: Row, second: Row) -> Obstacle | None:
     """What keeps two rows' accuracy from being compared, if anything."""
     one, other = first.manifest.data, second.manifest.data
+    if one is other:
+        return None
+    if obstacle := image_obstacle(first, second):
+        return obstacle
     if one.labels_sha256 != other.labels_sha256:
-        same_ids = list(first.dataset.image_ids) == list(second.dataset.image_ids)
-        return Obstacle.OTHER_LABELS if same_ids else Obstacle.OTHER_IMAGES
-    if len({one.images_sha256, other.images_sha256} - {""}) > 1:
-        return Obstacle.OTHER_IMAGES
-    return None
+        return Obstacle.OTHER_LABELS
+    return Obstacle.OTHER_CAP if one.max_detections != other.max_detections else None
 
 
 def require_same_data(rows: Sequence[Row], purpose: str) -> None:
@@ -35,7 +58,8 @@ def require_same_data(rows: Sequence[Row], purpose: str) -> None:
     reference = max(rows, key=lambda row: bool(row.manifest.data.images_sha256))
     for row in rows:
         if obstacle := data_obstacle(reference, row):
-            what = "images" if obstacle is Obstacle.OTHER_IMAGES else "labels or classes"
+            names = {Obstacle.OTHER_LABELS: "labels or classes", Obstacle.OTHER_CAP: "caps on AP"}
+            what = names.get(obstacle, "images")
             raise DetbenchError(
                 f"{reference.run_folder} and {row.run_folder} cannot {purpose}: the {what} differ"
             )

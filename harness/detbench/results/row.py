@@ -5,10 +5,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from detbench.core.arrays import Floats
 from detbench.core.dataset import Dataset
 from detbench.metrics.bootstrap import Resampled
-from detbench.metrics.evaluation import Evaluation, evaluate
+from detbench.metrics.evaluation import Evaluation, defined, evaluate
 from detbench.plugin.setting import Setting
 from detbench.plugin.weights import weights_digest
 from detbench.store.manifest import Manifest, PlannedRow
@@ -47,6 +49,8 @@ class Row:
     caveats: tuple[Caveat, ...]
     stored: StoredRow
     label: Label
+    shared_basis: Dataset | None = None
+    """Set when it is judged beside rows of another run, on that run's terms."""
 
     @classmethod
     def of(cls, stored: StoredRow) -> "Row":
@@ -104,14 +108,30 @@ class Row:
         has_loaded = bool(self.execution.hardware)
         return "own" if has_loaded and not self.execution.provider else self.setting.runtime
 
-    def evaluate(self) -> Evaluation:
-        """Score the stored boxes again, for metrics by class and further intervals."""
-        return evaluate(self.dataset, self.stored.predictions())
+    @property
+    def basis(self) -> Dataset:
+        """The images that verdicts rest on, with their groups."""
+        return self.shared_basis or self.stored.run.judged_dataset
+
+    def evaluate(self, dataset: Dataset | None = None) -> Evaluation:
+        """Score the stored boxes again, on all the images or some, for further metrics."""
+        cap = self.manifest.data.max_detections
+        return evaluate(dataset or self.dataset, self.stored.predictions(), max_detections=cap)
 
     @cached_property
     def resampled(self) -> Resampled:
-        """Its AP in each resample. Subtract another row's for a paired difference."""
-        return self.evaluate().resampled()
+        """Its AP on `basis` in each resample. Subtract another row's for a paired difference."""
+        return self.evaluate(self.basis).resampled()
+
+    @cached_property
+    def judged(self) -> Accuracy:
+        """Its accuracy on `basis`, which is `accuracy` unless some images are also in training."""
+        is_as_stored = self.shared_basis is None and self.plan.format_1_index is None
+        if not self.is_scored or (is_as_stored and not self.manifest.data.leaks):
+            return self.accuracy
+        metrics = defined(self.evaluate(self.basis).metrics)
+        ap = self.resampled.ap_interval()._replace(value=metrics["AP"])
+        return replace(self.accuracy, ap=ap, metrics=metrics)
 
     def call_times(self) -> list[Floats]:
         """Milliseconds per call, one array per repeat, on the row's own hardware."""

@@ -2,17 +2,19 @@
 
 import dataclasses
 import errno
+import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from detbench.core.dataset import LEFT_OUT
-from detbench.core.errors import DetbenchError
+from detbench.core.errors import DetbenchError, summary_of
 from detbench.measure.executor import Executor
 from detbench.measure.messages import (
     Described,
     Ended,
+    ExtraCalls,
     Job,
     JobChunk,
     JobRow,
@@ -23,15 +25,18 @@ from detbench.measure.messages import (
     Refused,
 )
 from detbench.measure.start import Work
-from detbench.plugin.setting import Task
 from detbench.results.baselines import relate_rows
 from detbench.results.labels import labelled
 from detbench.results.row import Row
 from detbench.results.scoring import measured_predictions, score
-from detbench.results.timings import with_timings
+from detbench.results.timings import disturbances, with_timings
 from detbench.store.outcome import Caveat, Outcome, Status
 from detbench.store.stored_row import StoredRow
 
+# The calls that a row should have, and the seconds that more of them may take. 500 show a p99, and
+# 90 can just prove a p95.
+CALL_TARGETS = ((500, 3.0), (200, 10.0), (100, 20.0))
+RETIMINGS, MOST_RETIMED_S = 2, 300
 ShowProgress = Callable[[str, float, str], None]
 """Takes a task's name, the share of it that is done, and its status."""
 
@@ -75,10 +80,28 @@ class Runner:
             else:
                 behind = [row for row in rows if not row.has_figures(repeat)]
                 self._collect(behind, repeat, has_new_boxes=False)
+        self._execute(jobs, passes)
+        for job in jobs:
+            for _ in range(RETIMINGS):
+                if again := self._retiming(job, passes[job.network_pass]):
+                    self._show_progress(self._task(job), 1, "disturbed, so timing it again")
+                    self._execute([again], passes)
+
+    def _execute(self, jobs: Sequence[Job], passes: Mapping[int, Sequence[StoredRow]]) -> None:
         for job, ending in self._executor.execute(jobs, self._receive):
             if ending.status == "disk full":
                 raise OSError(errno.ENOSPC, f"The disk is full ({ending.reason})")
             self._finish(job, ending, passes[job.network_pass])
+
+    def _retiming(self, job: Job, rows: Sequence[StoredRow]) -> Job | None:
+        """A job that times a repeat again, if it was disturbed and is not too long for that."""
+        rows = [row for row in rows if row.plan.number in self._active]
+        if not job.is_timed or not any(disturbances(row, job.repeat) for row in rows):
+            return None
+        chunks = rows[0].measurement.times(job.repeat)
+        if sum(chunk.conditions.load.seconds for chunk in chunks) > MOST_RETIMED_S:
+            return None
+        return self._job_for(rows, job.repeat, boxes=set(), times=rows[0].measurement.all_starts())
 
     def _job(self, rows: Sequence[StoredRow], repeat: int) -> Job | None:
         """The chunks that these rows of one network pass still need, if any."""
@@ -89,28 +112,42 @@ class Runner:
                 boxes |= row.measurement.missing_boxes()
             if row.plan.repeats:
                 times |= row.measurement.missing_times(repeat)
-        if not boxes and not times:
-            return None
-        dataset, first = self._folder.dataset, rows[0].plan
-        chunks = []
-        for start in sorted(boxes | times):
-            images = rows[0].measurement.images_at(start)
-            chunks.append(JobChunk(start, images, [str(dataset.path_of(i)) for i in images]))
+        return self._job_for(rows, repeat, boxes, times) if boxes or times else None
+
+    def _job_for(
+        self, rows: Sequence[StoredRow], repeat: int, boxes: set[int], times: set[int]
+    ) -> Job:
+        dataset, first, measurement = self._folder.dataset, rows[0].plan, rows[0].measurement
+        starts = sorted(boxes | times)
+        has_the_end = bool(times) and measurement.last_start in starts
         counts_flops = bool(times) and first.model not in self._counted_models
         self._counted_models.add(first.model)
         return Job(
             network_pass=first.network_pass,
             rows=[JobRow(row.plan.number, row.plan.setting, row.plan.fingerprint) for row in rows],
-            task=Task(dataset.class_names),
+            task=self._folder.task,
             scored_names=[c.name for c in dataset.categories if c.label != LEFT_OUT],
-            chunks=chunks,
+            chunks=[self._chunk(start, measurement.images_at(start)) for start in starts],
             repeat=repeat,
             is_timed=bool(times),
             keeps_boxes=bool(boxes),
             keeps_candidates=bool(boxes) and first.keeps_candidates,
             timeout=self._folder.manifest.config.timeout,
+            extra_calls=self._extra_calls(rows[0]) if has_the_end else None,
             count_flops_on=str(dataset.path_of(0)) if counts_flops else None,
         )
+
+    def _chunk(self, start: int, images: list[int]) -> JobChunk:
+        return JobChunk(start, images, [str(self._folder.dataset.path_of(i)) for i in images])
+
+    def _extra_calls(self, row: StoredRow) -> ExtraCalls | None:
+        images, batch = row.measurement.images.tolist(), row.plan.setting.batch
+        calls, repeats = len(images) // batch, max(1, row.plan.repeats)
+        offers = [(math.ceil(target / repeats) - calls, s / repeats) for target, s in CALL_TARGETS]
+        if row.plan.setting.is_untrained or not any(more > 0 for more, _ in offers):
+            return None
+        filled = images * math.ceil(batch / len(images))
+        return ExtraCalls(self._chunk(0, filled), offers)
 
     def _receive(self, job: Job, message: Message) -> None:
         rows = {
@@ -151,8 +188,8 @@ class Runner:
         for row in rows:
             try:
                 row.save_outcome(self._outcome(row, repeat, has_new_boxes))
-            except DetbenchError as error:
-                self._stop(row, "failed", str(error))
+            except (DetbenchError, ArithmeticError, ValueError, MemoryError) as error:
+                self._stop(row, "failed", summary_of(error))
         self._on_scored(rows)
 
     def _outcome(self, row: StoredRow, repeat: int, has_new_boxes: bool) -> Outcome:

@@ -2,17 +2,23 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from detbench.analysis.replay import Packed
-from detbench.core.dataset import Predictions
+from detbench.core.arrays import Ints
+from detbench.core.dataset import Dataset, Predictions
+from detbench.core.errors import counted
+from detbench.core.interval import Interval
 from detbench.datasets.classes import require_common_class, unpredictable_note
-from detbench.metrics.cross_check import SAMPLE_IMAGES, cross_check
-from detbench.metrics.evaluation import evaluate
+from detbench.metrics.cross_check import cross_check
+from detbench.metrics.evaluation import Evaluation, defined, evaluate
 from detbench.metrics.masks import has_masks
 from detbench.store.outcome import Accuracy, Caveat, Outcome
 from detbench.store.stored_row import StoredRow
+
+FEWEST_FOR_A_CEILING = 10  # boxes; a weak detector may never give more than a few
 
 
 def measured_predictions(row: StoredRow) -> Predictions:
@@ -26,41 +32,55 @@ def measured_predictions(row: StoredRow) -> Predictions:
     mask_column = np.array(masks, object) if masks and len(masks) == len(found.scores) else None
     predictions = found.predictions(dataset, lookup, images, mask_column)
     predictions = predictions.take(np.argsort(predictions.image, kind="stable"))
-    note = unpredictable_note(class_names, lookup, dataset)
-    return replace(predictions, notes=(note,) if note else ())
+    notes = unpredictable_note(class_names, lookup, dataset), _ceiling_note(found, images, dataset)
+    return replace(predictions, notes=tuple(filter(None, notes)))
+
+
+def _ceiling_note(found: Packed, images: Ints, dataset: Dataset) -> str:
+    """Say so if a detector always stops at a number of boxes that some images' objects exceed."""
+    objects = np.bincount(dataset.objects.image[dataset.objects.required], minlength=len(dataset))
+    most = int(found.counts.max())
+    crowded = objects[images] > most
+    if most < FEWEST_FOR_A_CEILING or not crowded.any() or (found.counts[crowded] < most).any():
+        return ""
+    return (
+        f"It gives at most {most} boxes an image, which is fewer than the objects in "
+        f"{counted(int(crowded.sum()), 'image')}."
+    )
 
 
 def score(row: StoredRow, predictions: Predictions) -> Outcome:
     """Store a row's predictions, score them, and check the scores against pycocotools."""
     row.save_predictions(predictions)
-    dataset = predictions.dataset
-    boxes = evaluate(dataset, predictions)
+    dataset, manifest = predictions.dataset, row.run.manifest
+    evaluate_on = partial(
+        evaluate, predictions=predictions, max_detections=manifest.data.max_detections
+    )
+    boxes = evaluate_on(dataset)
     has_both = predictions.masks is not None and has_masks(dataset)
-    masks = evaluate(dataset, predictions, masks=True) if has_both else None
-    sample = None if row.run.manifest.config.cross_check_all else SAMPLE_IMAGES
-    check = max(cross_check(evaluation, sample) for evaluation in (boxes, masks) if evaluation)
+    masks = evaluate_on(dataset, masks=True) if has_both else None
+    quick = not manifest.config.cross_check_all
+    check = max(cross_check(evaluation, quick=quick) for evaluation in (boxes, masks) if evaluation)
 
     caveats = [Caveat("accuracy", note) for note in predictions.notes]
     densest, cap = dataset.class_counts()[2].max(), boxes.protocol.max_detections
     if densest > cap:
-        text = (
-            f"An image has {densest} objects of one class, and COCO's AP counts {cap} boxes. "
-            "Score the row's predictions with `detbench evaluate --max-detections`."
-        )
+        text = f"An image has {densest} objects of one class, and this run's AP counts {cap} boxes."
         caveats.append(Caveat("accuracy", text))
-    if check.images < len(dataset):
-        text = f"Cross-checked on a seeded sample of {check.images} images."
-        caveats.append(Caveat("cross-check", text))
     if not check.agrees:
         caveats.insert(0, Caveat("status", f"Differs from pycocotools by {check.gap:.1e}."))
+    judged = row.run.judged_dataset
     return Outcome(
         key=row.plan.fingerprint.key,
         status="ok" if check.agrees else "failed",
         images=len(dataset),
         accuracy=Accuracy(
-            ap=boxes.resampled().ap_interval()._replace(value=_or_nan(boxes.metrics["AP"])),
-            metrics={name: _or_nan(value) for name, value in boxes.metrics.items()},
-            mask_ap=_or_nan(masks.metrics["AP"]) if masks else math.nan,
+            ap=_ap(boxes),
+            metrics=defined(boxes.metrics),
+            ap_without_copies=_ap(evaluate_on(judged))
+            if len(judged) < len(dataset)
+            else Interval(),
+            mask_ap=defined(masks.metrics)["AP"] if masks else math.nan,
             cross_check_gap=check.gap,
             cross_check_images=check.images,
         ),
@@ -68,5 +88,5 @@ def score(row: StoredRow, predictions: Predictions) -> Outcome:
     )
 
 
-def _or_nan(value: float | None) -> float:
-    return math.nan if value is None else value
+def _ap(evaluation: Evaluation) -> Interval:
+    return evaluation.resampled().ap_interval()._replace(value=defined(evaluation.metrics)["AP"])

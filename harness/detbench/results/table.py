@@ -18,7 +18,7 @@ from detbench.results.row import Row
 TEXT_COLUMNS = """detector family weights device runtime precision nms dataset split status note
     flags nms_method provider hardware allocator licence options""".split()
 WHOLE_COLUMNS = """row threads batch size images cross_check_images samples repeats parameters
-    max_detections""".split()
+    max_detections groups copies AP_max_detections""".split()
 
 
 def columns_of(row: Row) -> dict[str, Any]:
@@ -65,6 +65,13 @@ def columns_of(row: Row) -> dict[str, Any]:
         "allocator": latency.allocator,
         "licence": row.plan.licence,
         "options": options,
+        **_interval_columns("p99", latency.p99, "_ms"),
+        "first_shape_ms": latency.first_shape_ms,
+        "groups": data.groups,
+        "copies": None if data.groups is None else sum(data.leaks.values()),
+        **_interval_columns("AP_without_copies", accuracy.ap_without_copies),
+        "AP_max_detections": data.max_detections,
+        "AR_max": accuracy.metrics.get(f"AR{data.max_detections}"),
     }
     return {name: _plain(name, value) for name, value in line.items()}
 

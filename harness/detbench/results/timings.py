@@ -9,7 +9,9 @@ import pandas as pd
 from msgspec.structs import replace
 
 from detbench.analysis import latency
+from detbench.core.arrays import Ints
 from detbench.plugin.detector import STAGES
+from detbench.similarity.groups import grouping_of
 from detbench.store.chunks import CALL_COLUMNS, Conditions
 from detbench.store.outcome import Caveat, Latency, Memory, Outcome
 from detbench.store.stored_row import StoredRow
@@ -30,14 +32,20 @@ def with_timings(outcome: Outcome, row: StoredRow, repeats: int) -> Outcome:
     [(hardware, _)] = machines.most_common(1)
     conditions = [chunk.conditions for _, chunk in chunks if chunk.conditions.hardware == hardware]
     calls = calls[calls["hardware"] == hardware]
-    figures = _latency(calls, conditions, outcome.execution.threads or 1)
+    first_shapes = [ms for _, chunk in chunks for ms in chunk.first_shape_ms if not math.isnan(ms)]
+    flags = (disturbances(row, repeat) for repeat in range(1, repeats + 1))
+    figures = replace(
+        _latency(calls, conditions, grouping_of(row.run.dataset).groups),
+        flags=tuple(dict.fromkeys(flag for of_repeat in flags for flag in of_repeat)),
+        first_shape_ms=float(np.median(first_shapes)) if first_shapes else math.nan,
+    )
 
     caveats = [caveat for caveat in outcome.caveats if caveat.kind != "latency"]
     if len(machines) > 1:
         text = f"Ran on {len(machines)} kinds of hardware; times are from {hardware} alone."
         caveats.append(Caveat("latency", text))
     elif not figures.p50.is_known and not row.plan.setting.is_untrained:
-        text = f"p50 needs {latency.FEWEST_SAMPLES[50]} timed calls; there were {len(calls)}."
+        text = f"p50 needs {latency.FEWEST_CALLS[50]} timed calls; there were {len(calls)}."
         caveats.append(Caveat("latency", text))
     return replace(
         outcome,
@@ -52,26 +60,33 @@ def with_timings(outcome: Outcome, row: StoredRow, repeats: int) -> Outcome:
     )
 
 
-def _latency(calls: pd.DataFrame, conditions: Sequence[Conditions], threads: int) -> Latency:
+def _latency(calls: pd.DataFrame, conditions: Sequence[Conditions], groups: Ints) -> Latency:
     whole = calls.dropna(subset="total_ms")  # an untrained row has no total
     repeats = [times.to_numpy() for _, times in whole.groupby("repeat")["total_ms"]]
     stages = {stage: calls[f"{stage}_ms"].dropna() for stage in STAGES}
     seconds = whole["total_ms"].sum() / 1000
-    flags = machine_flags(conditions, threads)
-    if any(map(latency.drifts, repeats)):
-        flags.append("drifting")
+    sources = [groups[images.to_numpy()] for _, images in whole.groupby("repeat")["image"]]
     return Latency(
-        p50=latency.percentile(repeats, 50),
-        p95=latency.percentile(repeats, 95),
+        p50=latency.percentile(repeats, 50, sources),
+        p95=latency.percentile(repeats, 95, sources),
+        p99=latency.percentile(repeats, 99, sources),
         stages={stage: float(times.median()) for stage, times in stages.items() if len(times)},
         images_per_s=float(whole["photos"].sum() / seconds) if seconds else math.nan,
         samples=len(calls),
         repeats=int(calls["repeat"].nunique()),
-        flags=tuple(flags),
         load_s=float(np.median([state.load_s for state in conditions])),
         first_call_ms=float(np.median([state.first_call_ms for state in conditions])),
         allocator=conditions[0].allocator,
     )
+
+
+def disturbances(row: StoredRow, repeat: int) -> list[str]:
+    """The flags that one repeat earns."""
+    chunks = list(row.measurement.times(repeat))
+    threads = row.description().execution.threads or 1
+    flags = machine_flags([chunk.conditions for chunk in chunks], threads)
+    totals = np.array([call[-1] for chunk in chunks for call in chunk.calls])
+    return [*flags, "drifting"] if latency.drifts(totals[~np.isnan(totals)]) else flags
 
 
 def machine_flags(conditions: Sequence[Conditions], threads: int) -> list[str]:

@@ -93,6 +93,7 @@ class TimeChunk(msgspec.Struct):
     conditions: Conditions
     calls: list[list[float]]
     """Each has the `CALL_COLUMNS`."""
+    first_shape_ms: list[float] = []
 
 
 def gather_candidates(chunks: Iterable[BoxChunk], images: Ints) -> Candidates:

@@ -6,6 +6,7 @@ import msgspec
 
 Count = Annotated[int, msgspec.Meta(ge=1)]
 Side = Annotated[int, msgspec.Meta(ge=32, le=8192)]
+MOST_REPEATS = 100
 AXES = ("detector", "device", "runtime", "precision", "threads", "batch", "size", "nms")
 LISTS = (*AXES, "classes", "plugin")
 DATA_FIELDS = ("data", "split", "images", "limit", "classes", "map")
@@ -21,6 +22,8 @@ class RunConfig(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     limit: Count | None = None
     classes: list[str] = []
     map: dict[str, list[str]] = {}
+    group: str | None = None
+    max_detections: Count | None = None
     device: list[str] = []
     runtime: list[str] = []
     precision: list[str] = []
@@ -29,7 +32,7 @@ class RunConfig(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     size: list[Side] = []
     nms: list[str] = []
     option: dict[str, list[str]] = {}
-    repeats: Annotated[int, msgspec.Meta(ge=1, le=100)] = 1
+    repeats: Annotated[int, msgspec.Meta(ge=1, le=MOST_REPEATS)] = 1
     calibration: str | None = None
     plugin: list[str] = []
     survey: bool = False

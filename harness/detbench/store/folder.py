@@ -10,15 +10,19 @@ from itertools import count
 from pathlib import Path
 
 import msgspec
+import numpy as np
 from filelock import FileLock, Timeout
 
 from detbench.core.arrays import Ints
-from detbench.core.dataset import Dataset
+from detbench.core.dataset import Dataset, Grouping
 from detbench.core.errors import DetbenchError
 from detbench.core.files import SCRATCH_PREFIX, read_record, write_file, write_record
 from detbench.datasets.coco import read_coco, write_coco
+from detbench.metrics.bootstrap import FEWEST_GROUPS
+from detbench.plugin.setting import Task
+from detbench.similarity.leaks import without
 from detbench.store import format_1
-from detbench.store.manifest import FORMAT, Manifest, PlannedRow
+from detbench.store.manifest import FORMAT, ImageRelations, Manifest, PlannedRow
 from detbench.store.stored_row import StoredRow
 
 RESULTS = Path("results")
@@ -49,7 +53,36 @@ class RunFolder:
         classes = len(labels.class_names)
         if len(labels) != data.images or any(c.label >= classes for c in data.categories):
             raise DetbenchError(f"{self.path}: dataset.json does not match manifest.json")
-        return replace(labels, name=data.name, split=data.split, categories=tuple(data.categories))
+        dataset = replace(
+            labels, name=data.name, split=data.split, categories=tuple(data.categories)
+        )
+        if self.relations is None:
+            return dataset
+        return replace(
+            dataset, grouping=Grouping(np.array(self.relations.groups), data.group_sources)
+        )
+
+    @cached_property
+    def relations(self) -> ImageRelations | None:
+        if self.manifest.data.groups is None:
+            return None
+        relations = read_record(self.path / "relations.json", ImageRelations)
+        if len(relations.groups) != self.manifest.data.images:
+            raise DetbenchError(f"{self.path}: relations.json does not match manifest.json")
+        return relations
+
+    @cached_property
+    def judged_dataset(self) -> Dataset:
+        """The images that verdicts rest on: those without a copy in training, if enough are."""
+        if not self.manifest.data.leaks or self.relations is None:
+            return self.dataset
+        rest = without(self.dataset, self.relations.leaks)
+        return rest if len(np.unique(rest.objects.image)) >= FEWEST_GROUPS else self.dataset
+
+    @property
+    def task(self) -> Task:
+        class_map, cap = self.manifest.config.map, self.manifest.data.boxes_per_image
+        return Task(self.dataset.class_names, class_map, cap)
 
     @cached_property
     def image_order(self) -> Ints:
@@ -72,12 +105,13 @@ class RunFolder:
         with open(self.log_path(network_pass), "a", encoding="utf-8") as log:
             log.write(text)
 
-    def save(self, manifest: Manifest, dataset: Dataset) -> None:
+    def save(self, manifest: Manifest, dataset: Dataset, relations: ImageRelations) -> None:
         """Store a plan. Only the holder of the folder's lock may."""
-        self.manifest, self.dataset = manifest, dataset
-        write_record(self.path / "manifest.json", manifest)
+        self.manifest, self.dataset, self.relations = manifest, dataset, relations
         if not (self.path / "dataset.json").exists():
             write_coco(dataset, self.path / "dataset.json")
+        write_file(self.path / "relations.json", msgspec.json.encode(relations))
+        write_record(self.path / "manifest.json", manifest)  # last, since it makes this a run
         for row in self.rows():
             if row.plan.setting.calibration and not row.calibration_path.exists():
                 write_file(row.calibration_path, "\n".join(row.plan.setting.calibration))

@@ -4,8 +4,10 @@ import msgspec
 
 from detbench.core.dataset import Category
 from detbench.core.machine import Machine
+from detbench.metrics.protocols import COCO_CAP
 from detbench.plugin.fingerprint import Fingerprint
 from detbench.plugin.setting import Setting
+from detbench.similarity.leaks import Leak
 from detbench.store.config import RunConfig
 from detbench.store.outcome import Caveat, Outcome, Status
 
@@ -23,6 +25,25 @@ class DataRecord(msgspec.Struct):
     labels_sha256: str
     images_sha256: str = msgspec.field(name="photos_sha256")
     """Empty if no row needed the images."""
+    sampled_from: int | None = None
+    """How many images there were, if these are a seeded sample."""
+    unsampled_classes: list[str] = []
+    max_detections: int = COCO_CAP
+    """What AP counts, per image and class."""
+    boxes_per_image: int | None = None
+    """What detectors' own caps were raised to."""
+    groups: int | None = None
+    """How many groups the images form. `None` if none were looked for, as in format 1."""
+    group_sources: tuple[str, ...] = ()
+    leaks: dict[str, int] = {}
+    """By other split: how many of the images have a copy in it."""
+
+
+class ImageRelations(msgspec.Struct):
+    """relations.json: which images belong together, and which are also in another split."""
+
+    groups: list[int]
+    leaks: dict[int, Leak]
 
 
 class PlannedRow(msgspec.Struct, kw_only=True, omit_defaults=True):

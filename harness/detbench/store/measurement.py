@@ -39,6 +39,13 @@ class Measurement:
         self._step = -(-CHUNK_IMAGES // batch) * batch  # a whole number of batches
         self._starts = range(0, len(self.images), self._step)
 
+    @property
+    def last_start(self) -> int:
+        return self._starts[-1]
+
+    def all_starts(self) -> set[int]:
+        return set(self._starts)
+
     def images_at(self, start: int) -> list[int]:
         """The dataset positions of a chunk's images."""
         return list(self.images[start : start + self._step].tolist())

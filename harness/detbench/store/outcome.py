@@ -9,7 +9,7 @@ from detbench.core.interval import Interval
 from detbench.suppression.recipe import Recipe
 
 Status: TypeAlias = Literal["ok", "untrained", "skipped", "failed"]
-CaveatKind: TypeAlias = Literal["status", "weights", "accuracy", "cross-check", "latency"]
+CaveatKind: TypeAlias = Literal["status", "weights", "accuracy", "latency"]
 NOT_MEASURED = Interval()
 
 
@@ -27,6 +27,8 @@ class Accuracy(msgspec.Struct, frozen=True, kw_only=True):
     ap: Interval = NOT_MEASURED
     metrics: dict[str, float] = {}
     """By name: `AP`, `AP50`, `APs`, `AR100` and so on."""
+    ap_without_copies: Interval = NOT_MEASURED
+    """If some of the images are also in a split that training uses: on the rest."""
     change: Interval = NOT_MEASURED
     """In AP, from the same model in fp32 on the default runtime."""
     mask_ap: float = math.nan
@@ -40,6 +42,7 @@ class Latency(msgspec.Struct, frozen=True, kw_only=True):
 
     p50: Interval = NOT_MEASURED
     p95: Interval = NOT_MEASURED
+    p99: Interval = NOT_MEASURED
     stages: dict[str, float] = {}
     """The median of each stage of a staged detector."""
     images_per_s: float = math.nan
@@ -50,6 +53,8 @@ class Latency(msgspec.Struct, frozen=True, kw_only=True):
     """`busy`, `throttled` or `drifting`."""
     load_s: float = math.nan
     first_call_ms: float = math.nan
+    first_shape_ms: float = math.nan
+    """The median first call on a new input shape. Such calls are in no other figure."""
     allocator: str = ""
 
 

@@ -16,6 +16,7 @@ from detbench.core.files import read_record, replacing, write_file, write_record
 from detbench.datasets.frames import read_frame, to_frame
 from detbench.datasets.predictions import load_predictions
 from detbench.plugin.imports import Import
+from detbench.plugin.setting import Task
 from detbench.store.chunks import Description
 from detbench.store.manifest import Manifest, PlannedRow
 from detbench.store.measurement import Measurement
@@ -34,6 +35,12 @@ class Folder(Protocol):
 
     @property
     def dataset(self) -> Dataset: ...
+
+    @property
+    def judged_dataset(self) -> Dataset: ...
+
+    @property
+    def task(self) -> Task: ...
 
     @property
     def image_order(self) -> Ints: ...

@@ -33,6 +33,12 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         if not self.sigma > 0 or math.isnan(self.score_floor):
             raise DetbenchError("The NMS sigma must be above 0, and the score floor a number")
 
+    def with_room_for(self, boxes: int | None) -> "Recipe":
+        """The same recipe, with its cap raised if it would keep fewer boxes."""
+        if boxes is None or self.max_detections is None or self.max_detections >= boxes:
+            return self
+        return msgspec.structs.replace(self, max_detections=boxes)
+
     def as_toml(self) -> str:
         """The form that `--nms FILE.toml` reads."""
         fields = msgspec.structs.asdict(self).items()

@@ -8,24 +8,21 @@ from pathlib import Path
 import msgspec
 import pandas as pd
 
-from detbench.core.dataset import Dataset
-from detbench.core.errors import DetbenchError, Unavailable
+from detbench.core.errors import DetbenchError, Unavailable, counted
 from detbench.core.files import read_record, write_record
 from detbench.core.images import read_image
 from detbench.core.tables import Tabular
 from detbench.core.telemetry import opt_out
 from detbench.datasets.collector import Collector
-from detbench.datasets.image_files import require_images
-from detbench.datasets.loading import BUILT_IN, load_dataset
-from detbench.datasets.splits import NoSuchSplit
+from detbench.datasets.loading import BUILT_IN
 from detbench.metrics.evaluation import evaluate
 from detbench.plugin.detector import Detector
 from detbench.plugin.registry import Registry
 from detbench.plugin.specs import DetectorSpec, LoadOptions, TrainingJob
 from detbench.plugin.weights import find_weights
+from detbench.training.splits import Splits, find_splits
 
 TIMM, SCRATCH = "timm:", "scratch"
-HELD_OUT = 5  # one training image in this many validates, when `val` is the split to report
 
 
 class Budget(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -71,41 +68,6 @@ class Training(Tabular):
         return pd.DataFrame(lines, columns=["detector", "start", "weights", "val_AP"])
 
 
-class Splits(msgspec.Struct):
-    train: Dataset
-    choose_on: Dataset
-    report_on: str
-
-
-def find_splits(data: str, images: Path | None) -> Splits:
-    """Choose on `val` and report `test`; without a `test`, choose on part of `train`."""
-    train = load_dataset(data, split="train", images=images)
-    val = load_dataset(data, split="val", images=images)
-    try:
-        test = load_dataset(data, split="test", images=images)
-    except NoSuchSplit:
-        test = None
-    for dataset in (train, val):
-        require_images(dataset)
-    if not train.objects.required.any():
-        raise DetbenchError(f"{data}: the training split has no objects")
-    if test is not None and len(test.objects) and not _images(test) & _images(val):
-        splits = Splits(train, val, test.split)
-    else:
-        rest = [image for image in range(len(train)) if (image + 1) % HELD_OUT]
-        splits = Splits(
-            train.select(rest), train.select(range(HELD_OUT - 1, len(train), HELD_OUT)), val.split
-        )
-    reported = test if test is not None and splits.report_on == test.split else val
-    if shared := _images(train) & _images(reported):
-        raise DetbenchError(f"{data}: {min(shared)} is in both train and {reported.split}")
-    return splits
-
-
-def _images(dataset: Dataset) -> set[Path]:
-    return {dataset.path_of(image).resolve() for image in range(len(dataset))}
-
-
 def starting_point(spec: DetectorSpec, written: str | None) -> tuple[Path | None, str | None]:
     """The weights to start from, or else the timm backbone, if any."""
     if missing := spec.missing():
@@ -146,6 +108,9 @@ def train_all(
         raise DetbenchError("Name each detector once; give another --out for another start")
     starts = [starting_point(spec, written) for spec, written in named]
     splits = find_splits(data, images)
+    if splits.left_out:
+        copies = counted(splits.left_out, "image")
+        report("data", 1, f"left out {copies} with a copy in a split that chooses or is reported")
     digest = splits.train.labels_digest()
     for (spec, written), (weights, backbone) in zip(named, starts, strict=True):
         folder, wanted = out / spec.name, TrainingRecord(written or "published", budget, digest)

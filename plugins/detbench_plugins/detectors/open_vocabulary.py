@@ -26,12 +26,13 @@ class Prompted(TransformersDetector):
         self.class_names = list(dict.fromkeys(options.class_names or detbench.COCO_CLASSES))
         self.words = [re.sub(r"[\s_]+", " ", name).strip() for name in self.class_names]
         self.recipe = detbench.Recipe("none", score_floor=0.0, max_detections=KEPT)
+        self._most = max(KEPT, options.max_detections or 0)
 
     def decode(self, outputs: Any, batch: Batch, score_floor: float) -> list[Detections]:
         found = []
         for logits, boxes, transform in zip(*outputs, batch.transforms, strict=True):
             best, labels = logits.max(1)
-            rows, _, scores = best_pairs(best[:, None], sigmoid, score_floor, KEPT)
+            rows, _, scores = best_pairs(best[:, None], sigmoid, score_floor, self._most)
             sides = [max(transform[:2])] * 2 if self.pads_to_square else list(transform[:2])
             xyxy = detbench.boxes.cxcywh_to_xyxy(boxes[rows]) * boxes.new_tensor(sides * 2)
             found.append(Detections(xyxy, scores, labels[rows]))

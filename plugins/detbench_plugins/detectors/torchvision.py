@@ -11,7 +11,7 @@ from torchvision.models.detection.image_list import ImageList
 
 import detbench
 from detbench import Batch, Detections
-from detbench_plugins.detectors.torchvision_models import restore, set_input_size
+from detbench_plugins.detectors.torchvision_models import make_room, restore, set_input_size
 from detbench_plugins.pytorch.detector import (
     Network,
     TorchDetector,
@@ -45,6 +45,7 @@ class TorchvisionDetector(TorchDetector):
     def load(cls, builder: str, options: detbench.LoadOptions) -> Self:
         model, card = restore(builder, options)
         set_input_size(model, options.size or card.size)
+        make_room(model, options.max_detections or 0)
         detector = cls(model, options)
         detector.class_names = card.class_names
         return detector

@@ -21,6 +21,7 @@ from detbench_plugins.pytorch.checkpoints import (
 from detbench_plugins.pytorch.detector import seeded
 
 PYRAMID_CHANNELS = 256
+PROPOSALS_PER_BOX, CANDIDATES_PER_BOX = 2, 5
 # torchvision sets eps to 0 for these three when it loads their published weights, and only then.
 ZERO_EPS = ("fasterrcnn_resnet50_fpn", "maskrcnn_resnet50_fpn", "retinanet_resnet50_fpn")
 ON_ANY_BACKBONE = {
@@ -117,3 +118,12 @@ def set_input_size(model: Any, size: int | None) -> None:
         raise detbench.Unsupported(f"SSD's default boxes are made for size {fixed[0]} alone")
     if size:
         model.transform.min_size, model.transform.max_size = (size,), size
+
+
+def make_room(model: Any, boxes: int) -> None:
+    """Raise the limits before NMS that would keep a dense scene from getting this many boxes."""
+    if hasattr(model, "rpn"):
+        for limits in (model.rpn._pre_nms_top_n, model.rpn._post_nms_top_n):
+            limits["testing"] = max(limits["testing"], PROPOSALS_PER_BOX * boxes)
+    else:
+        model.topk_candidates = max(model.topk_candidates, CANDIDATES_PER_BOX * boxes)

@@ -69,7 +69,7 @@ class Yolo(TorchDetector):
         self._head.training = True  # this flag alone makes the head return its raw outputs
         self._strides = [int(stride) for stride in self._head.stride]
         self._size = round_up(size, max(self._strides))
-        self._most = KEPT if nms_free else CANDIDATES
+        self._most = max(KEPT if nms_free else CANDIDATES, options.max_detections or 0)
         self._places = lru_cache(64)(self._make_places)
         self.use_networks(model=Network(model, _raw_head))
         self.dynamic_axes, self.networks_ignore_size = {"model": [[2, 3]]}, True

@@ -82,6 +82,7 @@ class YoloGrid(TorchDetector):
         self.anchors = torch.tensor(card.layout["anchors"], device=self.device).view(
             -1, PER_CELL, 2
         )
+        self._most = max(1000, 5 * (options.max_detections or 0))  # candidates per level
         self.use_networks(model=model)
 
     def preprocess(self, images: Sequence[detbench.Pixels]) -> Batch:
@@ -98,7 +99,7 @@ class YoloGrid(TorchDetector):
     def _candidates(self, raw: Tensor, level: int, floor: float) -> Detections:
         flat, columns = raw.flatten(0, 2), raw.shape[1]
         activate = partial(_with_objectness, flat[:, 4:5])
-        slots, labels, scores = best_pairs(flat[:, 5:], activate, floor, most=1000)
+        slots, labels, scores = best_pairs(flat[:, 5:], activate, floor, self._most)
         cells = torch.stack([slots // PER_CELL % columns, slots // PER_CELL // columns], 1)
         anchors = self.anchors[level, slots % PER_CELL]
         return Detections(

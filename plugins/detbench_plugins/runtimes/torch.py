@@ -40,7 +40,7 @@ def prepare(
         networks=networks,
         provider=f"{'inductor' if compiled else 'eager'} {device.type}",
         threads=torch.get_num_threads(),
-        warm_each_shape=compiled or device.type == "cuda",
+        warm_each_shape=device.type == "cuda",
     )
 
 

@@ -58,6 +58,17 @@ def test_ultralytics_under_its_validation_recipe(name):
     )
 
 
+@pytest.mark.parametrize("name", ["fasterrcnn_mobilenet_v3_large_320_fpn", "yolov10n"])
+def test_a_detectors_own_caps_rise_for_dense_scenes(name):
+    save = vendors.save_ultralytics if name == "yolov10n" else vendors.save_torchvision
+    save(name, "model.pt")
+    usual, raised = (
+        detbench.load_detector(name, "model.pt", size=SIZE, nms="none", max_detections=most)
+        for most in (None, 1000)
+    )
+    assert len(usual.predict(IMAGES[:1])[0]) <= 300 < len(raised.predict(IMAGES[:1])[0])
+
+
 def test_ultralytics_rt_detr():
     vendors.save_ultralytics("rtdetr-l", "model.pt")
     detector = detbench.load_detector("ultralytics=model.pt")

@@ -25,7 +25,7 @@ function showFrontier() {
   const times = rows.map((row) => [row.p50_low_ms ?? row.p50_ms, row.p50_high_ms ?? row.p50_ms]);
   const aps = rows.map((row) => [100 * (row.AP_low ?? row.AP), 100 * (row.AP_high ?? row.AP)]);
   const { svg, across, up, line } = axes($("#frontier .chart"), {
-    height: 380, log: true, xTitle: "p50 latency per call, ms", yTitle: "AP",
+    height: 380, log: true, xTitle: "p50 latency per image, ms", yTitle: "AP",
     x: [Math.min(...times.flat()) / 1.2, Math.max(...times.flat()) * 1.25],
     y: [Math.max(0, Math.min(...aps.flat()) - 2), Math.min(100, Math.max(...aps.flat()) + 2)],
   });

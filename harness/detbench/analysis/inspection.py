@@ -1,5 +1,6 @@
 """What a dataset holds, and what looks wrong in it."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -11,6 +12,8 @@ from detbench.core.dataset import Dataset
 from detbench.core.grid import cluster_anchors, shape_iou
 from detbench.core.tables import Tabular
 from detbench.datasets.image_files import image_faults
+from detbench.similarity.groups import grouping_of
+from detbench.similarity.leaks import Leak
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -30,6 +33,14 @@ class ClassCounts(msgspec.Struct, frozen=True, rename=_JSON_NAMES):
     """Crowds and difficult objects."""
 
 
+class Copy(msgspec.Struct, frozen=True):
+    """An image that is also in a split that training uses."""
+
+    image: str
+    split: str
+    copy: str
+
+
 class Inspection(msgspec.Struct, Tabular, frozen=True, rename=_JSON_NAMES):
     """The outcome of `inspect`."""
 
@@ -37,6 +48,10 @@ class Inspection(msgspec.Struct, Tabular, frozen=True, rename=_JSON_NAMES):
     split: str
     images: int
     objects: int
+    groups: int
+    """How many groups of images that are not independent, each lone image counting as one."""
+    group_sources: tuple[str, ...]
+    copies: list[Copy]
     classes: list[ClassCounts]
     findings: dict[str, list[str]]
     """For each kind of oddity, the image of every case."""
@@ -53,7 +68,7 @@ class Inspection(msgspec.Struct, Tabular, frozen=True, rename=_JSON_NAMES):
         return pd.DataFrame(map(msgspec.structs.asdict, self.classes))
 
 
-def inspect_dataset(dataset: Dataset, max_detections: int = 100) -> Inspection:
+def inspect_dataset(dataset: Dataset, max_detections: int, leaks: Mapping[int, Leak]) -> Inspection:
     """Count the objects and list the oddities."""
     objects = dataset.objects
     sizes = objects.xywh[objects.required, 2:]
@@ -63,6 +78,9 @@ def inspect_dataset(dataset: Dataset, max_detections: int = 100) -> Inspection:
         split=dataset.split,
         images=len(dataset),
         objects=len(objects),
+        groups=grouping_of(dataset).size,
+        group_sources=grouping_of(dataset).sources,
+        copies=[Copy(dataset.files[image], *leak) for image, leak in leaks.items()],
         classes=_class_counts(dataset),
         findings=_findings(dataset, max_detections),
         anchors=anchors.round(1).tolist(),

@@ -1,0 +1,61 @@
+"""Which images train, which choose the checkpoint, and which are reported. No two sets overlap."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from detbench.core.dataset import Dataset
+from detbench.core.errors import DetbenchError, counted
+from detbench.datasets.image_files import require_images
+from detbench.datasets.loading import load_dataset
+from detbench.datasets.other_splits import other_split
+from detbench.similarity.copies import find_copies
+from detbench.similarity.groups import grouping_of
+from detbench.similarity.leaks import without
+
+HELD_OUT = 5  # one training group in this many chooses, when `val` is the split to report
+
+
+class Splits(NamedTuple):
+    train: Dataset
+    choose_on: Dataset
+    report_on: str
+    left_out: int
+    """How many images were dropped for being copies of later sets' images."""
+
+
+def find_splits(data: str, images: Path | None) -> Splits:
+    """Choose on `val` and report `test`; without a `test`, choose on part of `train`."""
+    val = load_dataset(data, split="val", images=images)
+    train = other_split(data, val, "train") or load_dataset(data, split="train", images=images)
+    test = other_split(data, val, "test")
+    for dataset in (train, val):
+        require_images(dataset)
+    if not train.objects.required.any():
+        raise DetbenchError(f"{data}: the training split has no objects")
+    given = len(train) + len(val)
+    if test is not None and len(test.objects):
+        unseen = _unseen(_unseen(train, test, data), val, data)
+        choose_on = _unseen(val, test, data)
+        return Splits(unseen, choose_on, test.split, given - len(unseen) - len(choose_on))
+    unseen = _unseen(train, val, data)
+    numbers, groups = np.unique(grouping_of(unseen).groups, return_inverse=True)
+    if len(numbers) < 2:
+        raise DetbenchError(
+            f"{data}: the training images form {counted(len(numbers), 'group')}, so none can be "
+            "held out to choose a checkpoint. Add a test split."
+        )
+    chooses = groups % HELD_OUT == min(HELD_OUT, len(numbers)) - 1
+    parts = unseen.select(np.flatnonzero(~chooses)), unseen.select(np.flatnonzero(chooses))
+    return Splits(*parts, val.split, len(train) - len(unseen))
+
+
+def _unseen(learnt_from: Dataset, scored: Dataset, data: str) -> Dataset:
+    """A set less the copies of scored images."""
+    rest = without(learnt_from, find_copies(learnt_from, scored))
+    if not rest.objects.required.any():
+        raise DetbenchError(
+            f"{data}: every labelled image of {learnt_from.split} is also in {scored.split}"
+        )
+    return rest
