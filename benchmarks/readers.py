@@ -1,8 +1,9 @@
-"""Loading YOLO and VOC labels at two sizes, and a detector's work on a 12-megapixel image.
+"""Loading every format of labels at two sizes, and a detector's work on a 12-megapixel image.
 
-python benchmarks/readers.py
+python benchmarks/readers.py [FORMAT...]
 """
 
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -12,33 +13,22 @@ from PIL import Image
 import detbench
 from common import median_seconds, scratch, show
 
-CORNERS = "<xmin>1</xmin><ymin>1</ymin><xmax>9</xmax><ymax>9</ymax>"
-VOC_OBJECT = f"<object><name>cat</name><bndbox>{CORNERS}</bndbox></object>"
-VOC_SIZE = "<size><width>64</width><height>48</height></size>"
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from helpers.label_writers import WRITERS, random_pictures
 
-
-def write_sets(folder, images):
-    """Eight objects an image, in both formats."""
-    for name in ("yolo/images", "yolo/labels", "voc/Annotations"):
-        (folder / name).mkdir(parents=True)
-    (folder / "voc/JPEGImages").symlink_to(folder / "yolo/images")
-    (folder / "yolo/data.yaml").write_text("val: images\nnames: [cat]")
-    Image.new("RGB", (64, 48)).save(folder / "photo.jpg")
-    image, xml = (folder / "photo.jpg").read_bytes(), VOC_SIZE + VOC_OBJECT * 8
-    for number in range(images):
-        (folder / f"yolo/images/{number}.jpg").write_bytes(image)
-        (folder / f"yolo/labels/{number}.txt").write_text("0 0.5 0.5 0.2 0.2\n" * 8)
-        (folder / f"voc/Annotations/{number}.xml").write_text(f"<annotation>{xml}</annotation>")
+SIZES, OBJECTS = (5000, 50_000), 8
 
 
 def main():
-    for images in (5000, 50_000):
+    pictures, lines = {size: random_pictures(0, size, OBJECTS) for size in SIZES}, []
+    for name in sys.argv[1:] or WRITERS:
         with scratch() as folder:
-            write_sets(Path(folder), images)
-            work = {
-                kind: partial(detbench.load_dataset, Path(folder, kind)) for kind in ("yolo", "voc")
-            }
-            show([{"images": images, **median_seconds(work, 1)}])
+            for size in SIZES:
+                WRITERS[name](Path(folder, str(size)), pictures[size])
+            work = {size: partial(detbench.load_dataset, Path(folder, str(size))) for size in SIZES}
+            small, large = median_seconds(work, 3).values()
+        lines.append({"format": name, "5,000": small, "50,000": large, "ratio": large / small})
+    show(lines)
     detbench.keep_freed_memory()
     with scratch() as folder:
         small = np.random.default_rng(0).integers(0, 256, (300, 400, 3), np.uint8)

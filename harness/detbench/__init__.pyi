@@ -3,7 +3,7 @@ from .api.detectors import load_detector
 from .api.plugins import check_plugin, fetch, list_plugins, new_plugin
 from .api.reporting import report, sweep
 from .api.running import run
-from .api.scoring import evaluate, inspect
+from .api.scoring import evaluate, inspect, load_dataset
 from .api.suppression import nms
 from .api.training import train
 from .core import boxes, grid
@@ -18,9 +18,9 @@ from .core.interval import Interval
 from .core.machine import keep_freed_memory
 from .core.telemetry import opt_out
 from .datasets.coco_classes import COCO_CLASSES, COCO_SLOTS
-from .datasets.collector import Collector
-from .datasets.loading import load_dataset
-from .datasets.predictions import load_predictions
+from .datasets.labels import LabelFormat, LabelledBox, LabelledImage, Labels, LabelSource
+from .datasets.predictions.collector import Collector
+from .datasets.predictions.loading import load_predictions
 from .decide.compare import Comparison
 from .decide.pick import Pick
 from .decide.sweep import Sweep
@@ -58,6 +58,11 @@ __all__ = [
     "Download",
     "Evaluation",
     "Interval",
+    "LabelFormat",
+    "LabelSource",
+    "LabelledBox",
+    "LabelledImage",
+    "Labels",
     "LoadOptions",
     "NmsMethod",
     "Pick",

@@ -46,6 +46,9 @@ class Inspection(msgspec.Struct, Tabular, frozen=True, rename=_JSON_NAMES):
 
     name: str
     split: str
+    format: str
+    notes: tuple[str, ...]
+    """What the reader mended or passed over."""
     images: int
     objects: int
     groups: int
@@ -76,6 +79,8 @@ def inspect_dataset(dataset: Dataset, max_detections: int, leaks: Mapping[int, L
     return Inspection(
         name=dataset.name,
         split=dataset.split,
+        format=dataset.format,
+        notes=dataset.notes,
         images=len(dataset),
         objects=len(objects),
         groups=grouping_of(dataset).size,
@@ -107,7 +112,7 @@ def _class_counts(dataset: Dataset) -> list[ClassCounts]:
 
 
 def _findings(dataset: Dataset, cap: int) -> dict[str, list[str]]:
-    objects = dataset.objects
+    objects = dataset.objects.take(~dataset.objects.crowd)
     xyxy, bounds = xywh_to_xyxy(objects.xywh), dataset.sizes[objects.image]
     beyond = (xyxy[:, 2:] > bounds + SLACK_PIXELS) & (bounds > 0)
     outside = (beyond | (xyxy[:, :2] < -SLACK_PIXELS)).any(1)

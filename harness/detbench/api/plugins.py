@@ -48,11 +48,11 @@ def fetch(name: str, *, plugin: Texts = None) -> Path | None:
     Example:
         >>> detbench.fetch("detr-r50")
     """
-    from detbench.datasets.loading import BUILT_IN, load_dataset
+    from detbench.datasets.loading import BUILT_IN, Source
     from detbench.plugin.weights import find_weights
 
     if name in BUILT_IN:
-        return load_dataset(name).image_root
+        return Source(name).load().image_root
     detector, _, weights = name.partition("=")
     spec = Registry(paths(plugin)).detector(detector)
     if missing := spec.missing():
@@ -105,12 +105,12 @@ def check_plugin(
         >>> assert detbench.check_plugin("my-detector", "data.yaml").faults == []
     """
     from detbench.api.detectors import load_detector
+    from detbench.api.scoring import load_dataset
     from detbench.core.dataset import Dataset
-    from detbench.datasets.loading import load_dataset
     from detbench.plugin.check import check_detector
 
     if not isinstance(data, Dataset):
-        data = load_dataset(data, split=split, images=images, limit=CHECKED_FROM)
+        data = load_dataset(data, split=split, images=images, limit=CHECKED_FROM, plugins=plugins)
     load = partial(
         load_detector,
         name,

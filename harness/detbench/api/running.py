@@ -44,6 +44,8 @@ def run(
     map: ClassRules = None,
     group: str | None = None,
     max_detections: int | None = None,
+    read_as: Texts = None,
+    subset: bool = False,
     option: Mapping[str, Any] | str | Iterable[str] | None = None,
     device: Texts = None,
     runtime: Texts = None,
@@ -84,6 +86,8 @@ def run(
         group: The images' field, or `folder`, whose equal values are not independent; `time` to
             cut videos into blocks; or `none`. Default: found from the labels and the images.
         max_detections: The cap per image and class. Default: 100, or more for dense scenes.
+        read_as: Like `subset`, as in `evaluate`; for `predictions=FILE`.
+        subset: Leave out a file's predictions on images that the labels lack.
         option: For plugins, as in `{"key": "value"}`. A list of values makes a row for each, and
             `env:NAME` passes that variable without storing it.
         device: `cpu`, `cuda` or `cuda:N`.
@@ -125,6 +129,8 @@ def run(
         "map": class_map(map),
         "group": group,
         "max_detections": max_detections,
+        "read_as": texts(read_as),
+        "subset": subset or None,
         "option": parse_options(option or {}),
         "device": texts(device),
         "runtime": texts(runtime),

@@ -1,20 +1,69 @@
-"""`evaluate` and `inspect`"""
+"""`load_dataset`, `evaluate` and `inspect`"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from detbench.api.arguments import ClassRules, PathLike, Texts, class_map, texts
+from detbench.api import arguments
+from detbench.api.arguments import ClassRules, PathLike, Texts, paths, texts
 from detbench.core.dataset import Dataset, Predictions
 from detbench.core.errors import DetbenchError
-from detbench.datasets.loading import load_dataset
-from detbench.datasets.predictions import load_predictions
+from detbench.datasets.loading import Source
+from detbench.datasets.predictions.loading import load_predictions
 from detbench.metrics import evaluation
+from detbench.metrics.misreading import VERY_LOW, require_right_reading
 from detbench.similarity.groups import grouped
 
 if TYPE_CHECKING:
     from detbench.analysis.inspection import Inspection
+    from detbench.datasets.labels import LabelFormat
+
+
+def load_dataset(
+    source: PathLike,
+    *,
+    split: str | None = None,
+    images: PathLike | None = None,
+    limit: int | None = None,
+    classes: Texts = None,
+    class_map: ClassRules = None,
+    photos: bool = True,
+    plugins: Texts = None,
+) -> Dataset:
+    """Read labels in any known format. The result's `format` and `notes` say what was read.
+
+    Args:
+        source: A file of labels, a folder that holds them, `coco-val2017` or `sample`.
+        split: Default: `val`, else `test`, else the only one.
+        images: The folder of images, if it is not found.
+        limit: Keep a seeded sample of this many images.
+        classes: Score only these.
+        class_map: Lets one class stand for several. It applies before `classes`.
+        photos: Whether to download a built-in set's images.
+        plugins: `.py` files that bring formats.
+
+    Example:
+        >>> dataset = detbench.load_dataset("data.yaml", split="test")
+        >>> len(dataset), dataset.class_names, dataset.objects.xywh
+    """
+    return _source(source, plugins).load(
+        split=split,
+        images=images,
+        limit=limit,
+        classes=texts(classes),
+        class_map=arguments.class_map(class_map),
+        download=photos,
+    )
+
+
+def _source(place: PathLike, plugins: Texts) -> Source:
+    def formats() -> list[LabelFormat]:
+        from detbench.plugin.registry import Registry
+
+        return Registry(paths(plugins)).label_formats()
+
+    return Source(place, formats)
 
 
 def evaluate(
@@ -30,6 +79,9 @@ def evaluate(
     classes: Texts = None,
     map: ClassRules = None,
     group: str | None = None,
+    read_as: Texts = None,
+    subset: bool = False,
+    plugin: Texts = None,
 ) -> evaluation.Evaluation:
     """Score predictions against labels. Equal scores rank by image id, then by their order.
 
@@ -46,9 +98,15 @@ def evaluate(
         classes: Score only these.
         map: Lets one class stand for several.
         group: Which images the intervals resample together, as in `run`.
+        read_as: Words that settle what the predictions' numbers mean, such as `from-1`.
+        subset: Leave out the predictions on images that the labels lack.
+        plugin: `.py` files that bring label formats.
 
     Returns:
         An `Evaluation`, with `metrics` as fractions, `intervals` and `per_class`.
+
+    Raises:
+        DetbenchError: Also if AP is very low and another ordinary reading scores far better.
 
     Example:
         >>> result = detbench.evaluate("labels.json", "found.json")
@@ -59,17 +117,18 @@ def evaluate(
             dataset,
             split=split,
             images=images,
-            classes=texts(classes),
-            class_map=class_map(map),
+            classes=classes,
+            class_map=map,
             photos=False,
+            plugins=plugin,
         )
     elif split or images or classes or map:
         raise DetbenchError("This dataset is loaded already: give its settings to load_dataset")
     if group:
         dataset = grouped(dataset, group)
     if not isinstance(predictions, Predictions):
-        predictions = load_predictions(predictions, dataset)
-    return evaluation.evaluate(
+        predictions = load_predictions(predictions, dataset, read_as=texts(read_as), subset=subset)
+    result = evaluation.evaluate(
         dataset,
         predictions,
         protocol=protocol,
@@ -77,6 +136,9 @@ def evaluate(
         max_detections=max_detections,
         masks=masks,
     )
+    if (result.metrics.get("AP50") or 0) < VERY_LOW:
+        require_right_reading(result.predictions)
+    return result
 
 
 def inspect(
@@ -86,6 +148,7 @@ def inspect(
     images: PathLike | None = None,
     max_detections: int = 100,
     group: str | None = None,
+    plugin: Texts = None,
 ) -> Inspection:
     """Count a dataset's objects, and list what looks wrong; given a path, copies in training too.
 
@@ -95,6 +158,7 @@ def inspect(
         images: The folder of images, if it is not found.
         max_detections: Images with more objects of one class than this are listed.
         group: Which images belong together, as in `run`.
+        plugin: `.py` files that bring label formats.
 
     Example:
         >>> detbench.inspect("data.yaml").findings["duplicate boxes"]
@@ -105,5 +169,6 @@ def inspect(
 
     if isinstance(dataset, Dataset):
         return inspect_dataset(grouped(dataset, group), max_detections, {})
-    loaded = load_dataset(dataset, split=split, images=images)
-    return inspect_dataset(grouped(loaded, group), max_detections, find_leaks(dataset, loaded, log))
+    source = _source(dataset, plugin)
+    loaded = source.load(split=split, images=images)
+    return inspect_dataset(grouped(loaded, group), max_detections, find_leaks(source, loaded, log))

@@ -1,6 +1,7 @@
 """The process of the `detbench` command. No crash may end it with a verdict's exit code."""
 
 import ctypes
+import os
 import sys
 import traceback
 
@@ -8,6 +9,8 @@ from detbench.cli.exit_codes import CRASHED, INTERRUPTED
 
 
 def main() -> None:
+    if sys.getfilesystemencoding() == "ascii":  # or no file with an accent could be opened
+        os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONUTF8": "1"})
     _exit_with(CRASHED)
     code = CRASHED
     try:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-DATA_HELP = "COCO JSON, YOLO data.yaml or VOC folder; or coco-val2017 or sample."
+DATA_HELP = "Labels in any common format, or their folder; or coco-val2017 or sample."
 RUN_HELP = "A run folder, or some of its rows: RUN:3 or RUN:detr-r50,openvino."
 
 Texts = list[str] | None
@@ -27,6 +27,16 @@ Group = Annotated[
 MaxDetections = Annotated[
     int | None,
     Option(min=1, help="The cap per image and class. Default: 100, or more for dense scenes."),
+]
+ReadAs = Annotated[
+    Texts,
+    Option(
+        metavar="WORD,...",
+        help="What a predictions file's numbers mean, such as from-1 or corners.",
+    ),
+]
+Subset = Annotated[
+    bool, Option("--subset", help="The labels cover only some of the predictions' images.")
 ]
 Plugins = Annotated[
     list[Path] | None, Option("--plugin", metavar="FILE", help="A plugin's .py file. Repeatable.")

@@ -24,6 +24,8 @@ def run(
     class_rules: options.ClassRules = None,
     group: options.Group = None,
     max_detections: options.MaxDetections = None,
+    read_as: options.ReadAs = None,
+    subset: options.Subset = False,
     out: Annotated[
         Path | None, Option(help="The run folder. Default: a new one in results/.")
     ] = None,
@@ -74,6 +76,8 @@ def run(
         map=class_rules,
         group=group,
         max_detections=max_detections,
+        read_as=joined(read_as),
+        subset=subset,
         option=option,
         device=joined(device),
         runtime=joined(runtime),

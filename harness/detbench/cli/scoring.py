@@ -15,7 +15,7 @@ from detbench.render.terminal import show_blocks, show_json
 def evaluate(
     data: options.Data,
     predictions: Annotated[
-        Path, Argument(help="COCO results JSON, a folder of YOLO txt files, CSV or Parquet.")
+        Path, Argument(help="COCO results JSON, a folder of txt files, CSV or Parquet.")
     ],
     protocol: Annotated[str, Option(help="coco, voc07 or voc12.")] = "coco",
     max_detections: options.MaxDetections = None,
@@ -26,6 +26,9 @@ def evaluate(
     classes: options.Classes = None,
     class_rules: options.ClassRules = None,
     group: options.Group = None,
+    read_as: options.ReadAs = None,
+    subset: options.Subset = False,
+    plugins: options.Plugins = None,
     per_class: Annotated[bool, Option("--per-class", help="Also show each class.")] = False,
     cross_check: Annotated[
         bool, Option("--cross-check", help="Score with pycocotools too; exit 1 on a gap.")
@@ -47,6 +50,9 @@ def evaluate(
         classes=joined(classes),
         map=class_rules,
         group=group,
+        read_as=joined(read_as),
+        subset=subset,
+        plugin=plugins,
     )
     check = detbench.cross_check(result) if cross_check else None
     if as_json:
@@ -63,13 +69,14 @@ def inspect(
     images: options.Images = None,
     max_detections: Annotated[int, Option(min=1, help="The cap per image and class.")] = 100,
     group: options.Group = None,
+    plugins: options.Plugins = None,
     as_json: options.Json = False,
 ) -> None:
     """Count a dataset's objects and list what looks wrong."""
     from detbench.render.evaluations import inspection_blocks
 
     found = detbench.inspect(
-        data, split=split, images=images, max_detections=max_detections, group=group
+        data, split=split, images=images, max_detections=max_detections, group=group, plugin=plugins
     )
     if as_json:
         show_json(found)

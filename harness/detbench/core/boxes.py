@@ -10,6 +10,12 @@ from typing import Any
 import numpy as np
 
 TINY = 1e-12
+LAYOUTS = {
+    "corners": "two corners",
+    "xywh": "a corner and a size",
+    "centres": "a centre and a size",
+    "yxyx": "two corners with y before x",
+}
 
 
 def namespace_of(values: Any) -> Any:
@@ -48,6 +54,15 @@ def xyxy_to_cxcywh(boxes: Any) -> Any:
     """Two corners to centre and size."""
     boxes = _as_array(boxes)
     return _join((boxes[..., :2] + boxes[..., 2:]) / 2, boxes[..., 2:] - boxes[..., :2])
+
+
+def to_xywh(boxes: Any, layout: str) -> Any:
+    """From one of `LAYOUTS` to top-left corner and size. A size that is given stays exact."""
+    if layout == "centres":
+        return _join(boxes[..., :2] - boxes[..., 2:] / 2, boxes[..., 2:])
+    if layout == "xywh":
+        return boxes
+    return xyxy_to_xywh(boxes[..., [1, 0, 3, 2]] if layout == "yxyx" else boxes)
 
 
 def _area(size: Any) -> Any:

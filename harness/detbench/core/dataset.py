@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeAlias
@@ -27,6 +27,8 @@ class Category(NamedTuple):
     """A position in `Dataset.class_names`, or `LEFT_OUT`."""
     seen: bool = False
     """Whether the class had objects before some of the images were selected."""
+    is_parent: bool = False
+    """Whether it only heads the other categories, as Roboflow's first does."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -68,6 +70,8 @@ class Objects(Boxes):
     area: Floats
     crowd: Bools
     difficult: Bools
+    difficult_in_voc: Bools | None = None
+    """From a COCO file's `difficult` key, which only the VOC protocols heed."""
 
     @classmethod
     def plain(cls, image: Any, label: Any, xywh: Any, difficult: Any = None) -> Objects:
@@ -82,6 +86,14 @@ class Objects(Boxes):
             crowd=never,
             difficult=never if difficult is None else np.asarray(difficult, bool),
         )
+
+    def followed_by(self, more: Objects) -> Objects:
+        """These objects and then some more, in the columns that both have."""
+        columns = {
+            name: None if column is None or other is None else np.concatenate([column, other])
+            for (name, column), other in zip(vars(self).items(), vars(more).values(), strict=True)
+        }
+        return replace(self, **columns)  # type: ignore[arg-type]
 
     @property
     def required(self) -> Bools:
@@ -129,6 +141,11 @@ class Dataset:
     """What else the labels say of each image, such as its video; `None` where they do not."""
     grouping: Grouping | None = None
     """`None` until the groups have been looked for."""
+    federated: bool = False
+    """LVIS's rule: a class is scored only in the images that have an object or a crowd of it."""
+    format: str = ""
+    notes: tuple[str, ...] = ()
+    """What the reader mended or passed over."""
 
     def __len__(self) -> int:
         return len(self.image_ids)
@@ -157,6 +174,12 @@ class Dataset:
         pair = self.objects.image.astype(np.int64) * classes + self.objects.label
         pairs, counts = np.unique(pair, return_counts=True)
         return pairs // classes, pairs % classes, counts
+
+    def checks(self, boxes: Boxes) -> Bools:
+        """For each box, whether its image has an object or a crowd of its class."""
+        classes = np.int64(len(self.class_names))
+        pairs, known = (rows.image * classes + rows.label for rows in (boxes, self.objects))
+        return np.isin(pairs, known)
 
     def labelled_classes(self) -> set[int]:
         """The classes that have objects, here or in the set that these images were taken from."""
@@ -213,6 +236,10 @@ class Predictions(Boxes):
     scores: Floats
     dataset: Dataset
     notes: tuple[str, ...] = ()
+    reading: str = ""
+    """The format of their file, and how its numbers were taken."""
+    other_readings: Callable[[Dataset], Iterable[tuple[str, Predictions]]] | None = None
+    """On some of the images: what else the numbers could mean, each with what to do if they do."""
 
     def within(self, subset: Dataset) -> Predictions:
         """Keep the predictions on the images of `subset`, a selection from their own dataset."""

@@ -18,6 +18,7 @@ Record = TypeVar("Record")
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 MAX_JSON_BYTES = 4 << 30
+MAX_TABLE_BYTES = 2 << 30
 MAX_TEXT_BYTES = 256 << 20
 MAX_CONFIG_BYTES = 2 << 20
 SCRATCH_PREFIX = ".detbench-unfinished-"
@@ -27,11 +28,15 @@ def read_bytes(path: Path | str, limit: int) -> bytes:
     """A file's content, without a UTF-8 byte order mark."""
     try:
         with open(path, "rb", buffering=0) as file:
-            if os.fstat(file.fileno()).st_size > limit:
-                raise DetbenchError(f"{path}: larger than the limit of {limit >> 20} MB")
+            require_size(path, os.fstat(file.fileno()).st_size, limit)
             return file.readall().removeprefix(codecs.BOM_UTF8)
     except OSError as error:
         raise DetbenchError(f"{path}: {error.strerror}") from None
+
+
+def require_size(path: Path | str, size: int, limit: int) -> None:
+    if size > limit:
+        raise DetbenchError(f"{path}: larger than the limit of {limit >> 20} MB")
 
 
 def decode_text(content: bytes, path: Path | str) -> str:

@@ -11,7 +11,9 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from detbench.core.arrays import Pixels
 from detbench.core.errors import DetbenchError
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".avif", ".mpo")
+IMAGE_SUFFIXES = tuple(
+    ".jpg .jpeg .jfif .jpe .mpo .png .bmp .tif .tiff .webp .avif .gif .ppm .pgm .jp2".split()
+)
 MAX_PIXELS = 150_000_000
 
 # Pillow's other formats include some that start outside programs.

@@ -11,7 +11,7 @@ from detbench.core.dataset import Dataset
 from detbench.core.downloads import Download, cache_folder
 from detbench.core.errors import Unavailable
 from detbench.core.files import write_file
-from detbench.datasets.coco import read_coco
+from detbench.datasets.formats.coco import read_coco
 from detbench.datasets.splits import choose_split
 
 COCO_HOST = "http://images.cocodataset.org"  # its HTTPS certificate is for another name
@@ -46,7 +46,7 @@ def _coco_val(limit: int | None, download: bool) -> Dataset:
         images[0].fetch()  # an unreachable host should cost one timeout, not one per image
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(Download.fetch, images))
-    return replace(dataset, name="coco-val2017")
+    return replace(dataset, name="coco-val2017", format="COCO")
 
 
 def _unpack(address: str, sha256: str, members: list[str]) -> None:
@@ -68,4 +68,4 @@ def _sample() -> Dataset:
     present = [image for image, file in enumerate(files) if Path(file).is_file()]
     if not present:
         raise Unavailable("The sample's images come with scikit-image: pip install scikit-image")
-    return replace(dataset, name="sample", split="", files=files).select(present)
+    return replace(dataset, name="sample", split="", files=files, format="COCO").select(present)

@@ -2,19 +2,27 @@
 
 import os
 from collections.abc import Iterable
+from itertools import takewhile
 from pathlib import Path
 
+import numpy as np
+
+from detbench.core.arrays import Ints
 from detbench.core.dataset import Dataset
 from detbench.core.errors import DetbenchError
-from detbench.core.images import IMAGE_SUFFIXES
+from detbench.core.images import IMAGE_SUFFIXES, photo_size
 from detbench.datasets.image_summaries import summarise
 
+HIDDEN = (".", "__MACOSX")
 
-def list_files(folder: Path, suffixes: tuple[str, ...] = IMAGE_SUFFIXES) -> list[str]:
-    """Paths of the files below a folder, without hidden ones such as macOS's `._` twins."""
+
+def list_files(
+    folder: Path | str, suffixes: tuple[str, ...] = IMAGE_SUFFIXES, deep: bool = True
+) -> list[str]:
+    """Paths of the files in or below a folder, without hidden ones such as macOS's `._` twins."""
     found = []
     for parent, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
+        folders[:] = [name for name in folders if deep and not name.startswith(HIDDEN)]
         wanted = (name for name in names if name.lower().endswith(suffixes) and name[0] != ".")
         found += [os.path.join(parent, name) for name in wanted]
     return sorted(found)
@@ -30,8 +38,10 @@ def by_name(paths: Iterable[str]) -> dict[str, str]:
     paths = list(dict.fromkeys(paths))
     names = [stem_of(path) for path in paths]
     if len(set(names)) < len(names):
-        top = os.path.commonpath([os.path.dirname(path) for path in paths])
-        names = [Path(os.path.relpath(path, top)).with_suffix("").as_posix() for path in paths]
+        folders = [path.replace(os.sep, "/").split("/")[:-1] for path in (min(paths), max(paths))]
+        shared = takewhile(lambda pair: pair[0] == pair[1], zip(*folders, strict=False))
+        top = sum(len(folder) + 1 for folder, _ in shared)
+        names = [os.path.splitext(path[top:])[0].replace(os.sep, "/") for path in paths]
     named: dict[str, str] = {}
     for name, path in sorted(zip(names, paths, strict=True)):
         if named.setdefault(name, path) != path:
@@ -40,6 +50,14 @@ def by_name(paths: Iterable[str]) -> dict[str, str]:
                 "could mean either. Rename or remove one."
             )
     return named
+
+
+def image_sizes(dataset: Dataset, images: Ints) -> Ints:
+    """Widths and heights at these positions, from the files where the labels give none."""
+    sizes = dataset.sizes.copy()
+    for image in np.unique(images[(images >= 0) & (sizes.min(1)[images] == 0)]):
+        sizes[image] = photo_size(dataset.path_of(image))
+    return sizes[images]
 
 
 def image_faults(dataset: Dataset) -> list[str]:
@@ -62,6 +80,8 @@ def require_images(dataset: Dataset) -> None:
     """Refuse a dataset with no images, or with any that cannot be used."""
     if not len(dataset):
         raise DetbenchError(f"{dataset.name} has no images")
+    if len(dataset.objects) and np.abs(dataset.objects.xywh).max() <= 1:
+        raise DetbenchError(f"{dataset.name}: its boxes are fractions, where pixels are expected")
     if faults := image_faults(dataset):
         advice = " If they lie elsewhere, give --images." if len(faults) == len(dataset) else ""
         heading = f"{len(faults)} of {len(dataset)} images cannot be used.{advice}"

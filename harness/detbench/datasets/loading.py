@@ -1,102 +1,102 @@
-"""Tell which kind of dataset a path holds, and read it."""
+"""Read a dataset from a path or a built-in name."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
+
+from detbench.core.boxes import xywh_to_xyxy, xyxy_to_xywh
 from detbench.core.dataset import Dataset
-from detbench.core.errors import DetbenchError
+from detbench.core.errors import DetbenchError, summary_of
+from detbench.datasets.assembly import assemble
 from detbench.datasets.classes import ClassMap, merge_classes, narrow_classes
-from detbench.datasets.coco import read_coco, split_of
-from detbench.datasets.splits import NoSuchSplit, choose_split, split_kind
+from detbench.datasets.discovery import FORMATS, find_labels
+from detbench.datasets.image_files import image_sizes
+from detbench.datasets.labels import LabelFormat, Labels, LabelSource
+from detbench.datasets.splits import only_split, split_of
 
 BUILT_IN = ("coco-val2017", "sample")
+LABEL_FOLDERS = ("annotations", "labels", "label_2", "main", "imagesets")
+FEWEST_BOXES, PROBED_BOXES, MANY_OUTSIDE = 5, 200, 0.2
 
 
-def load_dataset(
-    source: str | os.PathLike[str],
-    *,
-    split: str | None = None,
-    images: str | os.PathLike[str] | None = None,
-    limit: int | None = None,
-    classes: Sequence[str] | None = None,
-    class_map: ClassMap | None = None,
-    photos: bool = True,
-) -> Dataset:
-    """Read COCO JSON, YOLO or Pascal VOC labels from a file or folder, or a built-in set by name.
+class Source(NamedTuple):
+    """Where a dataset is, and the formats that plugins bring."""
 
-    `limit` keeps a seeded sample. `class_map` lets one class stand for several names, and
-    `classes` then narrows the set that is scored. Without `photos`, none are downloaded.
-    """
-    if limit is not None and limit < 1:
-        raise DetbenchError(f"The limit must be at least 1, not {limit}")
-    image_root = None if images is None else Path(images).expanduser().absolute()
-    if image_root and not image_root.is_dir():
-        raise DetbenchError(f"{images}: no such folder of images")
-    if isinstance(source, str) and source in BUILT_IN:
-        from detbench.datasets.built_in import load_built_in
+    place: str | os.PathLike[str]
+    more_formats: Callable[[], Iterable[LabelFormat]] = tuple
 
-        dataset = load_built_in(source, split, limit, download=photos)
-    else:
-        dataset = _read(Path(source).expanduser(), split, image_root).sample(limit)
-    if class_map:
-        dataset = merge_classes(dataset, class_map)
-    return narrow_classes(dataset, classes) if classes else dataset
+    def load(
+        self,
+        *,
+        split: str | None = None,
+        images: str | os.PathLike[str] | None = None,
+        limit: int | None = None,
+        classes: Sequence[str] | None = None,
+        class_map: ClassMap | None = None,
+        download: bool = True,
+    ) -> Dataset:
+        if limit is not None and limit < 1:
+            raise DetbenchError(f"The limit must be at least 1, not {limit}")
+        image_root = None if images is None else Path(images).expanduser().absolute()
+        if image_root and not image_root.is_dir():
+            raise DetbenchError(f"{images}: no such folder of images")
+        if isinstance(self.place, str) and self.place in BUILT_IN:
+            from detbench.datasets.built_in import load_built_in
 
+            dataset = load_built_in(self.place, split, limit, download)
+        else:
+            dataset = self._read(Path(self.place).expanduser(), split, image_root).sample(limit)
+        if class_map:
+            dataset = merge_classes(dataset, class_map)
+        return narrow_classes(dataset, classes) if classes else dataset
 
-def _read(path: Path, split: str | None, images: Path | None) -> Dataset:
-    from detbench.datasets.voc import read_voc
-
-    if not path.exists():
-        raise DetbenchError(f"{path}: no such file or folder. Built in: {', '.join(BUILT_IN)}.")
-    if path.is_dir():
-        if labels := _label_file_in(path, split):
-            return _read(labels, split, images)
-        if next(path.glob("*.xml"), None) or next(path.glob("*/*.xml"), None):
-            return read_voc(path, split, images)
-        raise DetbenchError(f"{path}: holds no COCO JSON, YOLO data.yaml or Pascal VOC XML")
-    suffix = path.suffix.lower()
-    if suffix in (".yaml", ".yml"):
-        from detbench.datasets.yolo import read_yolo
-
-        return read_yolo(path, split, images)
-    sets = [parent for parent in path.resolve().parents if parent.name.lower() == "imagesets"]
-    if suffix == ".txt" and sets:
-        return read_voc(sets[0].parent, path, images)
-    if suffix != ".json":
-        raise DetbenchError(f"{path}: expected a .json, a .yaml, a VOC split list or a folder")
-    if split and split_kind(split) != split_kind(split_of(path)):
-        raise NoSuchSplit(f"{path}: a COCO file is one split. For {split!r}, give its folder.")
-    return read_coco(path, images)
+    def _read(self, path: Path, split: str | None, images: Path | None) -> Dataset:
+        if not path.exists():
+            raise DetbenchError(f"{path}: no such file or folder. Built in: {', '.join(BUILT_IN)}.")
+        known, path, notes = find_labels(path, split, self.more_formats)
+        named_split = "" if known.holds_splits else only_split(path, split)
+        source = LabelSource(path, split, images)
+        try:
+            dataset = known.read(source)
+        except Exception as error:
+            if known in FORMATS or isinstance(error, DetbenchError):
+                raise
+            raise DetbenchError(f"{path}: not read as {known.name}: {summary_of(error)}") from None
+        if isinstance(dataset, Labels):
+            dataset = assemble(dataset, source, dataset.split or named_split)
+        dataset = _with_corners_mended(dataset)
+        return replace(
+            dataset, name=_name_of(path), format=known.name, notes=(*notes, *dataset.notes)
+        )
 
 
-def _label_file_in(folder: Path, split: str | None) -> Path | None:
-    """The folder's one YOLO config or, failing that, its COCO file for the split."""
-    configs = [path for path in sorted(folder.glob("*.y*ml")) if _mentions(path, b"names")]
-    if configs:
-        return _the_one([path for path in configs if path.stem == "data"] or configs, folder)
-    nearby = sorted([*folder.glob("*.json"), *folder.glob("*/*.json")])
-    files = [path for path in nearby[:200] if _mentions(path, b'"images"', b'"annotations"')]
-    files = [path for path in files if path.name.startswith("instances")] or files
-    if not files or not any(map(split_of, files)):
-        return _the_one(files, folder) if files else None
-    chosen = choose_split(split, sorted({split_of(path) for path in files} - {""}), folder)
-    return _the_one([path for path in files if split_of(path) == chosen], folder)
+def _name_of(path: Path) -> str:
+    folder = path.resolve() if path.is_dir() else path.resolve().parent
+    while folder.name.lower() in (*LABEL_FOLDERS, split_of(folder)) and folder.parent.name:
+        folder = folder.parent
+    return folder.name
 
 
-def _mentions(path: Path, *words: bytes) -> bool:
-    """Whether a file has one of these words near its start or its end."""
-    if path.name.startswith(".") or not path.is_file():
-        return False
-    with open(path, "rb") as file:
-        ends = file.read(1 << 16)
-        file.seek(max(0, path.stat().st_size - (1 << 16)))
-        ends += file.read()
-    return any(word in ends for word in words)
-
-
-def _the_one(paths: list[Path], folder: Path) -> Path:
-    if len(paths) > 1:
-        choices = ", ".join(str(path.relative_to(folder)) for path in paths)
-        raise DetbenchError(f"{folder}: holds several label files. Name one of {choices}.")
-    return paths[0]
+def _with_corners_mended(dataset: Dataset) -> Dataset:
+    """Scripts often write corners where a width and a height belong. The images' edges tell."""
+    objects = dataset.objects
+    raw = objects.xywh
+    if len(objects) < FEWEST_BOXES or (raw[:, 2:] < raw[:, :2]).any():
+        return dataset
+    rows = np.arange(0, len(objects), max(1, len(objects) // PROBED_BOXES))
+    try:
+        sizes = image_sizes(dataset, objects.image[rows]) + 1
+    except DetbenchError:
+        return dataset
+    leaves = (xywh_to_xyxy(raw[rows])[:, 2:] > sizes).any(1)
+    if leaves.mean() < MANY_OUTSIDE or leaves.sum() < 2 or (raw[rows, 2:] > sizes).any():
+        return dataset
+    xywh = xyxy_to_xywh(raw)
+    area = np.minimum(objects.area, xywh[:, 2] * xywh[:, 3])
+    note = "The boxes are read as corners, since as widths and heights many leave their images."
+    objects = replace(objects, xywh=xywh, area=area)
+    return replace(dataset, objects=objects, notes=(*dataset.notes, note))

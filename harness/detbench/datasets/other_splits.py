@@ -6,31 +6,31 @@ from pathlib import Path
 
 from detbench.core.dataset import Dataset
 from detbench.core.errors import DetbenchError
-from detbench.datasets.loading import BUILT_IN, load_dataset
+from detbench.datasets.loading import BUILT_IN, Source
 from detbench.datasets.splits import split_kind
 
 PROBED = 5
 
 
-def splits_learnt_from(source: str | os.PathLike[str], scored: Dataset) -> list[Dataset]:
+def splits_learnt_from(source: Source, scored: Dataset) -> list[Dataset]:
     """The training split and, for a test split, the validation split, where they are at hand."""
     kinds = {"train": [], "trainval": [], "test": ["train", "val"]}
     wanted = kinds.get(split_kind(scored.split), ["train"])
     return [found for kind in wanted if (found := other_split(source, scored, kind))]
 
 
-def other_split(source: str | os.PathLike[str], scored: Dataset, kind: str) -> Dataset | None:
+def other_split(source: Source, scored: Dataset, kind: str) -> Dataset | None:
     """The split of this kind, if its labels and images can be found.
 
     One that is only the scored split under another name, as in a config that was written for
     evaluation alone, is none.
     """
-    if source in BUILT_IN:
+    if source.place in BUILT_IN:
         return None
-    for place in _places(Path(source).expanduser().absolute(), scored):
+    for place in _places(Path(source.place).expanduser().absolute(), scored):
         for images in (None, scored.image_root):
             try:
-                found = load_dataset(place, split=kind, images=images)
+                found = source._replace(place=place).load(split=kind, images=images)
             except DetbenchError:
                 continue
             paths = found.paths()

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from itertools import count
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import msgspec
 import numpy as np
@@ -15,11 +15,14 @@ import numpy as np
 from detbench.core.arrays import Floats, Ints
 from detbench.core.detections import MAX_COORDINATE
 from detbench.core.errors import DetbenchError
-from detbench.core.files import decode_text
+from detbench.core.files import MAX_JSON_BYTES, decode_text, read_bytes
 
 RawId: TypeAlias = int | str | float  # float because data frames write 3 as 3.0
 Box: TypeAlias = tuple[float, float, float, float]
 NO_MASK = msgspec.Raw()
+NO_BOX = (0.0, 0.0, 0.0, 0.0)
+NOT_FIELDS = {"id", "file_name", "width", "height", "coco_url", "flickr_url"}
+Record = TypeVar("Record")
 
 _PACKED_BOX = np.dtype([("tag", "u1"), ("sides", [("tag", "u1"), ("value", ">f8")], 4)])
 
@@ -77,7 +80,17 @@ def whole_id(value: Any, source: object) -> int | str:
     return int(value)
 
 
-def parse_slowly(content: bytes, path: Path) -> Any:
+def read_json(path: Path | str, kind: type[Record], expected: str) -> Record:
+    """A JSON file, checked against `kind`."""
+    content = read_bytes(path, MAX_JSON_BYTES)
+    try:
+        return msgspec.json.decode(content, type=kind, strict=False)
+    except (ValueError, RecursionError) as error:
+        parse_slowly(content, path)
+        blame_file(path, expected, error)
+
+
+def parse_slowly(content: bytes, path: Path | str) -> Any:
     """Parse with the standard library, which gives lines and columns, and reads NaN."""
     try:
         return json.loads(decode_text(content, path))
@@ -114,7 +127,7 @@ def _require_finite(row: dict[str, Any]) -> None:
                 raise ValueError(f"{key} is {value}; NaN and infinity are not allowed")
 
 
-def blame_file(path: Path, expected: str, error: Exception) -> NoReturn:
+def blame_file(path: Path | str, expected: str, error: Exception) -> NoReturn:
     """Raise for a file whose overall shape is wrong."""
     raise DetbenchError(f"{path}: not {expected}: {error}") from None
 

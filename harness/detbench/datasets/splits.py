@@ -6,7 +6,8 @@ from pathlib import Path
 
 from detbench.core.errors import DetbenchError
 
-_SYNONYMS = {"valid": "val", "validation": "val", "training": "train"}
+_SYNONYMS = {"valid": "val", "validation": "val", "training": "train", "testing": "test"}
+_SPLIT = re.compile(r"(?<![a-z])(trainval|train(ing)?|val(id(ation)?)?|test(ing)?)\d*(?![a-z])")
 
 
 class NoSuchSplit(DetbenchError):
@@ -17,6 +18,23 @@ def split_kind(name: str) -> str:
     """`val` for val, valid, val2017 and so on."""
     bare = re.sub(r"\d+$", "", name.lower())
     return _SYNONYMS.get(bare, bare)
+
+
+def split_of(path: Path) -> str:
+    """The split that a file's or folder's name, or else its parent's, announces."""
+    for name in (path.stem, path.absolute().parent.name):
+        if found := _SPLIT.search(name.lower()):
+            return found[0]
+    return ""
+
+
+def only_split(path: Path, wanted: str | None) -> str:
+    """The split of labels that hold just one, which must be that asked for."""
+    split = split_of(path)
+    if wanted and split_kind(wanted) != split_kind(split) and wanted != path.stem:
+        holds = f"the split {split!r}" if split else "no named split"
+        raise NoSuchSplit(f"{path}: holds {holds}. For {wanted!r}, give the folder of all splits.")
+    return split
 
 
 def choose_split(wanted: str | None, offered: Sequence[str], source: Path) -> str:

@@ -17,13 +17,15 @@ from detbench.core.errors import DetbenchError, Unavailable
 from detbench.datasets.ids import UNKNOWN, find_ids
 from detbench.datasets.image_files import require_images
 from detbench.datasets.image_summaries import Summary, summarise
-from detbench.datasets.loading import BUILT_IN, load_dataset
+from detbench.datasets.loading import BUILT_IN, Source
 from detbench.datasets.other_splits import other_split
-from detbench.datasets.predictions import load_predictions
+from detbench.datasets.predictions.loading import load_predictions
 from detbench.metrics.evaluation import usual_cap
+from detbench.metrics.misreading import require_right_reading
 from detbench.metrics.protocols import COCO_CAP, cap_for
 from detbench.plugin.calibration import CALIBRATION_IMAGES, calibration_images
-from detbench.plugin.setting import Task
+from detbench.plugin.registry import Registry
+from detbench.plugin.setting import Setting, Task
 from detbench.similarity.copies import find_copies
 from detbench.similarity.groups import find_groups
 from detbench.similarity.leaks import find_leaks, without
@@ -41,23 +43,26 @@ def with_default_data(config: RunConfig, log: Callable[[str], None]) -> RunConfi
     if config.data is not None:
         return config
     try:
-        load_dataset(DEFAULT_DATA, limit=config.limit or DEFAULT_IMAGES)
+        Source(DEFAULT_DATA).load(limit=config.limit or DEFAULT_IMAGES)
     except Unavailable:
         log("COCO's host cannot be reached, so this run uses `sample`, a built-in smoke test.")
         return replace(config, data="sample")
     return replace(config, data=DEFAULT_DATA, limit=config.limit or DEFAULT_IMAGES)
 
 
+def source_of(config: RunConfig) -> Source:
+    return Source(config.data or "", lambda: Registry(config.plugin).label_formats())
+
+
 def read_data(config: RunConfig, limit: int | None = None) -> Dataset:
     """All the labels. A built-in set's images are downloaded only for a sample of `limit`."""
-    return load_dataset(
-        config.data or "",
+    return source_of(config).load(
         split=config.split,
         images=config.images,
         limit=limit,
         classes=config.classes,
         class_map=config.map,
-        photos=limit is not None,
+        download=limit is not None,
     )
 
 
@@ -93,6 +98,8 @@ class RunData:
             unsampled_classes=dataset.unsampled_classes(),
             max_detections=config.max_detections or usual_cap(dataset),
             boxes_per_image=boxes if boxes > COCO_CAP else None,
+            format=dataset.format,
+            notes=dataset.notes,
         )
         return cls._related(config, dataset, whole, record, log)
 
@@ -137,7 +144,7 @@ class RunData:
         around = whole.select(np.concatenate([more, _positions(dataset, whole)]))
         grouping = find_groups(around, config.group).select(_positions(dataset, around))
         dataset = dataclasses.replace(dataset, grouping=grouping)
-        leaks = find_leaks(config.data or "", dataset, log, whole)
+        leaks = find_leaks(source_of(config), dataset, log, whole)
         record = replace(
             record,
             groups=grouping.size,
@@ -150,9 +157,13 @@ class RunData:
     def task(self) -> Task:
         return Task(self.dataset.class_names, self.config.map, self.record.boxes_per_image)
 
-    def predictions_in(self, file: str) -> Predictions:
+    def predictions_in(self, setting: Setting) -> Predictions:
         """Read a file of predictions, which may cover images that `--limit` leaves out."""
-        return load_predictions(file, self.whole).within(self.dataset)
+        read_as, subset = setting.options.get("read-as", ""), "subset" in setting.options
+        found = load_predictions(setting.weights_path, self.whole, read_as=read_as, subset=subset)
+        require_right_reading(found)
+        notes = f"Read as {found.reading}.", *found.notes
+        return dataclasses.replace(found.within(self.dataset), notes=notes)
 
     @cached_property
     def calibration(self) -> tuple[str, ...]:
@@ -162,7 +173,7 @@ class RunData:
             if copies := find_copies(images, self.dataset):
                 first = images[next(iter(copies))]
                 raise DetbenchError(f"{first} is also scored. Calibrate on other images.")
-        elif train := other_split(self.config.data or "", self.whole, "train"):
+        elif train := other_split(source_of(self.config), self.whole, "train"):
             spare = train.sample(SPARE_CALIBRATION * CALIBRATION_IMAGES)
             unseen = without(spare, find_copies(spare, self.dataset)).paths()
             images = calibration_images(unseen) if unseen else ()

@@ -50,13 +50,21 @@ class Planner:
                 entry = f"{request.detector}={request.weights}".removesuffix("=")
                 raise DetbenchError(f"{entry}: write predictions=FILE, with a file that exists")
             return Setting(
-                detector=request.detector, weights=request.weights, weights_path=request.weights
+                detector=request.detector,
+                weights=request.weights,
+                weights_path=request.weights,
+                options=self._reading_options(),
             )
         # The run folder's own word on plugin files is not taken: it may be someone else's.
         setting = resolve(replace(request, plugins=tuple(self._config.plugin)), self._registry)
         if setting.precision != "int8":
             return replace(setting, calibration=())
         return replace(setting, calibration=setting.calibration or self._data.calibration)
+
+    def _reading_options(self) -> dict[str, str]:
+        config = self._config
+        options = {"read-as": ",".join(config.read_as), "subset": "true" if config.subset else ""}
+        return {key: value for key, value in options.items() if value}
 
     def _file_row(self, request: Setting, setting: Setting) -> PlannedRow:
         return PlannedRow(

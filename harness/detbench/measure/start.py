@@ -199,7 +199,7 @@ def _prepare(rows: Sequence[PlannedRow], data: RunData, request: Request) -> dic
     """Check that these rows can run, and read those that are files."""
     request.executor.check([row.setting for row in rows if not row.setting.is_file])
     files = [row for row in rows if row.setting.is_file]
-    return {row.number: data.predictions_in(row.setting.weights_path) for row in files}
+    return {row.number: data.predictions_in(row.setting) for row in files}
 
 
 def _invocation(request: Request, rows: Sequence[PlannedRow]) -> Invocation:

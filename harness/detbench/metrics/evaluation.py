@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -157,7 +157,7 @@ class Evaluation(Tabular):
     @property
     def notes(self) -> list[str]:
         """What a reader of these metrics should know."""
-        notes = list(self.predictions.notes)
+        notes = [*self.dataset.notes, *self.predictions.notes]
         cap = self.protocol.max_detections
         if cut := len(self.predictions) - int(self.matches.ranked_count.sum()):
             note = f"The cap of {cap} per image and class cut off {cut:,} predictions."
@@ -199,7 +199,11 @@ def evaluate(
     if max_detections is None and protocol == "coco":
         max_detections = usual_cap(dataset)
     chosen = choose_protocol(protocol, iou_thresholds, max_detections)
+    if chosen.devkit and (marked := dataset.objects.difficult_in_voc) is not None:
+        dataset = replace(dataset, objects=replace(dataset.objects, difficult=marked))
     predictions = predictions.within(dataset)
+    if dataset.federated:
+        predictions = predictions.take(dataset.checks(predictions))
     truth, found, rules, matches = prepare(dataset, predictions, chosen)
     overlaps = BOX_OVERLAPS
     if masks:

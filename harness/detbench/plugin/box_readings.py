@@ -31,6 +31,12 @@ SIDES = (
     1280,
 )
 RIGHT = ""
+LAYOUT_FAULTS = {
+    "corners": RIGHT,
+    "xywh": "xywh (corner, width, height), not two corners",
+    "centres": "centre boxes (centre, width, height), not two corners",
+    "yxyx": "(y1, x1, y2, x2): the axes are swapped",
+}
 Size = tuple[int, int]
 Read = Callable[[Floats, Size], Floats]
 
@@ -51,20 +57,19 @@ def _from_input(side: int, fit: str, raw: Floats, size: Size) -> Floats:
     return image
 
 
+def _from_layout(layout: str, is_normalised: bool, raw: Floats, size: Size) -> Floats:
+    corners: Floats = boxes.xywh_to_xyxy(boxes.to_xywh(raw, layout))
+    return corners * (size * 2) if is_normalised else corners
+
+
 def readings() -> Iterator[tuple[str, Read]]:
     """A fault's description and the reading that undoes it, the plainest first."""
-    layouts: dict[str, Callable[[Floats], Floats]] = {
-        RIGHT: lambda raw: raw,
-        "xywh (corner, width, height), not two corners": boxes.xywh_to_xyxy,
-        "centre boxes (centre, width, height), not two corners": boxes.cxcywh_to_xyxy,
-        "(y1, x1, y2, x2): the axes are swapped": lambda raw: raw[:, [1, 0, 3, 2]],
-    }
     normalised = "normalised to 0..1, not in pixels"
-    for name, layout in layouts.items():
-        yield name, lambda raw, size, layout=layout: layout(raw)  # type: ignore[misc]
-    for name, layout in layouts.items():
-        both = f"{normalised}, and {name}" if name else normalised
-        yield both, lambda raw, size, layout=layout: layout(raw) * (size * 2)  # type: ignore[misc]
+    for layout, fault in LAYOUT_FAULTS.items():
+        yield fault, partial(_from_layout, layout, False)
+    for layout, fault in LAYOUT_FAULTS.items():
+        both = f"{normalised}, and {fault}" if fault else normalised
+        yield both, partial(_from_layout, layout, True)
     yield (
         "scaled with width and height swapped",
         lambda raw, size: raw * (size * 2) / (size[::-1] * 2),

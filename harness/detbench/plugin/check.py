@@ -8,19 +8,19 @@ import numpy as np
 from PIL import Image
 
 from detbench.core.arrays import Floats, Pixels
-from detbench.core.boxes import xywh_to_xyxy
-from detbench.core.dataset import LEFT_OUT, Dataset
+from detbench.core.boxes import xywh_to_xyxy, xyxy_to_xywh
+from detbench.core.dataset import LEFT_OUT, Dataset, Predictions
 from detbench.core.detections import Detections
 from detbench.core.errors import DetbenchError, summary_of
 from detbench.core.images import read_image
 from detbench.datasets.classes import match_classes
-from detbench.datasets.collector import Collector
-from detbench.metrics.evaluation import evaluate
+from detbench.metrics.misreading import better_reading, detector_readings
 from detbench.plugin.box_readings import Evidence, Read, diagnose
 from detbench.plugin.detector import Detector, require_detections
 
 IMAGES, MOVED_IMAGES, BOXES = 8, 4, 5
 CONVINCING = 0.45  # mean IoU
+NOTABLY_BETTER = 1.25  # times the AP50; a detector given BGR still finds a good deal
 SHRINK, MARGIN = 0.75, (0.4, 0.1)  # of the moved copy; margins are shares of its width and height
 
 
@@ -151,29 +151,32 @@ def _check_alternatives(
     found: Sequence[Detections],
     findings: Findings,
 ) -> None:
-    def ap50(boxes: Sequence[Detections], names: Sequence[str]) -> float:
-        if (match_classes(names, dataset) == LEFT_OUT).all():
-            return 0.0
-        collector = Collector(dataset, names)
-        collector.add(dataset.image_ids, boxes)
-        return evaluate(dataset, collector.predictions()).metrics["AP50"] or 0.0
-
     names = list(detector.class_names)
-    if (match_classes(names, dataset) == LEFT_OUT).all():
+    lookup = match_classes(names, dataset)
+    if (lookup == LEFT_OUT).all():
         findings.notes.append(
             f"It shares no class with {dataset.name}, so BGR and labels were not tried."
         )
         return
     swapped = [_predict(detector, [image[..., ::-1]])[0] for image in images]
-    alternatives = {
-        "It seems to expect BGR, but is given RGB": ap50(swapped, names),
-        "Its labels seem off by one, too high": ap50(found, ["", *names[:-1]]),
-        "Its labels seem off by one, too low": ap50(found, [*names[1:], ""]),
-    }
-    as_given, best = ap50(found, names), max(alternatives, key=alternatives.__getitem__)
-    if alternatives[best] > max(1.25 * as_given, as_given + 0.15):
-        change = f"from {100 * as_given:.0f} to {100 * alternatives[best]:.0f}"
-        findings.faults.append(f"{best}: put right, AP50 goes {change}.")
+    as_given, as_bgr = (_as_predictions(boxes, dataset) for boxes in (found, swapped))
+    others = [
+        ("It seems to expect BGR, but is given RGB.", as_bgr.renumbered(labels=lookup)),
+        *detector_readings(as_given, names, dataset),
+    ]
+    if better := better_reading(as_given.renumbered(labels=lookup), others, NOTABLY_BETTER):
+        findings.faults.append(str(better))
+
+
+def _as_predictions(found: Sequence[Detections], dataset: Dataset) -> Predictions:
+    whole = Detections.concatenate(found)
+    return Predictions(
+        image=np.arange(len(found), dtype=np.int32).repeat([len(boxes) for boxes in found]),
+        label=whole.labels,
+        xywh=xyxy_to_xywh(whole.xyxy.astype(np.float64)),
+        scores=whole.scores.astype(np.float64),
+        dataset=dataset,
+    )
 
 
 def _check_neighbours(detector: Detector, image: Pixels, findings: Findings) -> None:

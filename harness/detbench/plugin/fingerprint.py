@@ -78,7 +78,10 @@ class Fingerprinter:
     def __call__(self, setting: Setting) -> Fingerprint:
         weights = self._weights(setting.detector, setting.weights_path)
         if setting.is_file:
-            return Fingerprint(setting=setting.detector, weights=weights, task=self._task)
+            options = value_digest(setting.options) if setting.options else ""
+            return Fingerprint(
+                setting=setting.detector, weights=weights, options=options, task=self._task
+            )
         registry = self._registry
         spec, runtime = registry.detector(setting.detector), registry.runtime(setting.runtime)
         plugins = registry.plugin_of(spec), registry.plugin_of(runtime)

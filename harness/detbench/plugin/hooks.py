@@ -1,4 +1,4 @@
-"""The three hooks. They only register: a hook imports no framework and loads no weights."""
+"""The hooks. They only register: a hook imports no framework and loads no weights."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import pluggy
 
 if TYPE_CHECKING:
+    from detbench.datasets.labels import LabelFormat
     from detbench.plugin.specs import DetectorSpec, RuntimeSpec
     from detbench.suppression.recipe import NmsMethod
 
@@ -29,3 +30,8 @@ def detbench_runtimes() -> Iterable[RuntimeSpec]:  # type: ignore[empty-body]
 @hookspec
 def detbench_nms_methods() -> Iterable[NmsMethod]:  # type: ignore[empty-body]
     """The suppression methods that this plugin offers."""
+
+
+@hookspec
+def detbench_label_formats() -> Iterable[LabelFormat]:  # type: ignore[empty-body]
+    """The formats of labels that this plugin reads."""

@@ -20,6 +20,7 @@ from detbench.core.telemetry import opt_out
 from detbench.plugin import hooks
 
 if TYPE_CHECKING:
+    from detbench.datasets.labels import LabelFormat
     from detbench.plugin.specs import DetectorSpec, RuntimeSpec
     from detbench.suppression.recipe import NmsMethod
 
@@ -85,6 +86,9 @@ class Registry:
     @cached_property
     def nms_methods(self) -> dict[str, NmsMethod]:
         return self._collect("detbench_nms_methods", "NMS method")
+
+    def label_formats(self) -> list[LabelFormat]:
+        return list(self._collect("detbench_label_formats", "label format").values())
 
     @cached_property
     def _detectors_by_alias(self) -> dict[str, DetectorSpec]:

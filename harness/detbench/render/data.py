@@ -15,7 +15,8 @@ def data_line(manifest: Manifest) -> str:
     images = counted(data.images, "image")
     if data.sampled_from:
         images = f"a seeded sample of {data.images:,} of {data.sampled_from:,} images"
-    line = f"{data.name} {data.split}".rstrip() + f", {images}"
+    line = f"{data.name} {data.split}".rstrip()
+    line += f" ({data.format}), {images}" if data.format else f", {images}"
     if data.groups is not None and data.groups < data.images:
         line += f" {in_groups(data.groups, data.group_sources)}"
     line += "."
@@ -27,7 +28,8 @@ def data_line(manifest: Manifest) -> str:
 def data_notes(rows: Sequence[Row]) -> list[str]:
     """What limits every row of these, which have the same data."""
     row = max(rows, key=lambda row: sum(row.manifest.data.leaks.values()))
-    data, notes = row.manifest.data, []
+    data = row.manifest.data
+    notes = list(data.notes)
     if data.unsampled_classes:
         notes.append(f"The sample has no object of {some_of(data.unsampled_classes, 12)}.")
     if data.leaks:

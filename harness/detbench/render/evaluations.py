@@ -36,6 +36,9 @@ def evaluation_blocks(result: Evaluation, per_class: bool, check: CrossCheck | N
     notes = _notes(result)
     if (interval := result.resampled().ap_interval()).has_bounds:
         notes.insert(0, f"{result.headline} with its 95% interval: {with_bounds(interval)}.")
+    if result.predictions.reading:
+        reading = result.predictions.reading
+        notes.append(f"Read the labels as {dataset.format}, and the predictions as {reading}.")
     if check:
         notes.append(f"Gap to pycocotools: {check.gap:.1e}")
     return [title, Table(["class", "objects", *result.metrics], lines), notes]
@@ -52,6 +55,8 @@ def evaluation_json(result: Evaluation, check: CrossCheck | None) -> dict[str, A
     return {
         "dataset": dataset.name,
         "split": dataset.split,
+        "format": dataset.format,
+        "reading": result.predictions.reading,
         "images": len(dataset),
         "groups": result.grouping.size,
         "max_detections": None if result.protocol.devkit else result.protocol.max_detections,
@@ -83,7 +88,7 @@ def inspection_blocks(found: Inspection) -> list[Block]:
     title = f"{found.name} {found.split}".rstrip()
     headers = ["class", "objects", "images", "small", "medium", "large", "crowd or difficult"]
     classes = sorted(found.classes, key=lambda counts: -counts.objects)
-    findings = []
+    findings = list(found.notes)
     if found.groups < found.images:
         findings.append(f"The images are {in_groups(found.groups, found.group_sources)}.")
     for kind, cases in found.findings.items():
@@ -93,7 +98,7 @@ def inspection_blocks(found: Inspection) -> list[Block]:
         anchors = ", ".join(f"{width:.0f}x{height:.0f}" for width, height in found.anchors)
         findings.append(f"Anchors (mean shape IoU {found.anchor_fit:.2f}): {anchors}")
     return [
-        f"{title}: {', '.join(counts)}, {len(found.classes)} classes",
+        f"{title} ({found.format}): {', '.join(counts)}, {len(found.classes)} classes",
         Table(headers, [msgspec.structs.astuple(counts) for counts in classes]),
         findings,
         *_copies(found),

@@ -9,12 +9,13 @@ import numpy as np
 from detbench.analysis.replay import Packed
 from detbench.core.arrays import Ints
 from detbench.core.dataset import Dataset, Predictions
-from detbench.core.errors import counted
+from detbench.core.errors import DetbenchError, counted
 from detbench.core.interval import Interval
 from detbench.datasets.classes import require_common_class, unpredictable_note
 from detbench.metrics.cross_check import cross_check
 from detbench.metrics.evaluation import Evaluation, defined, evaluate
 from detbench.metrics.masks import has_masks
+from detbench.metrics.misreading import better_reading, detector_readings, sample_for
 from detbench.store.outcome import Accuracy, Caveat, Outcome
 from detbench.store.stored_row import StoredRow
 
@@ -32,6 +33,13 @@ def measured_predictions(row: StoredRow) -> Predictions:
     mask_column = np.array(masks, object) if masks and len(masks) == len(found.scores) else None
     predictions = found.predictions(dataset, lookup, images, mask_column)
     predictions = predictions.take(np.argsort(predictions.image, kind="stable"))
+    if len(predictions):
+        sample, unmapped = sample_for(predictions), np.arange(len(class_names))
+        others = detector_readings(
+            found.predictions(dataset, unmapped, images), class_names, sample
+        )
+        if better := better_reading(predictions.within(sample), others):
+            raise DetbenchError(f"{better} Check its class names, and try `detbench plugin check`")
     notes = unpredictable_note(class_names, lookup, dataset), _ceiling_note(found, images, dataset)
     return replace(predictions, notes=tuple(filter(None, notes)))
 

@@ -1,10 +1,10 @@
 """Scored images that a model may have learnt from."""
 
-import os
 from collections.abc import Callable, Container
 from typing import NamedTuple
 
 from detbench.core.dataset import Dataset
+from detbench.datasets.loading import Source
 from detbench.datasets.other_splits import splits_learnt_from
 from detbench.similarity.copies import find_copies
 
@@ -19,7 +19,7 @@ class Leak(NamedTuple):
 
 
 def find_leaks(
-    source: str | os.PathLike[str],
+    source: Source,
     scored: Dataset,
     log: Callable[[str], None],
     whole: Dataset | None = None,

@@ -8,7 +8,7 @@ Count = Annotated[int, msgspec.Meta(ge=1)]
 Side = Annotated[int, msgspec.Meta(ge=32, le=8192)]
 MOST_REPEATS = 100
 AXES = ("detector", "device", "runtime", "precision", "threads", "batch", "size", "nms")
-LISTS = (*AXES, "classes", "plugin")
+LISTS = (*AXES, "classes", "read_as", "plugin")
 DATA_FIELDS = ("data", "split", "images", "limit", "classes", "map")
 
 
@@ -24,6 +24,8 @@ class RunConfig(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     map: dict[str, list[str]] = {}
     group: str | None = None
     max_detections: Count | None = None
+    read_as: list[str] = []
+    subset: bool = False
     device: list[str] = []
     runtime: list[str] = []
     precision: list[str] = []

@@ -17,7 +17,7 @@ from detbench.core.arrays import Ints
 from detbench.core.dataset import Dataset, Grouping
 from detbench.core.errors import DetbenchError
 from detbench.core.files import SCRATCH_PREFIX, read_record, write_file, write_record
-from detbench.datasets.coco import read_coco, write_coco
+from detbench.datasets.formats.coco import read_coco, write_coco
 from detbench.metrics.bootstrap import FEWEST_GROUPS
 from detbench.plugin.setting import Task
 from detbench.similarity.leaks import without

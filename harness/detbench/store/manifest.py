@@ -37,6 +37,9 @@ class DataRecord(msgspec.Struct):
     group_sources: tuple[str, ...] = ()
     leaks: dict[str, int] = {}
     """By other split: how many of the images have a copy in it."""
+    format: str = ""
+    notes: tuple[str, ...] = ()
+    """What the reader mended or passed over."""
 
 
 class ImageRelations(msgspec.Struct):

@@ -13,8 +13,9 @@ from detbench.core.arrays import Ints
 from detbench.core.dataset import Dataset, Predictions, numbered_categories
 from detbench.core.errors import DetbenchError
 from detbench.core.files import read_record, replacing, write_file, write_record
-from detbench.datasets.frames import read_frame, to_frame
-from detbench.datasets.predictions import load_predictions
+from detbench.datasets.predictions.frames import frame_table, read_parquet, to_frame
+from detbench.datasets.predictions.table import to_predictions
+from detbench.datasets.spreadsheets import Sheet
 from detbench.plugin.imports import Import
 from detbench.plugin.setting import Task
 from detbench.store.chunks import Description
@@ -118,11 +119,13 @@ class StoredRow:
         return self.measurement.candidates(images)
 
     def predictions(self) -> Predictions:
-        frame = read_frame(self.path / "predictions.parquet")
+        frame = read_parquet(path := self.path / "predictions.parquet")
         frame = frame.drop(columns=["category_name", "segmentation"], errors="ignore")
         dataset = self.run.dataset  # the file's category ids are its labels
         numbered = replace(dataset, categories=numbered_categories(dataset.class_names))
-        return replace(load_predictions(frame, numbered), dataset=dataset)
+        return replace(
+            to_predictions(frame_table(Sheet(frame, path)), numbered, path), dataset=dataset
+        )
 
     def save_predictions(self, predictions: Predictions) -> None:
         with replacing(self.path / "predictions.parquet") as scratch:
@@ -130,7 +133,7 @@ class StoredRow:
 
     def calls(self) -> pd.DataFrame:
         """Every timed call, with its repeat and hardware."""
-        return read_frame(self.path / "timings.parquet")
+        return read_parquet(self.path / "timings.parquet")
 
     def save_calls(self, calls: pd.DataFrame) -> None:
         with replacing(self.path / "timings.parquet") as scratch:

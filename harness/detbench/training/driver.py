@@ -13,8 +13,8 @@ from detbench.core.files import read_record, write_record
 from detbench.core.images import read_image
 from detbench.core.tables import Tabular
 from detbench.core.telemetry import opt_out
-from detbench.datasets.collector import Collector
-from detbench.datasets.loading import BUILT_IN
+from detbench.datasets.loading import BUILT_IN, Source
+from detbench.datasets.predictions.collector import Collector
 from detbench.metrics.evaluation import evaluate
 from detbench.plugin.detector import Detector
 from detbench.plugin.registry import Registry
@@ -107,7 +107,7 @@ def train_all(
     if len({spec.name for spec, _ in named}) < len(named):
         raise DetbenchError("Name each detector once; give another --out for another start")
     starts = [starting_point(spec, written) for spec, written in named]
-    splits = find_splits(data, images)
+    splits = find_splits(Source(data, registry.label_formats), images)
     if splits.left_out:
         copies = counted(splits.left_out, "image")
         report("data", 1, f"left out {copies} with a copy in a split that chooses or is reported")

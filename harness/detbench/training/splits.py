@@ -8,7 +8,7 @@ import numpy as np
 from detbench.core.dataset import Dataset
 from detbench.core.errors import DetbenchError, counted
 from detbench.datasets.image_files import require_images
-from detbench.datasets.loading import load_dataset
+from detbench.datasets.loading import Source
 from detbench.datasets.other_splits import other_split
 from detbench.similarity.copies import find_copies
 from detbench.similarity.groups import grouping_of
@@ -25,11 +25,11 @@ class Splits(NamedTuple):
     """How many images were dropped for being copies of later sets' images."""
 
 
-def find_splits(data: str, images: Path | None) -> Splits:
+def find_splits(source: Source, images: Path | None) -> Splits:
     """Choose on `val` and report `test`; without a `test`, choose on part of `train`."""
-    val = load_dataset(data, split="val", images=images)
-    train = other_split(data, val, "train") or load_dataset(data, split="train", images=images)
-    test = other_split(data, val, "test")
+    data, val = str(source.place), source.load(split="val", images=images)
+    train = other_split(source, val, "train") or source.load(split="train", images=images)
+    test = other_split(source, val, "test")
     for dataset in (train, val):
         require_images(dataset)
     if not train.objects.required.any():

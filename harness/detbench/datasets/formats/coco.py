@@ -1,8 +1,8 @@
 """COCO annotation files."""
 
 import math
-import re
 from collections.abc import Sequence
+from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -15,10 +15,14 @@ from detbench.core.dataset import Category, Dataset, Id, Objects
 from detbench.core.errors import DetbenchError
 from detbench.core.files import MAX_JSON_BYTES, read_bytes, write_file
 from detbench.datasets import records
+from detbench.datasets.formats import coco_dialects
 from detbench.datasets.ids import UNKNOWN, find_ids
+from detbench.datasets.image_search import PROBED, ImageFolder, image_folder
+from detbench.datasets.labels import LabelFormat, LabelSource
 from detbench.datasets.records import NO_MASK, Box, Codes, RawId, column, whole_id
-
-NOT_FIELDS = {"id", "file_name", "width", "height", "coco_url", "flickr_url"}
+from detbench.datasets.shapes import box_of_mask
+from detbench.datasets.sniffing import ends_of, has_keys, has_scores
+from detbench.datasets.splits import split_of
 
 
 class Image(msgspec.Struct, gc=False):
@@ -29,54 +33,84 @@ class Image(msgspec.Struct, gc=False):
     height: float | None = None
 
 
-class Annotation(msgspec.Struct, gc=False):
+class Annotation(msgspec.Struct, gc=False, omit_defaults=True):
     image_id: RawId
     category_id: RawId
-    bbox: Box
+    bbox: Box | None = None
     id: RawId | None = None
     area: float | None = None
     iscrowd: bool | int | None = None
     difficult: bool | int | None = None
     segmentation: msgspec.Raw = NO_MASK
+    attributes: msgspec.Raw = NO_MASK
+    rotation: float | None = None
+    angle: float | None = None
+    score: msgspec.Raw = NO_MASK
 
 
-class CategoryRecord(msgspec.Struct):
+class CategoryRecord(msgspec.Struct, omit_defaults=True):
     id: RawId
     name: str | int | None = None
+    supercategory: Any = None
 
 
-class CocoFile(msgspec.Struct):
+class CocoFile(msgspec.Struct, omit_defaults=True):
     images: list[dict[str, Any]]
     categories: list[CategoryRecord]
     annotations: list[Annotation]
+    info: Any = None
 
 
-def read_coco(path: Path, images: Path | None) -> Dataset:
-    """Read an annotation file. Images are looked for in the usual places unless `images` says."""
-    content, unsorted = _decode(path)
+OUR_INFO = {"description": "The labels of a detbench run"}
+
+
+def read_coco(path: Path, image_root: Path) -> Dataset:
+    """Read a file that is known to be right as it stands, such as a run's own."""
+    return _dataset(*_decode(path), path, image_root)
+
+
+def _read(source: LabelSource) -> Dataset:
+    path = source.path
+    content, images = _decode(path)
+    dataset = _dataset(content, images, path, Path())
+    is_of_format_1 = path.name == "dataset.json" and path.with_name("manifest.json").exists()
+    if content.info != OUR_INFO and not is_of_format_1:
+        dataset = coco_dialects.mended(dataset, content, path)
+    names = [(file,) for file in dataset.files]
+    folder = ImageFolder(source.images) if source.images else None
+    folder = folder or image_folder(path, split_of(path), names[:PROBED])
+    # A look at every file would cost a tenth of the whole reading.
+    doubtful = [*dataset.files[:PROBED], *(file for file in dataset.files if not file.isascii())]
+    if not all(map(folder.has, doubtful)) and folder.files:
+        found = zip(folder.find_all(names), dataset.files, strict=True)
+        dataset = replace(dataset, files=[file or written for file, written in found])
+    return replace(dataset, image_root=folder.path)
+
+
+def _dataset(content: CocoFile, unsorted: list[Image], path: Path, image_root: Path) -> Dataset:
     order = sorted(
         range(len(unsorted)), key=lambda i: (type(unsorted[i].id) is str, unsorted[i].id)
     )
-    listed = [unsorted[index] for index in order]
+    listed, entries = [unsorted[i] for i in order], [content.images[i] for i in order]
     image_ids = _distinct_ids(listed, "images", path)
     category_ids = _distinct_ids(content.categories, "categories", path)
     names = [str(c.id if c.name is None else c.name) for c in content.categories]
-    files = [
-        image.file_name.replace("\\", "/") or (image.coco_url or "").rpartition("/")[2]
-        for image in listed
-    ]
-    split = split_of(path)
+    content.images = entries
     return Dataset(
-        name=_name_of(path),
-        split=split,
+        name="",
+        split=split_of(path),
         image_ids=image_ids,
-        files=files,
-        image_root=images or _find_image_root(path, split, files),
+        files=[
+            image.file_name.replace("\\", "/") or (image.coco_url or "").rpartition("/")[2]
+            for image in listed
+        ],
+        image_root=image_root,
         sizes=np.array([(p.width or 0, p.height or 0) for p in listed], np.int64).reshape(-1, 2),
         class_names=tuple(names),
         categories=tuple(map(Category, category_ids, names, range(len(names)))),
         objects=_objects(content.annotations, image_ids, category_ids, path),
-        fields=records.field_columns([content.images[index] for index in order], NOT_FIELDS),
+        fields=records.field_columns(entries, records.NOT_FIELDS),
+        federated=bool(entries) and "neg_category_ids" in entries[0],
     )
 
 
@@ -127,6 +161,12 @@ def _objects(
             raise refuse(row, f"{field} {getattr(rows[row], field)!r} is not among the {plural}")
         return found
 
+    for row, annotation in enumerate(rows):
+        if annotation.bbox is None:
+            try:
+                annotation.bbox = box_of_mask(annotation.segmentation)
+            except ValueError as error:
+                raise refuse(row, str(error)) from None
     xywh = records.box_column(rows)
     if bad := records.first_bad_box(xywh):
         raise refuse(*bad)
@@ -159,39 +199,25 @@ def write_coco(dataset: Dataset, path: Path) -> None:
         annotations, () if found.masks is None else found.masks, strict=False
     ):
         annotation.segmentation = mask or null
+    federated: dict[str, Any] = {"neg_category_ids": []} if dataset.federated else {}
     content = CocoFile(
         [
             {name: column[index] for name, column in dataset.fields.items()}
+            | federated
             | {"id": image_id, "file_name": file, "width": width, "height": height}
             for index, (image_id, file, (width, height)) in enumerate(images)
         ],
         [CategoryRecord(label, name) for label, name in enumerate(dataset.class_names)],
         annotations,
+        OUR_INFO,
     )
     write_file(path, msgspec.json.encode(content))
 
 
-def split_of(path: Path) -> str:
-    """The split that a file's name, or else its folder's, announces."""
-    for name in (path.stem, path.absolute().parent.name):
-        pattern = r"(?<![a-z])(trainval|train(ing)?|val(id(ation)?)?|test)\d*(?![a-z])"
-        if found := re.search(pattern, name.lower()):
-            return found[0]
-    return ""
+def _opens(path: Path) -> bool:
+    ends = ends_of(path, ".json")
+    is_list = ends.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"[")
+    return not is_list and (has_keys(ends, "images") or has_keys(ends, "category_id"))
 
 
-def _name_of(path: Path) -> str:
-    folder = path.resolve().parent
-    generic = folder.name.lower() in ("annotations", "labels", split_of(path))
-    return folder.parent.name if generic else folder.name
-
-
-def _find_image_root(path: Path, split: str, files: list[str]) -> Path:
-    here = path.absolute().parent
-    subfolders = (path.stem, split, f"images/{split}", f"{split}/images", "images", "data", "")
-    places = [base / subfolder for base in (here, here.parent) for subfolder in subfolders]
-    for file in files[:5]:
-        for place in places:
-            if (place / file).is_file():
-                return place
-    return here
+FORMAT = LabelFormat(name="COCO", opens=_opens, read=_read, is_scored=has_scores)

@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from detbench.core.boxes import xyxy_to_xywh
 from detbench.core.dataset import Dataset, Id, Predictions
 from detbench.core.detections import Detections
 from detbench.core.errors import DetbenchError
 from detbench.datasets.classes import require_common_class
-from detbench.datasets.prediction_table import Coded, Table, to_predictions
+from detbench.datasets.predictions.table import Coded, Table, to_predictions
 from detbench.datasets.records import whole_id
 
 
@@ -43,9 +42,10 @@ class Collector:
         named = np.array([bool(name) for name in self._class_names])[found.labels]
         table = Table(
             image_id=Coded(np.repeat(np.arange(len(counts)), counts)[named], list(self._found)),
-            category_id=Coded(np.zeros(named.sum(), np.int32), [None]),
+            category_id=Coded.empty(named.sum()),
             category_name=Coded(found.labels[named], self._class_names),
-            xywh=xyxy_to_xywh(found.xyxy[named].astype(np.float64)),
+            boxes=found.xyxy[named].astype(np.float64),
             scores=found.scores[named].astype(np.float64),
+            layout="corners",
         )
         return to_predictions(table, self._dataset, "Collector")

@@ -1,0 +1,1 @@
+"""Read predictions, whatever wrote them."""
