@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import detbench
+from detbench.datasets.loading import Source
 from detbench.training.splits import find_splits
 from helpers import worlds
 from helpers.scenes import paint_dataset
@@ -12,7 +13,7 @@ from helpers.scenes import paint_dataset
 def test_the_checkpoint_is_never_chosen_on_the_split_that_is_reported():
     paint_dataset(Path("set"), 10, file="train.json")
     paint_dataset(Path("set"), 2, seed=1, file="val.json")
-    found = find_splits("set", None)
+    found = find_splits(Source("set"), None)
     assert (found.report_on, len(found.train), len(found.choose_on)) == ("val", 8, 2)
     assert set(found.train.files).isdisjoint(found.choose_on.files)
     assert found.choose_on.split == "train"
@@ -23,7 +24,7 @@ def test_whole_videos_are_held_out():
     frames = [shot for scene in range(10) for shot in worlds.video(rng, 8, scene)]
     worlds.save(frames, "set/train.json")
     worlds.save(worlds.stills(rng, 3), "set/val.json")
-    found = find_splits("set", None)
+    found = find_splits(Source("set"), None)
     assert {frames[image].scene for image in found.choose_on.image_ids} == {4, 9}
     assert len(found.choose_on) == 16
 
@@ -37,9 +38,9 @@ def test_training_never_sees_a_copy_of_an_image_that_is_scored():
             f"set/{split}.json",
             suffix="png" if split == "test" else "jpg",
         )
-    found = find_splits("set", None)
+    found = find_splits(Source("set"), None)
     assert (found.train.image_ids, found.choose_on.image_ids) == ([*range(10)], [*range(4)])
     assert found.left_out == 3
     worlds.save(shots[10:14], "set/train.json")
     with pytest.raises(detbench.DetbenchError, match="every labelled image of train is also in"):
-        find_splits("set", None)
+        find_splits(Source("set"), None)

@@ -16,6 +16,7 @@ from detbench.datasets.classes import ClassMap, merge_classes, narrow_classes
 from detbench.datasets.discovery import FORMATS, find_labels
 from detbench.datasets.image_files import image_sizes
 from detbench.datasets.labels import LabelFormat, Labels, LabelSource
+from detbench.datasets.records import collection_paused
 from detbench.datasets.splits import only_split, split_of
 
 BUILT_IN = ("coco-val2017", "sample")
@@ -49,7 +50,8 @@ class Source(NamedTuple):
 
             dataset = load_built_in(self.place, split, limit, download)
         else:
-            dataset = self._read(Path(self.place).expanduser(), split, image_root).sample(limit)
+            with collection_paused():
+                dataset = self._read(Path(self.place).expanduser(), split, image_root).sample(limit)
         if class_map:
             dataset = merge_classes(dataset, class_map)
         return narrow_classes(dataset, classes) if classes else dataset

@@ -1,9 +1,11 @@
 """JSON records to columns, quickly; and a slower second look that words an error well."""
 
+import gc
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager
 from itertools import count
 from operator import attrgetter
 from pathlib import Path
@@ -39,6 +41,18 @@ class Codes:
     @property
     def values(self) -> list[Any]:
         return list(self._code)
+
+
+@contextmanager
+def collection_paused() -> Iterator[None]:
+    """Rows form no cycles, and looking for some among millions takes ever longer."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def column(rows: Sequence[Any], field: str, dtype: Any) -> Any:

@@ -250,6 +250,7 @@ class Bench:
             hardware=self._conditions.hardware,
             provider=prepared.provider if prepared else "",
             threads=threads,
+            size=int(self.detector.input_size or 0) or None,
             parameters=None if parameters is None else int(parameters),
             gflops=self._gflops,
         )
@@ -258,6 +259,7 @@ class Bench:
             execution=execution,
             has_candidates=self._clock.has_candidates,
             imports=self._loaded.imports.update(),
+            notes=[str(note) for note in self.detector.notes],
         )
         recipes = {n: s.recipe if s else None for n, s in self._suppressors.items()}
         return Described(

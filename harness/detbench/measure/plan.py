@@ -53,7 +53,7 @@ class Planner:
                 detector=request.detector,
                 weights=request.weights,
                 weights_path=request.weights,
-                options=self._reading_options(),
+                options=request.options if request.weights_path else self._reading_options(),
             )
         # The run folder's own word on plugin files is not taken: it may be someone else's.
         setting = resolve(replace(request, plugins=tuple(self._config.plugin)), self._registry)
@@ -90,6 +90,9 @@ class Planner:
             is_baseline=setting.precision == "fp32"
             and self._registry.runtime(setting.runtime).default,
         )
+        if (asked := self._registry.detector(request.detector)) is not spec:
+            text = f"It was given as {asked.name}, which is not what its file holds."
+            row = replace(row, caveats=[Caveat("weights", text)])
         if missing := spec.missing():
             return replace(row, refusal="skipped", caveats=[Caveat("status", missing)])
         found = self._weights(spec.name, setting.weights)

@@ -26,6 +26,10 @@ class Detector(ABC):
     class_names: Sequence[str]
     """The name of each label. An empty name marks a slot that stands for nothing."""
     parameters: int | None = None
+    input_size: int | None = None
+    """The longer side of the network's input, if it is the same for every image."""
+    notes: Sequence[str] = ()
+    """What its rows should say of how it was loaded."""
 
     @abstractmethod
     def predict(self, images: Sequence[Pixels]) -> list[Detections]:

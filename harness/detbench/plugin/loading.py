@@ -32,7 +32,9 @@ OWN_NMS = "A plain detector does its own NMS"
 
 def resolve(request: Setting, registry: Registry) -> Setting:
     """Check a setting's names, read its recipe file, and fill in what it leaves open."""
-    spec = registry.detector(request.detector)
+    spec, weights = registry.detector(request.detector), Path(request.weights).expanduser()
+    if spec.identify and request.weights and not request.is_untrained and weights.exists():
+        spec = registry.detector(spec.identify(weights.absolute()))
     if request.precision not in PRECISIONS:
         raise DetbenchError(
             f"Unknown precision {request.precision!r}. Choose from {', '.join(PRECISIONS)}."

@@ -15,6 +15,7 @@ class MergedDetector(Detector):
 
     def __init__(self, detector: Detector, class_map: ClassMap) -> None:
         self.detector, self.parameters = detector, detector.parameters
+        self.input_size, self.notes = detector.input_size, detector.notes
         self.class_names = merged_names(detector.class_names, class_map)
         self._merged = merged_labels(detector.class_names, class_map)
 

@@ -102,6 +102,8 @@ class DetectorSpec(_Spec):
     """Whether it cannot load unless the user gives `=WEIGHTS`."""
     opens: Callable[[Path], bool] | None = None
     """Whether a file or folder is for this detector, so that `--detector PATH` needs no name."""
+    identify: Callable[[Path], str] | None = None
+    """Names the detector that some weights really are, or raises `DetbenchError`. It is quick."""
     weight_files: Callable[[Path], Iterable[Path]] | None = None
     """Given a file of weights, the other files that loading it reads."""
     named_by_weights: bool = False

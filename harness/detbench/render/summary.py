@@ -34,6 +34,7 @@ COLUMNS: dict[str, Callable[[Row], str]] = {
     "MB": lambda row: figure(row.memory.peak_mb),
 }
 WIDE_COLUMNS: dict[str, Callable[[Row], str]] = {
+    "px": lambda row: str(row.execution.size or row.setting.size or EMPTY),
     "p99 ms": lambda row: figure(row.latency.p99.value),
     "new shape ms": lambda row: figure(row.latency.first_shape_ms),
     "GPU MB": lambda row: figure(row.memory.gpu_peak_mb),

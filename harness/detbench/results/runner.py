@@ -200,8 +200,10 @@ class Runner:
                 outcome = Outcome(key=plan.fingerprint.key, status="untrained", images=images)
             else:
                 outcome = score(row, measured_predictions(row))
-            caveats = (*plan.caveats, *outcome.caveats)
-            outcome = replace(outcome, execution=row.description().execution, caveats=caveats)
+            description = row.description()
+            notes = (Caveat("weights", note) for note in description.notes)
+            caveats = (*plan.caveats, *notes, *outcome.caveats)
+            outcome = replace(outcome, execution=description.execution, caveats=caveats)
         return with_timings(outcome, row, repeat) if plan.repeats else outcome
 
     def _stop(self, row: StoredRow, status: Status, reason: str) -> None:

@@ -31,7 +31,7 @@ def columns_of(row: Row) -> dict[str, Any]:
         "detector": row.setting.detector,
         "family": row.plan.family,
         "weights": row.plan.shown_weights,
-        **axes,
+        **axes | {"size": execution.size or row.setting.size},
         "dataset": data.name,
         "split": data.split,
         "images": row.images,

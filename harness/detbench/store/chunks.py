@@ -32,6 +32,7 @@ class Description(msgspec.Struct, kw_only=True):
     has_candidates: bool = False
     """Whether its stages were run apart, so that NMS can be replayed."""
     imports: dict[str, Import] = {}
+    notes: list[str] = []
 
 
 class BoxChunk(msgspec.Struct, kw_only=True):

@@ -74,6 +74,8 @@ class Execution(msgspec.Struct, frozen=True, kw_only=True):
     threads: int | None = None
     recipe: Recipe | None = None
     """`None` for a plain detector."""
+    size: int | None = None
+    """The longer side of the network's input, if the detector gives it."""
     parameters: int | None = None
     gflops: float = math.nan
 

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
 import detbench
-from detbench_plugins.detectors.identify import architectures
+from detbench_plugins.detectors.identify import (
+    MODEL_TYPES,
+    architectures,
+    is_a_checkpoint,
+    model_type,
+)
 from detbench_plugins.hub import HubModel, hub_model
 from detbench_plugins.lazy import lazy
 
@@ -55,18 +60,43 @@ DEFAULTS = ("faster-rcnn-r50", "retinanet-r50", "fcos-r50", "yolov8n", "detr-r50
 @detbench.hookimpl
 def detbench_detectors() -> Iterator[detbench.DetectorSpec]:
     specs = list(_catalogue())
-    held_by = cache(partial(architectures, known={spec.name for spec in specs}))
+    by_name = {name: spec for spec in specs for name in (spec.name, *spec.aliases)}
+    held_by = cache(partial(architectures, known=by_name.keys()))
     for spec in specs:
         yield replace(
             spec,
             default=spec.name in DEFAULTS,
             options=spec.options or (),
             opens=partial(_opens, {spec.name, *spec.aliases}, held_by),
+            identify=partial(_identify, spec, by_name, held_by),
         )
 
 
 def _opens(names: set[str], held_by: Callable[[Path], Sequence[str]], path: Path) -> bool:
     return not names.isdisjoint(held_by(path))
+
+
+def _identify(
+    asked: detbench.DetectorSpec,
+    by_name: Mapping[str, detbench.DetectorSpec],
+    held_by: Callable[[Path], Sequence[str]],
+    path: Path,
+) -> str:
+    """ultralytics and transformers load any model of their own, so a row takes its file's name."""
+    if asked.extra == "transformers" and (kind := model_type(path)):
+        return asked.name if asked.name in MODEL_TYPES.get(kind, ()) else "transformers"
+    held = [by_name[name] for name in held_by(path) if name in by_name]
+    if asked in held or (not held and asked.extra != "transformers" and is_a_checkpoint(path)):
+        return asked.name
+    if held and asked.extra == held[0].extra == "ultralytics":
+        return asked.name if asked.named_by_weights else held[0].name
+    if held:
+        kind = held[0].family.removeprefix("any ") if held[0].named_by_weights else held[0].name
+        raise detbench.DetbenchError(
+            f"{path}: its kind is {kind}, not {asked.name}. Give the path alone, without a name."
+        )
+    wanted = "a folder from save_pretrained" if asked.extra == "transformers" else "a whole file"
+    raise detbench.DetbenchError(f"{path}: is not {wanted} of weights for {asked.name}")
 
 
 def _catalogue() -> Iterator[detbench.DetectorSpec]:
@@ -109,6 +139,7 @@ def _torchvision() -> Iterator[detbench.DetectorSpec]:
             requires=("torch", "torchvision", "safetensors"),
             extra="torchvision",
             weights=detbench.Download(f"{TORCHVISION_HOST}/{file}-{sha256}.pth", sha256),
+            options=("weights",),
             load=lazy(f"detectors.{adapter}:load", builder),
             train=None if family == "Mask R-CNN" else lazy("training.torchvision:train", builder),
         )
@@ -137,6 +168,7 @@ def _ultralytics() -> Iterator[detbench.DetectorSpec]:
             find_weights=_ultralytics_asset if generic else None,
             needs_weights=generic,
             named_by_weights=generic,
+            options=("weights",),
             load=lazy("detectors.ultralytics:load", name),
             train=lazy("training.ultralytics:train", name) if name.startswith("yolo") else None,
         )

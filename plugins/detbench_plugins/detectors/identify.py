@@ -8,6 +8,8 @@ from itertools import pairwise
 from pathlib import Path, PureWindowsPath
 from typing import IO, Any
 
+import detbench
+
 MOST_HEADER_BYTES = 64 << 20
 # Tensors that only one torchvision model has all of, among those that come later here.
 TORCHVISION_MARKS = {
@@ -22,20 +24,57 @@ TORCHVISION_MARKS = {
     ("ssd300",): ("backbone.scale_weight",),
     ("ssdlite320",): ("head.classification_head.module_list.0.0.0.",),
 }
+MODEL_TYPES = {
+    "detr": ("detr-r50",),
+    "rt_detr": ("rtdetr-r18", "rtdetr-r50"),
+    "owlvit": ("owlvit-b32",),
+    "grounding-dino": ("grounding-dino-tiny",),
+}
+_SCRIPT = "can run code, so it is not opened. Export the model to ONNX"
+UNREADABLE = {
+    ".torchscript": f"is TorchScript, which {_SCRIPT}",
+    ".pt2": f"is a torch.export program, which {_SCRIPT}",
+    ".engine": "is a TensorRT engine. Give its ONNX file, with --runtime tensorrt",
+    ".tflite": "is a LiteRT model. Export the model to ONNX",
+}
+_OLD_TORCH_START = b"\x80\x02\x8a\x0a"
 
 
 def architectures(path: Path, known: Collection[str]) -> Sequence[str]:
-    """The detectors, by name or alias, that a file or folder could be for. It may be none."""
+    """The detectors, by name or alias, that a file or folder could be for. It may be none.
+
+    Raises `DetbenchError` for a model of a kind that is never opened.
+    """
+    suffix = path.suffix.lower()
+    if suffix in UNREADABLE:
+        raise detbench.DetbenchError(f"{path}: {UNREADABLE[suffix]}.")
     try:
         if path.is_dir():
             return ["transformers"] if (path / "config.json").is_file() else []
-        if path.suffix.lower() == ".onnx":
+        if suffix == ".onnx":
             return ["onnx"]
-        if path.suffix.lower() == ".safetensors":
-            return _in_safetensors(path)
-        return _in_torch_file(path, known)
+        return _in_safetensors(path) if suffix == ".safetensors" else _in_torch_file(path, known)
     except (OSError, ValueError, zipfile.BadZipFile):
         return []
+
+
+def model_type(path: Path) -> str:
+    """Of a transformers folder, or of the one that a file lies in; empty if it is none."""
+    try:
+        config = json.loads(((path if path.is_dir() else path.parent) / "config.json").read_bytes())
+        return str(config["model_type"])
+    except (OSError, ValueError, LookupError, TypeError):
+        return ""
+
+
+def is_a_checkpoint(path: Path) -> bool:
+    """Whether a file is whole, as far as its frame shows, and from torch or safetensors."""
+    if path.is_dir():
+        return False
+    with open(path, "rb") as file:
+        start = file.read(9)
+    is_safetensors = path.suffix.lower() == ".safetensors" and start[8:] == b"{"
+    return is_safetensors or start.startswith(_OLD_TORCH_START) or zipfile.is_zipfile(path)
 
 
 def _in_safetensors(path: Path) -> Sequence[str]:
@@ -51,10 +90,16 @@ def _in_safetensors(path: Path) -> Sequence[str]:
 def _in_torch_file(path: Path, known: Collection[str]) -> Sequence[str]:
     with zipfile.ZipFile(path) as archive:
         pickles = [name for name in archive.namelist() if name.endswith("/data.pkl")]
+        if any(name.endswith("/constants.pkl") for name in archive.namelist()):
+            raise detbench.DetbenchError(f"{path}: {UNREADABLE['.torchscript']}.")
         if not pickles:
             return []
         with archive.open(pickles[0]) as pickle:
             texts = _texts_in(pickle)
+    if any(text.startswith("torchvision.models.detection.") for text in texts):
+        raise detbench.DetbenchError(f"{path}: is a whole pickled model. Save model.state_dict().")
+    if any(text.startswith("models.yolo ") for text in texts):
+        raise detbench.DetbenchError(f"{path}: needs its own repository's code. Export it to ONNX.")
     if not any(text.startswith("ultralytics.") for text in texts):
         return _torchvision(texts)
     following = dict(reversed(list(pairwise(texts))))

@@ -56,7 +56,7 @@ def load(options: detbench.LoadOptions) -> detbench.Detector:
 class OnnxFile(detbench.StagedDetector):
     def __init__(self, file: Path, declared: Declared, device: torch.device) -> None:
         self.declared, self.device, self.class_names = declared, device, declared.class_names
-        self.networks = {"model": file}
+        self.networks, self.input_size = {"model": file}, max(declared.width, declared.height)
         usual = msgspec.structs.replace(NMS_FREE, method="greedy", iou=0.7)
         self.recipe = declared.recipe or (usual if declared.output.startswith("yolo") else NMS_FREE)
         self._mean, self._std = (

@@ -43,11 +43,12 @@ class TorchvisionDetector(TorchDetector):
 
     @classmethod
     def load(cls, builder: str, options: detbench.LoadOptions) -> Self:
-        model, card = restore(builder, options)
+        model, card, notes = restore(builder, options)
         set_input_size(model, options.size or card.size)
         make_room(model, options.max_detections or 0)
         detector = cls(model, options)
-        detector.class_names = card.class_names
+        detector.class_names, detector.notes = card.class_names, notes
+        detector.input_size = options.size or card.size or max(model.transform.fixed_size or [0])
         return detector
 
     def preprocess(self, images: Sequence[detbench.Pixels]) -> Batch:

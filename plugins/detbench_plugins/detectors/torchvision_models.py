@@ -1,9 +1,12 @@
 """Build torchvision's detection models as their checkpoints expect, with no hidden download."""
 
 from collections import OrderedDict
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
+import torch
 from torch import Tensor, nn
 from torchvision import models, ops
 from torchvision.models import detection
@@ -13,17 +16,20 @@ import detbench
 from detbench_plugins.pytorch.batch_norm import freeze_batch_norms, settle_batch_norms
 from detbench_plugins.pytorch.checkpoints import (
     Card,
-    State,
+    Checkpoint,
     load_state,
     read_checkpoint,
     timm_backbone,
 )
 from detbench_plugins.pytorch.detector import seeded
+from detbench_plugins.pytorch.pickles import WHICH
 
 PYRAMID_CHANNELS = 256
 PROPOSALS_PER_BOX, CANDIDATES_PER_BOX = 2, 5
 # torchvision sets eps to 0 for these three when it loads their published weights, and only then.
 ZERO_EPS = ("fasterrcnn_resnet50_fpn", "maskrcnn_resnet50_fpn", "retinanet_resnet50_fpn")
+USUAL_EPS = 1e-5
+_SSDLITE_TAIL, FULL_TAIL_CHANNELS = "head.classification_head.module_list.1.0.0.weight", 960
 ON_ANY_BACKBONE = {
     "fasterrcnn_resnet50_fpn": detection.FasterRCNN,
     "retinanet_resnet50_fpn": detection.RetinaNet,
@@ -59,7 +65,11 @@ def build(builder: str, card: Card, pretrained_backbone: bool = False) -> Any:
     """A model with fresh weights and one output per entry of `card.class_names`."""
     slots = len(card.class_names)
     if card.backbone is None:
-        model = models.get_model(builder, weights=None, weights_backbone=None, num_classes=slots)
+        tail = partial(_mobilenet, is_full=card.layout.get("full_tail", False))
+        with mock.patch.object(detection.ssdlite, "mobilenet_v3_large", tail):
+            model = models.get_model(
+                builder, weights=None, weights_backbone=None, num_classes=slots
+            )
     elif builder in ON_ANY_BACKBONE:
         pyramid = TimmPyramid(card.backbone, "rcnn" in builder, pretrained_backbone)
         model = ON_ANY_BACKBONE[builder](pyramid, num_classes=slots)
@@ -71,35 +81,63 @@ def build(builder: str, card: Card, pretrained_backbone: bool = False) -> Any:
     return model
 
 
-def restore(builder: str, options: detbench.LoadOptions) -> tuple[Any, Card]:
-    """The model in `options.weights`, or a seeded one with COCO's classes."""
+def _mobilenet(is_full: bool, **settings: Any) -> Any:
+    """SSDLite has MobileNet's full tail only when torchvision downloads ImageNet weights for it."""
+    return models.mobilenet_v3_large(**settings | {"reduced_tail": not is_full})
+
+
+def restore(builder: str, options: detbench.LoadOptions) -> tuple[Any, Card, list[str]]:
+    """The model in `options.weights`, or a seeded one with COCO's classes; and notes on it."""
     if options.weights is None:
         card = Card(list(detbench.COCO_SLOTS))
         with seeded():
             model = build(builder, card)
             settle_batch_norms(model, model.backbone)
-        return model, card
-    state, card = read_checkpoint(options.weights)
+        return model, card, []
+    path = options.weights
+    layer, anchors = next(of for starts, of in _CLASS_LAYERS.items() if builder.startswith(starts))
+    checkpoint = read_checkpoint(path, layer, options.options.get(WHICH))
+    state, card, _, notes = checkpoint
     if card.architecture not in ("", builder):
-        raise detbench.DetbenchError(f"{options.weights}: is a {card.architecture}, not {builder}")
-    card.class_names = _slot_names(builder, state, card, options.weights)
-    with seeded():
-        model = build(builder, card)
-    if card.batch_norm_eps is None and options.published and builder in ZERO_EPS:
-        card.batch_norm_eps = 0.0
-    if not any(name.endswith("num_batches_tracked") for name in state) and "ssd" not in builder:
-        freeze_batch_norms(model, 1e-5 if card.batch_norm_eps is None else card.batch_norm_eps)
-    load_state(model, state, options.weights, builder)
-    return model, card
-
-
-def _slot_names(builder: str, state: State, card: Card, path: Path) -> list[str]:
-    layer, anchors = next(
-        layout for starts, layout in _CLASS_LAYERS.items() if builder.startswith(starts)
-    )
+        raise detbench.DetbenchError(f"{path}: is a {card.architecture}, not {builder}")
     if layer not in state:
         raise detbench.DetbenchError(f"{path}: is no {builder} checkpoint: it has no {layer}")
-    slots, names = len(state[layer]) // anchors, card.class_names
+    card.class_names = _slot_names(len(state[layer]) // anchors, card.class_names, path)
+    if builder.startswith("ssdlite") and len(state.get(_SSDLITE_TAIL, ())) == FULL_TAIL_CHANNELS:
+        card.layout["full_tail"] = True
+    with seeded():
+        model = build(builder, card)
+    if not any(name.endswith("num_batches_tracked") for name in state) and "ssd" not in builder:
+        if card.batch_norm_eps is None and builder in ZERO_EPS:
+            card.batch_norm_eps = 0.0 if options.published else _likely_eps(checkpoint)
+        freeze_batch_norms(model, USUAL_EPS if card.batch_norm_eps is None else card.batch_norm_eps)
+    # What lies beside the model at its own level, such as a wrapper's loss weights, is not of it.
+    parts = tuple(f"{name}." for name, _ in model.named_children())
+    load_state(model, {k: v for k, v in state.items() if k.startswith(parts)}, path, builder)
+    return model, card, notes
+
+
+def _likely_eps(checkpoint: Checkpoint) -> float:
+    """0 for a model that began as the COCO weights, which a state dict does not record.
+
+    torchvision's training script does. Otherwise the pyramid tells: it is drawn uniformly, and only
+    a schedule as long as COCO's decays that into a narrower bell.
+    """
+    state, _, arguments, notes = checkpoint
+    variances = [tensor.min() for name, tensor in state.items() if name.endswith("running_var")]
+    if not variances or min(variances) <= 0 or min(variances) > 1000 * USUAL_EPS:
+        return USUAL_EPS  # 0 would divide by zero, or would change nothing
+    if "weights" in arguments:
+        return 0.0 if arguments["weights"] else USUAL_EPS
+    pyramid = [t.float() for name, t in state.items() if "layer_blocks" in name and t.ndim == 4]
+    drawn = torch.cat([tensor.flatten() * tensor[0].numel() ** 0.5 for tensor in pyramid])
+    is_from_coco = drawn.var() < 0.8 and (drawn**4).mean() / drawn.var() ** 2 > 2.6
+    start, eps = ("the COCO weights", 0.0) if is_from_coco else ("a backbone alone", USUAL_EPS)
+    notes.append(f"It seems to have been trained from {start}, so batch_norm_eps is {eps:g}.")
+    return eps
+
+
+def _slot_names(slots: int, names: list[str], path: Path) -> list[str]:
     if not names and slots == len(detbench.COCO_SLOTS):
         return list(detbench.COCO_SLOTS)
     if names and len(names) in (slots, slots - 1):

@@ -9,17 +9,25 @@ from torch import Tensor
 
 import detbench
 from detbench import Batch, Detections
+from detbench_plugins.detectors.transformers_models import (
+    box_frames,
+    input_size,
+    pads_to_a_size,
+    takes_a_mask,
+)
 from detbench_plugins.pytorch.detector import Network, TorchDetector, as_planes
 
 
 class TransformersDetector(TorchDetector):
-    """Candidates are in the image's own pixels, since the networks give fractions of it."""
+    """The networks give fractions, so candidates are those times the image's own size."""
 
     def __init__(self, model: Any, processor: Any, options: detbench.LoadOptions) -> None:
         super().__init__(model, options)
         self.processor = processor
-        keeps_shape = bool(processor.size.get("longest_edge"))
-        self.dynamic_axes = {"model": [[2, 3], [1, 2]] if keeps_shape else []}
+        keeps_shape = not (processor.size.get("height") or pads_to_a_size(processor))
+        self._inputs = ["pixel_values", "pixel_mask"] if takes_a_mask(model) else ["pixel_values"]
+        self.dynamic_axes = {"model": [[2, 3], [1, 2]][: len(self._inputs)] if keeps_shape else []}
+        self.input_size = input_size(processor)
         self.networks_ignore_size = keeps_shape
         self.recipe = detbench.Recipe("none", score_floor=0.0)
 
@@ -29,8 +37,16 @@ class TransformersDetector(TorchDetector):
             input_data_format="channels_first",
             return_tensors="pt",
         )
-        inputs = tuple(made[name] for name in ("pixel_values", "pixel_mask") if name in made)
-        return Batch(inputs, [detbench.Transform(*image.shape[1::-1]) for image in images])
+        inputs = tuple(made[name] for name in self._inputs if name in made)
+        transforms = []
+        for image, frame in zip(
+            images, box_frames(self.model, self.processor, made, images), strict=True
+        ):
+            height, width = image.shape[:2]
+            transforms.append(
+                detbench.Transform(width, height, width / frame[0], height / frame[1])
+            )
+        return Batch(inputs, transforms)
 
 
 def _whole(model: Any, pixels: Tensor, mask: Tensor | None = None) -> tuple[Tensor, ...]:

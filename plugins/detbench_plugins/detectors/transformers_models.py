@@ -1,6 +1,7 @@
 """Open transformers models from a folder, contacting no host and running no code of theirs."""
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 from unittest import mock
@@ -9,6 +10,7 @@ import torch
 import transformers
 
 import detbench
+from detbench_plugins.pytorch.checkpoints import first_line
 from detbench_plugins.pytorch.detector import seeded
 
 PROMPTED = ("owlvit", "owlv2", "grounding-dino")
@@ -49,7 +51,7 @@ def restore(name: str, options: detbench.LoadOptions) -> tuple[Any, Any]:
                 folder, backend="torchvision", **_FROM_DISK
             )
         except Exception as error:  # transformers raises many kinds
-            cause = str(error).splitlines()[0][:200]
+            cause = first_line(str(error))
             raise detbench.DetbenchError(
                 f"{folder}: not a detection model and processor from save_pretrained: {cause}"
             ) from None
@@ -92,10 +94,56 @@ def set_input_size(model: Any, processor: Any, size: int | None) -> None:
     """Scale every image so that its longer side has this length."""
     if not size:
         return
-    if processor.size.get("longest_edge"):
-        processor.size = type(processor.size)(shortest_edge=size, longest_edge=size)
+    if processor.size.get("longest_edge") or processor.size.get("max_height"):
+        bounds = (
+            "max_height max_width"
+            if processor.size.get("max_height")
+            else "shortest_edge longest_edge"
+        )
+        processor.size = type(processor.size)(**dict.fromkeys(bounds.split(), size))
     elif model.config.model_type.startswith("owl") and size != processor.size["height"]:
         raise detbench.Unsupported(f"OWL-ViT is made for size {processor.size['height']} alone")
     else:
         side = -(-size // 32) * 32
         processor.size = type(processor.size)(height=side, width=side)
+    if pads_to_a_size(processor):
+        side = max(size, input_size(processor) or 0)
+        processor.pad_size = type(processor.size)(height=side, width=side)
+
+
+def input_size(processor: Any) -> int | None:
+    """The longer side of the input, if that is the same for every image."""
+    size = processor.size
+    if size.get("longest_edge"):
+        return (
+            int(size["longest_edge"]) if size["longest_edge"] == size.get("shortest_edge") else None
+        )
+    return (
+        max(size.get(side) or 0 for side in ("height", "width", "max_height", "max_width")) or None
+    )
+
+
+def pads_to_a_size(processor: Any) -> bool:
+    return bool(getattr(processor, "do_pad", False) and getattr(processor, "pad_size", None))
+
+
+def takes_a_mask(model: Any) -> bool:
+    return "pixel_mask" in inspect.signature(model.forward).parameters
+
+
+def box_frames(
+    model: Any, processor: Any, inputs: Any, images: Sequence[detbench.Pixels]
+) -> list[tuple[float, float]]:
+    """For each image: the width and height, in its own pixels, that boxes are fractions of.
+
+    That takes in the padding where the processor's labels do, or the model cannot tell it apart.
+    """
+    sizes = [(float(image.shape[1]), float(image.shape[0])) for image in images]
+    if "pixel_mask" not in inputs or (takes_a_mask(model) and not pads_to_a_size(processor)):
+        return sizes
+    mask = inputs["pixel_mask"]
+    used = zip(mask[:, 0].sum(1).tolist(), mask[:, :, 0].sum(1).tolist(), strict=True)
+    return [
+        (width * mask.shape[2] / columns, height * mask.shape[1] / rows)
+        for (width, height), (columns, rows) in zip(sizes, used, strict=True)
+    ]

@@ -25,12 +25,12 @@ SCORE_FLOOR, NMS_IOU, KEPT, CANDIDATES = 0.001, 0.7, 300, 30_000
 
 
 def load(name: str, options: detbench.LoadOptions) -> TorchDetector:
-    model, card = restore(name, options)
+    model, card, notes = restore(name, options)
     is_detr = type(model.model[-1]).__name__ == "RTDETRDecoder"
     detector = (RtDetr if is_detr else Yolo)(
         model, options, options.size or card.size or DEFAULT_SIZE
     )
-    detector.class_names = card.class_names
+    detector.class_names, detector.notes = card.class_names, notes
     return detector
 
 
@@ -68,7 +68,7 @@ class Yolo(TorchDetector):
         super().__init__(model.eval().fuse(verbose=False), options)
         self._head.training = True  # this flag alone makes the head return its raw outputs
         self._strides = [int(stride) for stride in self._head.stride]
-        self._size = round_up(size, max(self._strides))
+        self.input_size = self._size = round_up(size, max(self._strides))
         self._most = max(KEPT if nms_free else CANDIDATES, options.max_detections or 0)
         self._places = lru_cache(64)(self._make_places)
         self.use_networks(model=Network(model, _raw_head))
@@ -105,7 +105,7 @@ class Yolo(TorchDetector):
 class RtDetr(TorchDetector):
     def __init__(self, model: Any, options: detbench.LoadOptions, size: int) -> None:
         super().__init__(model.eval().fuse(verbose=False), options)
-        self._size = round_up(size, 32)
+        self.input_size = self._size = round_up(size, 32)
         self.use_networks(model=Network(model, lambda model, pixels: (model(pixels)[0],)))
         self.recipe = detbench.Recipe("none", NMS_IOU, SCORE_FLOOR, KEPT)
 

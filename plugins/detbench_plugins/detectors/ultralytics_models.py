@@ -14,6 +14,7 @@ import detbench
 from detbench_plugins.pytorch.batch_norm import settle_batch_norms
 from detbench_plugins.pytorch.checkpoints import Card, load_state, read_checkpoint
 from detbench_plugins.pytorch.detector import seeded
+from detbench_plugins.pytorch.pickles import WHICH, choose_copy
 
 DEFAULT_SIZE = 640
 
@@ -48,35 +49,37 @@ def build(name: str, class_names: list[str]) -> Any:
     return kind(layout, nc=len(class_names), verbose=False)
 
 
-def restore(name: str, options: detbench.LoadOptions) -> tuple[Any, Card]:
-    """The model in `options.weights`, or a seeded one with COCO's classes."""
+def restore(name: str, options: detbench.LoadOptions) -> tuple[Any, Card, list[str]]:
+    """The model in `options.weights`, or a seeded one with COCO's classes; and notes on it."""
     path = options.weights
     if path is None:
         card = Card(list(detbench.COCO_CLASSES), name)
         with seeded():
             model = build(name, card.class_names)
             settle_batch_norms(model, model)
-        return model, card
+        return model, card, []
     if path.suffix == ".pt":
-        return _open_pickle(path, name)
-    state, card = read_checkpoint(path)
+        return _open_pickle(path, name, options.options.get(WHICH))
+    state, card, *_ = read_checkpoint(path)
     if not card.architecture.startswith("yolo"):
         raise detbench.DetbenchError(f"{path}: not an ultralytics .pt, nor from `detbench train`")
     # By name alone: ultralytics evaluates the text in a layout, so none is taken from a file.
     with seeded():
         model = build(card.architecture, card.class_names)
     load_state(model, state, path, card.architecture)
-    return model, card
+    return model, card, []
 
 
-def _open_pickle(path: Path, name: str) -> tuple[Any, Card]:
+def _open_pickle(path: Path, name: str, which: str | None) -> tuple[Any, Card, list[str]]:
     if not tasks._SafeLoad.SUPPORTED:
         raise detbench.Unsupported("This torch is too old to open an ultralytics .pt safely")
     try:
         # As a file that is known to exist, so that ultralytics has nothing to download.
         with mock.patch("ultralytics.utils.downloads.attempt_download_asset", str):
             saved, _ = tasks.torch_safe_load(str(path), safe_only=True)
-        model = (saved.get("ema") or saved["model"]).float()
+        copies = [key for key in ("model", "ema") if saved.get(key) is not None] or ["model"]
+        key, notes = choose_copy(copies, which, path)
+        model = saved[key].float()
         head, names = type(model.model[-1]).__name__, model.names
     except (TypeError, KeyError, AttributeError, RuntimeError, ImportError, OSError):
         raise detbench.DetbenchError(
@@ -88,4 +91,4 @@ def _open_pickle(path: Path, name: str) -> tuple[Any, Card]:
         )
     size = (saved.get("train_args") or {}).get("imgsz")
     class_names = [str(names[label]) for label in range(len(names))]
-    return model, Card(class_names, name, max(size) if isinstance(size, list) else size)
+    return model, Card(class_names, name, max(size) if isinstance(size, list) else size), notes

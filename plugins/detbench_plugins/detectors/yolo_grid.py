@@ -79,6 +79,7 @@ class YoloGrid(TorchDetector):
     def __init__(self, model: nn.Module, card: checkpoints.Card, options: detbench.LoadOptions):
         super().__init__(model, options)
         self.class_names, self.size = card.class_names, options.size or card.size or SIZE
+        self.input_size = self.size
         self.anchors = torch.tensor(card.layout["anchors"], device=self.device).view(
             -1, PER_CELL, 2
         )
@@ -120,7 +121,7 @@ def load(options: detbench.LoadOptions) -> YoloGrid:
 
 
 def _restore(path: Path) -> tuple[GridNetwork, checkpoints.Card]:
-    state, card = checkpoints.read_checkpoint(path)
+    state, card, *_ = checkpoints.read_checkpoint(path)
     if card.architecture != "yolo-grid":
         raise detbench.DetbenchError(f"{path}: was not written by training yolo-grid")
     model = GridNetwork(card)

@@ -1,20 +1,18 @@
 """Checkpoints: tensors, and the card that says how to rebuild their model. No pickle runs code."""
 
-import argparse
-import pickle
+import textwrap
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import safetensors
 import safetensors.torch
-import torch
 from torch import Tensor, nn
 
 import detbench
+from detbench_plugins.pytorch.pickles import choose_copy, flat_tensors, read_pickle
 
 State = dict[str, Tensor]
-_WRAPPERS = ("model", "state_dict", "model_state_dict")
 
 
 class Card(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -35,43 +33,49 @@ def save_checkpoint(model: nn.Module, card: Card, path: Path) -> None:
     detbench.write_file(path, safetensors.torch.save(state, metadata))
 
 
-def read_checkpoint(path: Path) -> tuple[State, Card]:
-    """A safetensors file, or a state dict saved by torch, bare or under the usual keys."""
+class Checkpoint(NamedTuple):
+    state: State
+    card: Card
+    training_arguments: dict[str, Any]
+    """Those of torchvision's own training script, if it wrote the file."""
+    notes: list[str]
+
+
+def read_checkpoint(path: Path, landmark: str = "", which: str | None = None) -> Checkpoint:
+    """A safetensors file, or a state dict saved by torch, under any keys and prefixes.
+
+    `landmark` names a tensor that the model has, which shows where each copy of it begins.
+    """
     if path.is_dir():
         raise detbench.DetbenchError(f"{path}: is a folder; give the checkpoint file in it")
     try:
-        state, card = (
-            _read_safetensors(path) if path.suffix == ".safetensors" else _read_torch(path)
-        )
-    except pickle.UnpicklingError:
-        raise detbench.DetbenchError(
-            f"{path}: holds more than tensors, so opening it could run code. "
-            "Save model.state_dict() instead."
-        ) from None
+        saved, card = _read(path)
     except (safetensors.SafetensorError, RuntimeError, EOFError, ValueError, LookupError):
         raise detbench.DetbenchError(f"{path}: not a whole torch or safetensors file") from None
-    for prefix in ("module.", "_orig_mod.", "model." if not card.architecture else "module."):
-        if all(name.startswith(prefix) for name in state):  # left by DDP, compile or Lightning
-            nn.modules.utils.consume_prefix_in_state_dict_if_present(state, prefix)
+    state, notes = dict(flat_tensors(saved)), list[str]()
+    starts = [name.removesuffix(landmark) for name in state if landmark and name.endswith(landmark)]
+    if starts:
+        start, notes = choose_copy(starts, which, path)
+        others = tuple(other for other in starts if len(other) > len(start))
+        state = {
+            name.removeprefix(start): tensor
+            for name, tensor in state.items()
+            if name.startswith(start) and not name.startswith(others)
+        }
     if (sidecar := path.with_suffix(".toml")).is_file():
         given = msgspec.to_builtins(detbench.read_record(sidecar, Card))
         card = msgspec.structs.replace(card, **given)
-    return state, card
+    arguments = getattr(saved.get("args"), "state", None)
+    return Checkpoint(state, card, arguments if isinstance(arguments, dict) else {}, notes)
 
 
-def _read_safetensors(path: Path) -> tuple[State, Card]:
-    with safetensors.safe_open(path, "pt") as file:
-        card = msgspec.json.decode((file.metadata() or {}).get("detbench", "{}"), type=Card)
-    return safetensors.torch.load_file(path), card
-
-
-def _read_torch(path: Path) -> tuple[State, Card]:
-    with torch.serialization.safe_globals([argparse.Namespace]):  # torchvision's training script
-        saved = torch.load(path, "cpu", weights_only=True)
-    if not isinstance(saved, dict):
-        raise ValueError
-    state = next((saved[key] for key in _WRAPPERS if isinstance(saved.get(key), dict)), saved)
-    return state, Card(msgspec.convert(saved.get("class_names", []), list[str]))
+def _read(path: Path) -> tuple[dict[str, Any], Card]:
+    if path.suffix == ".safetensors":
+        with safetensors.safe_open(path, "pt") as file:
+            card = msgspec.json.decode((file.metadata() or {}).get("detbench", "{}"), type=Card)
+        return safetensors.torch.load_file(path), card
+    saved = read_pickle(path)
+    return saved, Card(msgspec.convert(saved.get("class_names", []), list[str]))
 
 
 def load_state(model: nn.Module, state: State, source: object, architecture: str) -> None:
@@ -79,8 +83,13 @@ def load_state(model: nn.Module, state: State, source: object, architecture: str
     try:
         model.load_state_dict(state)
     except RuntimeError as error:
-        first = str(error).splitlines()[1].strip()[:200]
-        raise detbench.DetbenchError(f"{source}: does not fit {architecture}. {first}") from None
+        cause = first_line(str(error).partition("\n")[2])
+        raise detbench.DetbenchError(f"{source}: does not fit {architecture}. {cause}") from None
+
+
+def first_line(message: str) -> str:
+    """The start of a library's long message, cut between words."""
+    return textwrap.shorten(message.strip().partition("\n")[0], 200, placeholder=" ...")
 
 
 def timm_backbone(name: str, levels: int, pretrained: bool = False) -> Any:

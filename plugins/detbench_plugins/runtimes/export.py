@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 import detbench
+from detbench_plugins.pytorch.checkpoints import first_line
 from detbench_plugins.runtimes.cache import Cache
 
 CHANNELS_LAST = "channels_last_"  # inputs so named take (batch, height, width, channels)
@@ -157,7 +158,7 @@ def _export(module: nn.Module, example: Inputs, axes: Sequence[Sequence[int]], p
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
-        cause = str(error.__cause__ or error).strip().splitlines()[0][:200]
+        cause = first_line(str(error.__cause__ or error))
         raise detbench.Unsupported(f"torch cannot export it to ONNX: {cause}") from error
 
 

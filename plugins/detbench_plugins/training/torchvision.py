@@ -23,7 +23,7 @@ CLASS_LAYERS = ("box_predictor", "cls_logits", "classification_head.module_list"
 
 
 def train(builder: str, job: detbench.TrainingJob) -> Path:
-    start, card = restore(builder, job.start) if job.start.weights else (None, Card())
+    start, card, _ = restore(builder, job.start) if job.start.weights else (None, Card(), [])
     card = replace(
         card,
         class_names=["", *job.start.class_names],

@@ -9,7 +9,12 @@ import torch
 
 import detbench
 from detbench_plugins.detectors.transformers_loading import load
-from detbench_plugins.detectors.transformers_models import from_config, restore, set_input_size
+from detbench_plugins.detectors.transformers_models import (
+    box_frames,
+    from_config,
+    restore,
+    set_input_size,
+)
 from detbench_plugins.pytorch.detector import as_planes
 from detbench_plugins.pytorch.training_loop import Example, Trainee, fit, take_what_fits
 
@@ -31,16 +36,17 @@ def train(name: str, job: detbench.TrainingJob) -> Path:
     device = torch.device(job.start.device)
 
     def loss(examples: Sequence[Example]) -> torch.Tensor:
+        images = [example.image for example in examples]
         inputs = processor(
-            images=[as_planes(example.image, device) for example in examples],
+            images=[as_planes(image, device) for image in images],
             input_data_format="channels_first",
             return_tensors="pt",
         )
         labels = []
-        for example in examples:
-            boxes = detbench.boxes.xyxy_to_cxcywh(example.xyxy) / torch.tensor(
-                example.image.shape[1::-1] * 2
-            )
+        for example, frame in zip(
+            examples, box_frames(model, processor, inputs, images), strict=True
+        ):
+            boxes = detbench.boxes.xyxy_to_cxcywh(example.xyxy) / torch.tensor(frame * 2)
             labels.append({"class_labels": example.labels.to(device), "boxes": boxes.to(device)})
         total: torch.Tensor = model(**inputs, labels=labels).loss
         return total

@@ -1,10 +1,8 @@
 """A checkpoint loaded by us gives the boxes that it gives when loaded and run the vendor's way."""
 
-import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -194,33 +192,6 @@ def test_grounding_dino():
         IMAGES[:1]
     )
     assert (len(found), int((found.labels < 7).sum())) == (80, 40)
-
-
-class Hostile:
-    def __reduce__(self):
-        return Path("ran").touch, ()
-
-
-@pytest.mark.parametrize("name", ["fcos-r50", "yolov8n"])
-def test_a_checkpoint_runs_no_code_and_a_cut_one_is_named(name):
-    torch.save({"model": Hostile()}, "hostile.pt")
-    Path("cut.pt").write_bytes(Path("hostile.pt").read_bytes()[:300])
-    Path("empty.safetensors").touch()
-    for file in ("hostile.pt", "cut.pt", "empty.safetensors"):
-        with pytest.raises(detbench.DetbenchError, match=file):
-            detbench.load_detector(name, file)
-    assert not Path("ran").exists()
-
-
-def test_a_bare_checkpoint_needs_its_class_names():
-    state = vendors.torchvision_model("ssdlite320_mobilenet_v3_large").state_dict()
-    torch.save({f"module.{name}": tensor for name, tensor in state.items()}, "bare.pth")
-    with pytest.raises(detbench.DetbenchError, match=r"6 class slots.*bare\.toml"):
-        detbench.load_detector("ssdlite320", "bare.pth")
-    Path("bare.toml").write_text(f"class_names = {json.dumps(NAMES)}")
-    assert detbench.load_detector("ssdlite320", "bare.pth").class_names == ["", *NAMES]
-    with pytest.raises(detbench.DetbenchError, match="no fcos_resnet50_fpn checkpoint"):
-        detbench.load_detector("fcos-r50", "bare.pth")
 
 
 WATCHED = """

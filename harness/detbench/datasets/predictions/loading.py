@@ -21,6 +21,7 @@ from detbench.datasets.predictions import readings
 from detbench.datasets.predictions.coco_results import parse_results
 from detbench.datasets.predictions.readings import WORDS, Reading
 from detbench.datasets.predictions.table import Lookup, Table
+from detbench.datasets.records import collection_paused
 
 TEXT_FILES = "text files"
 
@@ -42,7 +43,8 @@ def load_predictions(
     """
     words = read_as.split(",") if isinstance(read_as, str) else read_as
     asked = readings.parse_reading(word.strip().lower() for word in words if word.strip())
-    name, kind, tables = _tables(source, dataset, asked)
+    with collection_paused():
+        name, kind, tables = _tables(source, dataset, asked)
     lookups = {word: Lookup(table, dataset, name, subset) for word, table in tables.items()}
     rows, lookup = next(iter(lookups.items()))
     reading = _likeliest(lookup, dataset, asked, name, kind) | ({"rows": rows} if rows else {})
