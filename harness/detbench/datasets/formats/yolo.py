@@ -14,7 +14,7 @@ from detbench.datasets.formats.class_lists import classes_beside, is_class_list
 from detbench.datasets.image_files import by_name, list_files
 from detbench.datasets.image_search import image_twins, name_key
 from detbench.datasets.labels import LabelFormat, LabelledBox, LabelledImage, Labels, LabelSource
-from detbench.datasets.shapes import box_around, box_of_centre
+from detbench.datasets.shapes import box_of_centre
 from detbench.datasets.sniffing import first_files
 
 # Labelling tools leave fractions a little outside 0 to 1. Pixels are far outside.
@@ -131,7 +131,10 @@ def _box(row: Sequence[float], classes: Container[int] | None) -> LabelledBox:
         raise ValueError(
             "coordinates must be fractions of the image's size; these look like pixels"
         )
-    box = box_around(shape) if len(shape) > 4 else box_of_centre(*shape)
+    if len(shape) > 4:
+        (left, right), (top, bottom) = ((min(v), max(v)) for v in (shape[::2], shape[1::2]))
+        shape = [(left + right) / 2, (top + bottom) / 2, right - left, bottom - top]
+    box = box_of_centre(*shape)
     if box[2] < 0 or box[3] < 0:
         raise ValueError("the box has a negative width or height")
     return LabelledBox(int(label), box)
