@@ -4,6 +4,7 @@ from .api.plugins import check_plugin, fetch, list_plugins, new_plugin
 from .api.reporting import report, sweep
 from .api.running import run
 from .api.scoring import evaluate, inspect, load_dataset
+from .api.shipping import export, predict
 from .api.suppression import nms
 from .api.training import train
 from .core import boxes, grid
@@ -11,7 +12,7 @@ from .core.arrays import Pixels
 from .core.dataset import Dataset, Predictions
 from .core.detections import Detections, Transform
 from .core.downloads import Download, cache_folder, is_offline
-from .core.errors import DetbenchError, Unavailable, Unsupported
+from .core.errors import DetbenchError, Shortfall, Unavailable, Unsupported
 from .core.files import read_record, replacing, write_file
 from .core.images import photo_size, read_image
 from .core.interval import Interval
@@ -32,6 +33,7 @@ from .plugin.setting import Setting
 from .plugin.specs import (
     DetectorSpec,
     LoadOptions,
+    ModelFile,
     Prepared,
     RuntimeOptions,
     RuntimeSpec,
@@ -40,6 +42,7 @@ from .plugin.specs import (
 )
 from .results.row import Row
 from .results.run import Run, open_run
+from .shipping.predicting import Predicted
 from .suppression.methods import BUILT_IN_METHODS
 from .suppression.recipe import NmsMethod, Recipe
 
@@ -64,9 +67,11 @@ __all__ = [
     "LabelledImage",
     "Labels",
     "LoadOptions",
+    "ModelFile",
     "NmsMethod",
     "Pick",
     "Pixels",
+    "Predicted",
     "Predictions",
     "Prepared",
     "Recipe",
@@ -75,6 +80,7 @@ __all__ = [
     "RuntimeOptions",
     "RuntimeSpec",
     "Setting",
+    "Shortfall",
     "StagedDetector",
     "Sweep",
     "TrainingJob",
@@ -88,6 +94,7 @@ __all__ = [
     "compare",
     "cross_check",
     "evaluate",
+    "export",
     "fetch",
     "grid",
     "hookimpl",
@@ -104,6 +111,7 @@ __all__ = [
     "opt_out",
     "photo_size",
     "pick",
+    "predict",
     "read_image",
     "read_record",
     "read_results",

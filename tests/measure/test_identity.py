@@ -8,8 +8,8 @@ import pytest
 
 import detbench
 from detbench.plugin.fingerprint import Fingerprinter
-from detbench.plugin.loading import resolve
 from detbench.plugin.registry import Registry
+from detbench.plugin.resolving import resolve
 from detbench.plugin.setting import Task
 from helpers.runs import chunk_files, write_plugin
 from helpers.scenes import COLOUR_PLUGIN, DETBENCH
@@ -88,7 +88,7 @@ def test_an_installed_plugin_is_known_by_its_code(painted):
 def key_of(weights, detector="colours", **fields):
     registry = Registry([COLOUR_PLUGIN])
     setting = detbench.Setting(detector=detector, weights=weights, weights_path=weights, **fields)
-    return Fingerprinter(registry, Task())(resolve(setting, registry)).key
+    return Fingerprinter(registry, Task())(resolve(setting, registry, detbench.ModelFile())).key
 
 
 @pytest.mark.parametrize(

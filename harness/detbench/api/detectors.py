@@ -8,13 +8,15 @@ from msgspec.structs import replace
 from detbench.api import arguments
 from detbench.api.arguments import ClassRules, PathLike, Texts, paths
 from detbench.core.errors import DetbenchError, Unsupported
+from detbench.core.files import read_text
 from detbench.plugin.calibration import calibration_images
 from detbench.plugin.detector import Detector, StagedDetector
 from detbench.plugin.fingerprint import Fingerprinter
 from detbench.plugin.imports import any_edited_in_memory
-from detbench.plugin.loading import load, require_takers, resolve
+from detbench.plugin.loading import Loader
 from detbench.plugin.merged import MergedDetector
 from detbench.plugin.registry import Registry
+from detbench.plugin.resolving import examined, require_takers, resolve
 from detbench.plugin.setting import NATIVE, Setting, Task, parse_options
 from detbench.plugin.weights import find_weights
 from detbench.suppression.recipe import Recipe
@@ -27,7 +29,7 @@ def load_detector(
     options: Mapping[str, object] | Sequence[str] | None = None,
     device: str = "cpu",
     runtime: str | None = None,
-    precision: str = "fp32",
+    precision: str | None = None,
     threads: int | None = None,
     batch: int = 1,
     size: int | None = None,
@@ -36,17 +38,18 @@ def load_detector(
     class_map: ClassRules = None,
     max_detections: int | None = None,
     calibration: PathLike | Sequence[str] | None = None,
+    card: PathLike | None = None,
     plugins: Texts = None,
 ) -> Detector:
     """Load a detector in this process, just as `run` loads it to measure it.
 
     Args:
-        name: `NAME`, `NAME=WEIGHTS` or the path of a model; see `list_plugins`.
+        name: `NAME`, `NAME=WEIGHTS` or the path of a model or bundle; see `list_plugins`.
         weights: A file, a folder, or a name such as a Hub id. Default: the published ones.
         options: For the plugin, as with `--option`.
         device: `cpu`, `cuda` or `cuda:N`.
         runtime: Default: the detector's own.
-        precision: `fp32`, `fp16`, `bf16` or `int8`.
+        precision: `fp32`, `fp16`, `bf16`, `int8` or `int8-bf16`. Default: the file's own.
         threads: Default: one per physical core.
         batch: The number of images per call that an exported runtime is built for.
         size: The longer side of the network's input, in pixels.
@@ -55,6 +58,7 @@ def load_detector(
         class_map: Lets one class stand for several, in NMS and in `class_names`, as `--map` does.
         max_detections: For dense scenes: raises the detector's own cap on boxes per image.
         calibration: For int8: a folder of images, a list of them, or a `.txt` of paths.
+        card: For another tool's export: the `card.toml` of its row. Default: the one beside it.
         plugins: `.py` files to load.
 
     Raises:
@@ -79,20 +83,21 @@ def load_detector(
         options=_one_of_each(parse_options(options or {})),
         device=device,
         runtime=runtime or "",
-        precision=precision,
+        precision=precision or "",
         threads=threads,
         batch=batch,
         size=size,
         nms=nms.method if isinstance(nms, Recipe) else os.fspath(nms),
         recipe=nms if isinstance(nms, Recipe) else None,
         calibration=calibration_images(calibration) if calibration else (),
+        card=read_text(os.fspath(card)) if card else "",
         plugins=files,
     )
     require_takers(request.options, [spec])
-    setting = resolve(request, registry)
+    setting = resolve(request, registry, examined(request, registry))
     setting = replace(setting, weights_path=str(find_weights(spec, setting.weights) or ""))
     fingerprint = Fingerprinter(registry, task)(setting)
-    detector = load(setting, fingerprint, task, registry, shares_exports).detector
+    detector = Loader(setting, fingerprint, task, registry, shares_exports).load().detector
     if task.class_map and isinstance(detector, StagedDetector):
         return MergedDetector(detector, task.class_map)
     return detector

@@ -92,7 +92,7 @@ def run(
             `env:NAME` passes that variable without storing it.
         device: `cpu`, `cuda` or `cuda:N`.
         runtime: See `list_plugins`.
-        precision: `fp32`, `fp16`, `bf16` or `int8`.
+        precision: `fp32`, `fp16`, `bf16`, `int8` or `int8-bf16`. Default: the file's own.
         threads: Default: one per physical core.
         batch: Images per call.
         size: The longer side of the network's input, in pixels.

@@ -14,14 +14,11 @@ from detbench.render.blocks import to_markdown
 from detbench.render.terminal import printable, show, show_blocks, show_json, show_utf8
 
 EXIT_CODES = {None: DONE, "pass": DONE, "regression": FAILED, "inconclusive": INCONCLUSIVE}
-BUDGET_HELP = (
-    "'p95<=50ms', p50, p99, memory, gpu-memory, 'throughput>=30', 'AP>=35', 'licence!=AGPL'."
-)
 
 
 def pick(
     runs: options.Runs,
-    budget: Annotated[Texts, many("TERM", BUDGET_HELP)] = None,
+    budget: options.Budget = None,
     as_json: options.Json = False,
 ) -> None:
     """Name the best row under a budget, and print the Python that loads it. Exit 1 if none fits."""

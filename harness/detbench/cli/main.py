@@ -7,9 +7,9 @@ import traceback
 
 import typer
 
-from detbench.cli import catalogue, deciding, plugin, run, scoring, train
-from detbench.cli.exit_codes import BAD_INPUT, CRASHED
-from detbench.core.errors import DetbenchError
+from detbench.cli import catalogue, deciding, plugin, run, scoring, shipping, train
+from detbench.cli.exit_codes import BAD_INPUT, CRASHED, FAILED
+from detbench.core.errors import DetbenchError, Shortfall
 from detbench.render.terminal import log
 
 app = typer.Typer(
@@ -21,6 +21,8 @@ app = typer.Typer(
 )
 app.command()(run.run)
 app.command()(deciding.pick)
+app.command()(shipping.export)
+app.command()(shipping.predict)
 app.command()(deciding.compare)
 app.command()(deciding.sweep)
 app.command()(deciding.report)
@@ -42,7 +44,7 @@ def main() -> None:
         app()
     except DetbenchError as error:
         log(f"Error: {error}")
-        sys.exit(BAD_INPUT)
+        sys.exit(FAILED if isinstance(error, Shortfall) else BAD_INPUT)
     except OSError as error:
         log(f"Error: {error.filename}: {error.strerror}" if error.filename else f"Error: {error}")
         sys.exit(BAD_INPUT)

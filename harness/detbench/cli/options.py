@@ -47,6 +47,14 @@ PluginOptions = Annotated[
         "--option", metavar="KEY=VALUE", help="For a plugin; KEY=env:NAME for a secret. Repeatable."
     ),
 ]
+Budget = Annotated[
+    Texts,
+    Option(
+        metavar="TERM,...",
+        help="'p95<=50ms', p50, p99, memory, gpu-memory, 'throughput>=30', 'AP>=35', "
+        "'licence!=AGPL'.",
+    ),
+]
 NoPhotos = Annotated[bool, Option("--no-photos", help="Leave images out of the report.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 

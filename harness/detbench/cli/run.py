@@ -35,7 +35,7 @@ def run(
     resume: Annotated[Path | None, Option(metavar="RUN", help="Finish this run.")] = None,
     device: Annotated[Texts, many("D", "cpu, cuda or cuda:N.")] = None,
     runtime: Annotated[Texts, many("R", "See `detbench list`.")] = None,
-    precision: Annotated[Texts, many("P", "fp32, fp16, bf16, int8.")] = None,
+    precision: Annotated[Texts, many("P", "fp32, fp16, bf16, int8, int8-bf16.")] = None,
     threads: Annotated[Texts, many("N", "Default: one per physical core.")] = None,
     batch: Annotated[Texts, many("N", "Images per call.")] = None,
     size: Annotated[

@@ -17,6 +17,10 @@ class Unsupported(DetbenchError):
     """A combination of detector, runtime and hardware that cannot work. Its row is skipped."""
 
 
+class Shortfall(DetbenchError):
+    """A row misses its budget, or a bundle its check."""
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """Return ` Did you mean 'x'?` for the closest known word, or nothing."""
     close = difflib.get_close_matches(word, list(known), n=1)

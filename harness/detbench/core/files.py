@@ -87,6 +87,11 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+def require_no_files(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise DetbenchError(f"{folder}: is not an empty folder. Empty it, or give another --out.")
+
+
 def write_file(path: Path, content: bytes | str, durable: bool = True) -> None:
     """Replace a file in one step."""
     with replacing(path, durable) as scratch:

@@ -95,6 +95,7 @@ def _with_corners_mended(dataset: Dataset) -> Dataset:
     except DetbenchError:
         return dataset
     leaves = (xywh_to_xyxy(raw[rows])[:, 2:] > sizes).any(1)
+    leaves &= (raw[rows, :2] >= -1).all(1)  # the others leave under either reading
     if leaves.mean() < MANY_OUTSIDE or leaves.sum() < 2 or (raw[rows, 2:] > sizes).any():
         return dataset
     xywh = xyxy_to_xywh(raw)

@@ -34,7 +34,7 @@ from detbench.measure.timing import choose_clock, load_kernels
 from detbench.metrics.masks import encode_mask
 from detbench.plugin.detector import Call, StagedDetector, require_detections
 from detbench.plugin.fingerprint import Fingerprint, Fingerprinter
-from detbench.plugin.loading import OWN_NMS, load
+from detbench.plugin.loading import OWN_NMS, Loader
 from detbench.plugin.registry import Registry
 from detbench.plugin.setting import NATIVE
 from detbench.store.chunks import BoxChunk, Conditions, Description, TimeChunk
@@ -66,7 +66,7 @@ class Bench:
         importing_s = time.perf_counter() - started
         fingerprint = _verified_fingerprint(job, registry)
         started = time.perf_counter()
-        self._loaded = load(self.setting, fingerprint, job.task, registry)
+        self._loaded = Loader(self.setting, fingerprint, job.task, registry).load()
         self.detector = self._loaded.detector
         self._conditions = Conditions(
             hardware=" + ".join(filter(None, [machine.this_machine().name, job.accelerator])),
@@ -87,7 +87,7 @@ class Bench:
 
     @property
     def has_exported(self) -> bool:
-        return self._loaded.prepared is not None and self._loaded.prepared.exported
+        return self._loaded.has_exported
 
     def run(self) -> None:
         if not self._suppressors:
@@ -100,7 +100,8 @@ class Bench:
         for chunk in self.job.chunks:
             measured = self._measure(chunk)
             if chunk is self.job.chunks[-1] and self.job.count_flops_on:
-                flops = self.detector.count_flops(read_image(self.job.count_flops_on))
+                # Only now, since an export's source brings its framework along.
+                flops = self._loaded.source().count_flops(read_image(self.job.count_flops_on))
                 self._gflops = flops / 1e9 if flops else math.nan
             if (described := self._describe()) != self._described:
                 self._tell(described)
@@ -250,6 +251,7 @@ class Bench:
             hardware=self._conditions.hardware,
             provider=prepared.provider if prepared else "",
             threads=threads,
+            is_portable=self._loaded.is_portable,
             size=int(self.detector.input_size or 0) or None,
             parameters=None if parameters is None else int(parameters),
             gflops=self._gflops,

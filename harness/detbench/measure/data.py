@@ -5,6 +5,7 @@ import hashlib
 import os
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,6 +15,7 @@ from msgspec.structs import replace
 from detbench.core.arrays import Ints
 from detbench.core.dataset import Dataset, Predictions
 from detbench.core.errors import DetbenchError, Unavailable
+from detbench.datasets.classes import merge_classes
 from detbench.datasets.ids import UNKNOWN, find_ids
 from detbench.datasets.image_files import require_images
 from detbench.datasets.image_summaries import Summary, summarise
@@ -35,6 +37,7 @@ from detbench.store.manifest import DataRecord, ImageRelations
 
 GROUPED_AMONG = 10  # times a sample's own images
 SPARE_CALIBRATION = 8  # times as many training images as are needed, in case some are copies
+EXAMPLES = 12
 DEFAULT_DATA, DEFAULT_IMAGES = "coco-val2017", 50
 
 
@@ -166,6 +169,20 @@ class RunData:
         return dataclasses.replace(found.within(self.dataset), notes=notes)
 
     @cached_property
+    def examples(self) -> Dataset:
+        """A few images with objects to try a model on: of the training split, if there is one."""
+        source, config = source_of(self.config), self.config
+        if train := other_split(source, self.whole, "train"):
+            spare = train.sample(10 * EXAMPLES)
+            train = without(spare, find_copies(spare, self.dataset))
+            with suppress(DetbenchError):  # the map may name classes that this split lacks
+                if len(train.objects):
+                    return _with_objects(merge_classes(train, config.map) if config.map else train)
+        unscored = without(self.whole, set(_positions(self.dataset, self.whole).tolist()))
+        is_at_hand = len(unscored.objects) and config.data not in BUILT_IN
+        return _with_objects(unscored if is_at_hand and len(unscored) >= EXAMPLES else self.dataset)
+
+    @cached_property
     def calibration(self) -> tuple[str, ...]:
         """The user's images for int8, or else the training split's. None is a scored one's copy."""
         if self.config.calibration:
@@ -187,6 +204,10 @@ class RunData:
 
 class Changed(DetbenchError):
     """A run's data is not what it was. The message says which part."""
+
+
+def _with_objects(dataset: Dataset) -> Dataset:
+    return dataset.select(np.unique(dataset.objects.image)).sample(EXAMPLES)
 
 
 def _positions(part: Dataset, whole: Dataset) -> Ints:

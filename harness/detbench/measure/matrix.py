@@ -50,7 +50,7 @@ def _axes(
     if asked.survey and not any(hardware):
         hardware = [_survey(registry, devices)]
     return [
-        [{"detector": name, "weights": weights} for name, weights in detectors],
+        [{"detector": name, "weights": weights, "card": ""} for name, weights in detectors],
         *([{"options": {key: value}} for value in values] for key, values in asked.option.items()),
         axis("size"),
         *hardware,

@@ -1,18 +1,28 @@
 """From requested settings to planned rows, with every check that can come before the work."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from detbench.core.errors import DetbenchError, Unavailable
+from detbench.core.digests import value_digest
+from detbench.core.downloads import cache_folder
+from detbench.core.errors import DetbenchError, Unavailable, shorten
+from detbench.core.files import read_text, write_file
 from detbench.measure.data import RunData
 from detbench.plugin.fingerprint import Fingerprinter
-from detbench.plugin.loading import require_takers, resolve, with_recipe_file
 from detbench.plugin.registry import Registry
+from detbench.plugin.resolving import (
+    examined,
+    identified,
+    require_takers,
+    resolve,
+    with_recipe_file,
+)
 from detbench.plugin.setting import UNTRAINED, Setting
+from detbench.plugin.specs import ModelFile
 from detbench.plugin.weights import find_weights, weight_files
 from detbench.store.manifest import PlannedRow
 from detbench.store.outcome import Caveat
@@ -21,10 +31,11 @@ from detbench.store.outcome import Caveat
 class Planner:
     """Resolves settings, fetches their weights and takes their fingerprints."""
 
-    def __init__(self, data: RunData, registry: Registry) -> None:
+    def __init__(self, data: RunData, registry: Registry, log: Callable[[str], None]) -> None:
         self._data, self._config, self._registry = data, data.config, registry
         self._fingerprint = Fingerprinter(registry, data.task)
         self._weights, self._weight_files = cache(self._find_weights), cache(self._list_files)
+        self._file, self._log = cache(self._examine), log
 
     def plan(self, requests: Sequence[Setting], are_defaults: bool = False) -> list[PlannedRow]:
         """A row for each request, not yet numbered.
@@ -56,10 +67,32 @@ class Planner:
                 options=request.options if request.weights_path else self._reading_options(),
             )
         # The run folder's own word on plugin files is not taken: it may be someone else's.
-        setting = resolve(replace(request, plugins=tuple(self._config.plugin)), self._registry)
-        if setting.precision != "int8":
+        file = self._file(request.detector, request.weights, request.card)
+        setting = resolve(
+            replace(request, plugins=tuple(self._config.plugin)), self._registry, file
+        )
+        if not setting.is_int8 or file.precision.startswith("int8"):
             return replace(setting, calibration=())
         return replace(setting, calibration=setting.calibration or self._data.calibration)
+
+    def _examine(self, detector: str, weights: str, card: str) -> ModelFile:
+        """Trials take a while, so what they settle is kept for as long as file and labels hold."""
+        request = Setting(detector=detector, weights=weights, card=card)
+        spec = identified(request, self._registry)
+        if card or not spec.examine or not os.path.exists(weights) or spec.missing():
+            return examined(request, self._registry)
+        known = self._fingerprint(Setting(detector=spec.name, weights_path=weights))
+        key = value_digest([known.key, self._data.record.labels_sha256])
+        if (stored := cache_folder() / "cards" / f"{key}.toml").exists():
+            request = replace(request, card=read_text(stored))
+        file = examined(request, self._registry, lambda: self._data.examples)
+        write_file(stored, file.card)
+        if file.is_inferred:
+            shown = (shorten(line) for line in file.card.splitlines())
+            self._log(
+                "\n  ".join([f"The inferred card of {_without_working_folder(weights)}:", *shown])
+            )
+        return file
 
     def _reading_options(self) -> dict[str, str]:
         config = self._config
@@ -84,7 +117,8 @@ class Planner:
             repeats=config.repeats if config.timing else 0,
             keeps_candidates=config.candidates,
             family=spec.family,
-            licence=spec.licence,
+            licence=self._file(request.detector, request.weights, request.card).licence
+            or spec.licence,
             shown_weights=_without_working_folder(setting.weights),
             named_by_weights=spec.named_by_weights,
             is_baseline=setting.precision == "fp32"

@@ -1,8 +1,9 @@
 """Begin a run, resume one, or add to one. Nothing is written until every check has passed."""
 
 import hashlib
+import os
 import platform
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -60,7 +61,7 @@ def new_run(request: Request, out: Path | None) -> Iterator[Work]:
     registry = _registry(config, request)
     defaults = [spec.name for spec in registry.detectors.values() if spec.default]
     asked = replace(config, detector=config.detector or defaults)
-    settings = _requested(asked, [Setting(detector="")], registry, request)
+    settings = _requested(asked, [Setting(detector="", precision="")], registry, request)
     config = with_default_data(config, request.log)
     needs_images = any(entry.partition("=")[0] != PREDICTIONS for entry in asked.detector)
     data = RunData.new(config, needs_images, request.log)
@@ -90,7 +91,7 @@ def resumed_run(request: Request, path: Path) -> Iterator[Work]:
         registry = _registry(config, request)
         needs_images = not all(row.setting.is_file for row in folder.manifest.rows)
         data = _same_data(folder, config, needs_images, request, refusal)
-        rows = rows_to_resume(folder, Planner(data, registry), refusal)
+        rows = rows_to_resume(folder, Planner(data, registry, request.log), refusal)
         manifest = replace(folder.manifest, config=config, data=data.record)
         yield _with_rows(folder, manifest, rows, data, request)
 
@@ -131,16 +132,21 @@ def _inherited(stored: RunConfig, given: dict[str, Any]) -> RunConfig:
 
 
 def _registry(config: RunConfig, request: Request) -> Registry:
-    """Load the plugins. A run folder may be someone else's, so only files this user has named."""
     if config.repeats > 1 and not config.timing:
         raise DetbenchError("--repeats times the rows again, so it cannot go with --no-timing")
-    for file in config.plugin:
+    return trusted_registry(config.plugin, request.given.get("plugin", ()))
+
+
+def trusted_registry(files: Sequence[str], named: Iterable[str]) -> Registry:
+    """Load a run's plugins. Its folder may be someone else's, so only files this user has named."""
+    named = {os.path.realpath(file) for file in named}
+    for file in files:
         mark = cache_folder() / "plugin-files" / hashlib.sha256(file.encode()).hexdigest()
-        if file in request.given.get("plugin", ()):
+        if file in named:
             write_file(mark, file)
         elif not mark.exists():
             raise DetbenchError(f"This would run the code in {file}. To allow it, give --plugin.")
-    return Registry(config.plugin)
+    return Registry(files)
 
 
 def _requested(
@@ -160,7 +166,7 @@ def _planned(
     are_defaults: bool = False,
 ) -> list[PlannedRow]:
     """Plan each distinct setting once."""
-    planner = Planner(data, registry)
+    planner = Planner(data, registry, request.log)
     planner.require_options_taken(settings, list(request.given.get("option", {})))
     distinct: dict[Setting, PlannedRow] = {}
     for row in planner.plan(settings, are_defaults):

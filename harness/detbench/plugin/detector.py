@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from detbench.core.arrays import Ints, Pixels
 from detbench.core.detections import Detections, Transform
-from detbench.core.errors import DetbenchError
+from detbench.core.errors import DetbenchError, Unsupported
 from detbench.suppression.methods import BUILT_IN_METHODS
 from detbench.suppression.recipe import NmsMethod, Recipe
 from detbench.suppression.suppressor import Suppressor
@@ -28,6 +29,8 @@ class Detector(ABC):
     parameters: int | None = None
     input_size: int | None = None
     """The longer side of the network's input, if it is the same for every image."""
+    cannot_export: str = "It has no model card, which says how to feed and read its graphs"
+    """Empty if it can be a bundle."""
     notes: Sequence[str] = ()
     """What its rows should say of how it was loaded."""
 
@@ -38,6 +41,10 @@ class Detector(ABC):
     def count_flops(self, image: Pixels) -> int | None:
         """Floating-point operations for this image, two per multiply-add, if known."""
         return None
+
+    def save(self, folder: Path) -> None:
+        """Write all that runs it into a folder that `--detector` opens. Raises `Unsupported`."""
+        raise Unsupported(self.cannot_export)
 
     def peak_device_bytes(self) -> int | None:
         """The most accelerator memory that was in use, if known."""
@@ -61,6 +68,8 @@ class StagedDetector(Detector):
     """Per network and input: the axes whose length changes from image to image."""
     networks_ignore_size: bool = False
     """Whether the input size changes only `preprocess`, so that all sizes can share an export."""
+    preprocess_options: Sequence[str] = ()
+    """The options that likewise change only `preprocess`."""
     nms_methods: Mapping[str, NmsMethod] = {method.name: method for method in BUILT_IN_METHODS}
     """What `recipe.method` may name. Loading adds the plugins' methods."""
     merged_labels: Ints | None = None

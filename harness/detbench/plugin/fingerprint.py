@@ -86,7 +86,9 @@ class Fingerprinter:
         spec, runtime = registry.detector(setting.detector), registry.runtime(setting.runtime)
         plugins = registry.plugin_of(spec), registry.plugin_of(runtime)
         method = registry.nms_method(setting.recipe_for(Recipe()).method)
-        versions = self._versions((*CORE_RELEASES, *spec.requires, *runtime.requires))
+        versions = self._versions(
+            (*CORE_RELEASES, *spec.requires, *runtime.requires, *runtime.requires_to_export)
+        )
         return Fingerprint(
             setting=value_digest(_values_of(setting)),
             recipe=value_digest(

@@ -11,7 +11,7 @@ from detbench.core.digests import value_digest
 from detbench.core.errors import DetbenchError
 from detbench.suppression.recipe import DEPLOY_FLOOR, Recipe
 
-PRECISIONS = ("fp32", "fp16", "bf16", "int8")
+PRECISIONS = ("fp32", "fp16", "bf16", "int8", "int8-bf16")
 PREDICTIONS = "predictions"  # the detector that is only a file
 UNTRAINED = "untrained"
 NATIVE, DEPLOY = "native", "deploy"
@@ -34,9 +34,12 @@ class Setting(msgspec.Struct, frozen=True, kw_only=True):
     """Where those weights are on disk."""
     options: dict[str, str] = {}
     """For the plugin. A value `env:NAME` stands for that variable, which is never stored."""
+    card: str = ""
+    """For another tool's export: how it is fed and read, as TOML."""
     device: str = "cpu"
     runtime: str = ""
     precision: str = "fp32"
+    """In a request, empty for the file's own."""
     threads: int | None = None
     batch: int = 1
     size: int | None = None
@@ -61,6 +64,10 @@ class Setting(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def is_untrained(self) -> bool:
         return self.weights == UNTRAINED
+
+    @property
+    def is_int8(self) -> bool:
+        return self.precision.startswith("int8")
 
     @property
     def without_nms(self) -> "Setting":

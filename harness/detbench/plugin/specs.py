@@ -45,6 +45,20 @@ class LoadOptions:
     """Set for dense scenes: raise any lower cap of your own on the boxes per image to this."""
     options: Mapping[str, str] = field(default_factory=dict)
     """From `--option KEY=VALUE`. A value `env:NAME` arrives as that variable's content."""
+    card: str = ""
+    """What the spec's `examine` settled."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFile:
+    """What a file of weights turns out to be. An empty field says nothing."""
+
+    card: str = ""
+    """How to run it, as text for `LoadOptions.card`. It is part of the setting."""
+    is_inferred: bool = False
+    runtime: str = ""
+    precision: str = ""
+    licence: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,9 +90,11 @@ class _Spec:
     extra: str = ""
     """The detbench extra that installs them."""
 
-    def missing(self) -> str | None:
+    def missing(self, more: Sequence[str] = ()) -> str | None:
         """What to install first, if anything."""
-        absent = [module for module in self.requires if importlib.util.find_spec(module) is None]
+        absent = [
+            module for module in (*self.requires, *more) if importlib.util.find_spec(module) is None
+        ]
         if not absent:
             return None
         how = f"'.[{self.extra}]' in a detbench checkout" if self.extra else " ".join(absent)
@@ -104,6 +120,8 @@ class DetectorSpec(_Spec):
     """Whether a file or folder is for this detector, so that `--detector PATH` needs no name."""
     identify: Callable[[Path], str] | None = None
     """Names the detector that some weights really are, or raises `DetbenchError`. It is quick."""
+    examine: Callable[[Path, str, Callable[[], Dataset | None]], ModelFile] | None = None
+    """Takes weights, their card if it is settled, and a function that gives labelled images."""
     weight_files: Callable[[Path], Iterable[Path]] | None = None
     """Given a file of weights, the other files that loading it reads."""
     named_by_weights: bool = False
@@ -156,6 +174,11 @@ class RuntimeSpec(_Spec):
     """A way to run networks. `prepare` raises `Unsupported` for a pair that cannot work."""
 
     prepare: Callable[[StagedDetector, RuntimeOptions], Prepared]
+    export: Callable[[StagedDetector, RuntimeOptions], StagedDetector | None] | None = None
+    """Gives the detector as files that need no framework, for `save`; `None` if it cannot."""
+    requires_to_export: tuple[str, ...] = ()
+    preferred_on: tuple[str, ...] = ()
+    """The kinds of device, `cpu` or `cuda`, on which it is the first to try for an export."""
     devices: Callable[[], Mapping[str, str]] | None = None
     """The accelerators that it finds, such as `{"cuda:0": "NVIDIA L4"}`."""
     environment: Mapping[str, str] = field(default_factory=dict)

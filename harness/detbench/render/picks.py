@@ -32,7 +32,7 @@ NOTABLY_FASTER = 1.1
 def pick_blocks(pick: Pick) -> list[Block]:
     row, data = pick.nearest, data_line(pick.nearest.manifest)
     if pick.row is None:
-        why = ", and ".join(_miss(limit, row) for limit in pick.misses)
+        why = ", and ".join(missed(limit, row) for limit in pick.misses)
         nearest = f"Nothing fits. The nearest is row {row.number}, {row.name}: {why}."
         return [data, nearest, results_table([row]), _caveats(row)]
     ap = "AP" if len(row.basis) == len(row.dataset) else "Clean AP"
@@ -45,7 +45,13 @@ def pick_blocks(pick: Pick) -> list[Block]:
     ]
     if not row.setting.is_file:
         blocks.append(Code(loading_code(row)))
+    if row.execution.provider:
+        blocks += ["To ship it without torch:", Code(export_command(row))]
     return blocks
+
+
+def export_command(row: Row) -> str:
+    return shlex.join(["detbench", "export", f"{row.run_folder}:{row.number}", "--out", "shipped"])
 
 
 def _rule(pick: Pick) -> str:
@@ -90,7 +96,7 @@ def pick_json(pick: Pick) -> dict[str, Any]:
         "threshold": pick.sweep.record.points[0].threshold if pick.sweep else None,
         "swept_recipe": str(pick.sweep.recipe_path) if pick.sweep else None,
         "nearest": None if pick.row else columns_of(row),
-        "notes": _doubts(pick) if pick.row else [_miss(limit, row) for limit in pick.misses],
+        "notes": _doubts(pick) if pick.row else [missed(limit, row) for limit in pick.misses],
         "python": loading_code(row) if pick.row and not row.setting.is_file else None,
     }
 
@@ -99,7 +105,7 @@ def _amount(measure: Measure, value: float) -> str:
     return points(value) if measure.kind == "accuracy" else f"{figure(value)} {UNITS[measure.name]}"
 
 
-def _miss(limit: Limit, row: Row) -> str:
+def missed(limit: Limit, row: Row) -> str:
     if isinstance(limit, BarredLicence):
         return f"its licence is {row.plan.licence or 'not stated'}"
     measure, found = limit.measure, limit.measure.of(row)
@@ -176,6 +182,7 @@ def loading_code(row: Row) -> str:
         "class_map": row.stored.run.task.class_map,
         "max_detections": row.stored.run.task.max_detections,
         "calibration": str(row.stored.calibration_path.resolve()) if setting.calibration else None,
+        "card": str(row.stored.card_path.resolve()) if setting.card else None,
         "plugins": list(setting.plugins),
     }
     # A detector whose classes all come from the dataset may have been prompted with them.

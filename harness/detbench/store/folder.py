@@ -115,6 +115,8 @@ class RunFolder:
         for row in self.rows():
             if row.plan.setting.calibration and not row.calibration_path.exists():
                 write_file(row.calibration_path, "\n".join(row.plan.setting.calibration))
+            if row.plan.setting.card:
+                write_file(row.card_path, row.plan.setting.card)
 
     def shows_images(self) -> bool:
         """Whether the folder's report may embed images when a command rewrites it."""

@@ -58,6 +58,7 @@ class StoredRow:
         self.chunk_folder = run.chunk_folder(plan.network_pass)
         self.recipe_path = self.path / "recipe.toml"
         self.calibration_path = self.path / "calibration.txt"
+        self.card_path = self.path / "card.toml"
 
     @cached_property
     def measurement(self) -> Measurement:

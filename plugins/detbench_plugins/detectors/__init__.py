@@ -54,6 +54,7 @@ TRANSFORMERS = {  # name: family, repository, published AP
 }
 PROMPTED = ("OWL-ViT", "Grounding DINO")
 SAVED_MODEL_SUFFIXES = (".json", ".txt", ".safetensors", ".bin")
+EXPORTED = ("onnx", "openvino", "bundle")
 DEFAULTS = ("faster-rcnn-r50", "retinanet-r50", "fcos-r50", "yolov8n", "detr-r50")
 
 
@@ -83,10 +84,12 @@ def _identify(
     path: Path,
 ) -> str:
     """ultralytics and transformers load any model of their own, so a row takes its file's name."""
-    if asked.extra == "transformers" and (kind := model_type(path)):
-        return asked.name if asked.name in MODEL_TYPES.get(kind, ()) else "transformers"
     held = [by_name[name] for name in held_by(path) if name in by_name]
-    if asked in held or (not held and asked.extra != "transformers" and is_a_checkpoint(path)):
+    is_exported = any(spec.name in EXPORTED for spec in held)
+    if asked.extra == "transformers" and not is_exported and (kind := model_type(path)):
+        return asked.name if asked.name in MODEL_TYPES.get(kind, ()) else "transformers"
+    opens_checkpoints = asked.extra != "transformers" and asked.name not in EXPORTED
+    if asked in held or (not held and opens_checkpoints and is_a_checkpoint(path)):
         return asked.name
     if held and asked.extra == held[0].extra == "ultralytics":
         return asked.name if asked.named_by_weights else held[0].name
@@ -113,17 +116,21 @@ def _catalogue() -> Iterator[detbench.DetectorSpec]:
         load=lazy("detectors.yolo_grid:load"),
         train=lazy("detectors.yolo_grid:train"),
     )
-    yield detbench.DetectorSpec(
-        name="onnx",
-        family="ONNX file",
-        requires=("torch", "onnx", "onnxruntime"),
-        extra="onnxruntime",
-        needs_weights=True,
-        named_by_weights=True,
-        weight_files=lazy("detectors.onnx_tensors:external_files"),
-        runtime="onnxruntime",
-        load=lazy("detectors.onnx_file:load"),
-    )
+    of_a_file = partial(detbench.DetectorSpec, needs_weights=True, named_by_weights=True)
+    for name, family, extra in (
+        ("onnx", "ONNX file", "onnxruntime"),
+        ("openvino", "OpenVINO file", "openvino"),
+    ):
+        yield of_a_file(
+            name=name,
+            family=family,
+            requires=(name,),
+            extra=extra,
+            weight_files=lazy("foreign.graph_files:files_of"),
+            examine=lazy("foreign.inference:examine"),
+            load=lazy("foreign.inference:load"),
+        )
+    yield of_a_file(name="bundle", family="bundle", load=lazy("portable.detector:load"))
 
 
 def _torchvision() -> Iterator[detbench.DetectorSpec]:
@@ -168,7 +175,7 @@ def _ultralytics() -> Iterator[detbench.DetectorSpec]:
             find_weights=_ultralytics_asset if generic else None,
             needs_weights=generic,
             named_by_weights=generic,
-            options=("weights",),
+            options=("weights",) if family == "RT-DETR" else ("weights", "padding"),
             load=lazy("detectors.ultralytics:load", name),
             train=lazy("training.ultralytics:train", name) if name.startswith("yolo") else None,
         )

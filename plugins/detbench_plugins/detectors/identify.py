@@ -50,12 +50,23 @@ def architectures(path: Path, known: Collection[str]) -> Sequence[str]:
         raise detbench.DetbenchError(f"{path}: {UNREADABLE[suffix]}.")
     try:
         if path.is_dir():
-            return ["transformers"] if (path / "config.json").is_file() else []
-        if suffix == ".onnx":
-            return ["onnx"]
+            return _in_folder(path)
+        if suffix in (".onnx", ".xml"):
+            return ["onnx" if suffix == ".onnx" else "openvino"]
         return _in_safetensors(path) if suffix == ".safetensors" else _in_torch_file(path, known)
     except (OSError, ValueError, zipfile.BadZipFile):
         return []
+
+
+def _in_folder(path: Path) -> Sequence[str]:
+    if (path / "card.json").is_file():
+        return ["bundle"]
+    if any(file.with_suffix(".bin").is_file() for file in path.glob("*.xml")):
+        return ["openvino"]
+    has_tensors = any(path.glob("*.safetensors")) or any(path.glob("pytorch_model*"))
+    if any(path.glob("*.onnx")) and not has_tensors:
+        return ["onnx"]
+    return ["transformers"] if (path / "config.json").is_file() else []
 
 
 def model_type(path: Path) -> str:
@@ -84,7 +95,7 @@ def _in_safetensors(path: Path) -> Sequence[str]:
     card = json.loads(header.get("__metadata__", {}).get("detbench", "{}"))
     if architecture := card.get("architecture"):
         return [architecture]
-    return _torchvision(header) or architectures(path.parent, ())
+    return _torchvision(header) or (["transformers"] if model_type(path) else [])
 
 
 def _in_torch_file(path: Path, known: Collection[str]) -> Sequence[str]:

@@ -1,17 +1,17 @@
 """Detectors that are prompted with the dataset's class names."""
 
 import re
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 import detbench
-from detbench import Batch, Detections
-from detbench_plugins.detectors.transformers import TransformersDetector
+from detbench_plugins.detectors.transformers import LAYOUT, TransformersDetector
 from detbench_plugins.detectors.transformers_models import tokenizer_of
-from detbench_plugins.pytorch.detector import Network, best_pairs, sigmoid
 
 KEPT = 300
 
@@ -19,24 +19,16 @@ KEPT = 300
 class Prompted(TransformersDetector):
     """Each box takes its best class. The network gives logits per class, and boxes."""
 
-    pads_to_square = False
-
     def __init__(self, model: Any, processor: Any, options: detbench.LoadOptions) -> None:
         super().__init__(model, processor, options)
         self.class_names = list(dict.fromkeys(options.class_names or detbench.COCO_CLASSES))
         self.words = [re.sub(r"[\s_]+", " ", name).strip() for name in self.class_names]
-        self.recipe = detbench.Recipe("none", score_floor=0.0, max_detections=KEPT)
         self._most = max(KEPT, options.max_detections or 0)
 
-    def decode(self, outputs: Any, batch: Batch, score_floor: float) -> list[Detections]:
-        found = []
-        for logits, boxes, transform in zip(*outputs, batch.transforms, strict=True):
-            best, labels = logits.max(1)
-            rows, _, scores = best_pairs(best[:, None], sigmoid, score_floor, self._most)
-            sides = [max(transform[:2])] * 2 if self.pads_to_square else list(transform[:2])
-            xyxy = detbench.boxes.cxcywh_to_xyxy(boxes[rows]) * boxes.new_tensor(sides * 2)
-            found.append(Detections(xyxy, scores, labels[rows]))
-        return found
+    def use_network(self, network: Callable[..., Sequence[Tensor]]) -> None:
+        layout = replace(LAYOUT, activation="sigmoid", one_class_per_box=True, limit=self._most)
+        recipe = detbench.Recipe("none", score_floor=0.0, max_detections=KEPT)
+        self.use_as_processed(list(self.class_names), layout, recipe, network)
 
 
 def _owl(model: Any, pixels: Tensor) -> tuple[Tensor, ...]:
@@ -51,7 +43,6 @@ class OwlVit(Prompted):
 
     def __init__(self, model: Any, processor: Any, options: detbench.LoadOptions) -> None:
         super().__init__(model, processor, options)
-        self.pads_to_square = model.config.model_type == "owlv2"
         tokens = tokenizer_of(options)(
             [f"a photo of a {words}" for words in self.words],
             padding="max_length",
@@ -64,7 +55,12 @@ class OwlVit(Prompted):
         model.register_buffer(
             "prompts", torch.nn.functional.normalize(clip.text_projection(pooled))
         )
-        self.use_networks(model=Network(model, _owl))
+        self.use_network(_owl)
+
+    def frames(self, made: Any, images: Sequence[detbench.Pixels]) -> list[tuple[float, float]]:
+        if self.model.config.model_type == "owlv2":  # which pads each image to a square
+            return [(max(image.shape[:2]),) * 2 for image in images]
+        return super().frames(made, images)
 
 
 def _dino(
@@ -107,4 +103,4 @@ class GroundingDino(Prompted):
             (tokenizer(" ".join(phrases), return_tensors="pt").to(self.device), spans)
             for phrases, spans in groups
         ]
-        self.use_networks(model=Network(model, partial(_dino, captions)))
+        self.use_network(partial(_dino, captions))

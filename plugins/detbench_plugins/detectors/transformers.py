@@ -1,52 +1,94 @@
 """Detection models from transformers, with their own processors at both ends."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 import detbench
-from detbench import Batch, Detections
-from detbench_plugins.detectors.transformers_models import (
-    box_frames,
-    input_size,
-    pads_to_a_size,
-    takes_a_mask,
-)
-from detbench_plugins.pytorch.detector import Network, TorchDetector, as_planes
+from detbench_plugins.detectors.transformers_models import box_frames, pads_to_a_size, takes_a_mask
+from detbench_plugins.portable import decoding
+from detbench_plugins.portable.card import Card, ExtraInput, Graph, Layout
+from detbench_plugins.portable.detector import CardDetector, Feed
+from detbench_plugins.portable.processors import resize_rule, scaling
+from detbench_plugins.pytorch.detector import Normalise, TorchDetector, as_planes
+
+LAYOUT = Layout(boxes="boxes", scores="logits", box_format="cxcywh", units="image")
+PROBE_SHAPES, PROBE_QUERIES = ((45, 70), (61, 33)), 1000
 
 
 class TransformersDetector(TorchDetector):
-    """The networks give fractions, so candidates are those times the image's own size."""
+    """Its processor makes its input. The card says the same for a reader without transformers."""
 
     def __init__(self, model: Any, processor: Any, options: detbench.LoadOptions) -> None:
         super().__init__(model, options)
         self.processor = processor
-        keeps_shape = not (processor.size.get("height") or pads_to_a_size(processor))
-        self._inputs = ["pixel_values", "pixel_mask"] if takes_a_mask(model) else ["pixel_values"]
-        self.dynamic_axes = {"model": [[2, 3], [1, 2]][: len(self._inputs)] if keeps_shape else []}
-        self.input_size = input_size(processor)
-        self.networks_ignore_size = keeps_shape
-        self.recipe = detbench.Recipe("none", score_floor=0.0)
 
-    def preprocess(self, images: Sequence[detbench.Pixels]) -> Batch:
+    def use_as_processed(
+        self,
+        class_names: list[str],
+        layout: Layout,
+        recipe: detbench.Recipe,
+        network: Callable[..., Sequence[Tensor]],
+        heads: Callable[..., Sequence[Tensor]] | None = None,
+    ) -> None:
+        """`network` gives logits and boxes; or states, which `heads` turn into those in fp32."""
+        settings = self.processor.to_dict()
+        rule, pads = resize_rule(settings), bool(settings.get("do_pad"))
+        has_mask = pads and takes_a_mask(self.model)
+        takes, gives = ("image", "mask") if has_mask else ("image",), ("logits", "boxes")
+        graphs = [Graph(name="model", takes=takes, gives=("states",) if heads else gives)]
+        if heads:
+            graphs.append(Graph(name="heads", takes=("states",), gives=gives, exact=True))
+        on_canvas = pads_to_a_size(self.processor) or (pads and not has_mask)
+        card = Card(
+            class_names=class_names,
+            resize=rule,
+            extra_inputs=(ExtraInput(name="mask", role="mask", dtype="uint8"),) if has_mask else (),
+            graphs=tuple(graphs),
+            layout=replace(layout, units="canvas") if on_canvas else layout,
+            recipe=recipe,
+        )
+        functions = {"model": network, "heads": heads} if heads else {"model": network}
+        self.use(card, Normalise(*scaling(settings)), **functions)
+        self.dynamic_axes = {"model": [[2, 3], [1, 2]][: len(takes)] if rule.multiple else []}
+
+    @property
+    def cannot_export(self) -> str:  # type: ignore[override]
+        """Unless the card gives what the processor does."""
+        rng = np.random.default_rng(0)
+        images = [rng.integers(0, 256, (*shape, 3), np.uint8) for shape in PROBE_SHAPES]
+        ours = CardDetector.feed(self, images)[0].tensors
+        planes = self.normalise(torch.from_numpy(ours["image"]).to(self.device))
+        planes *= torch.as_tensor(ours.get("mask", np.ones((1, 1, 1))), device=self.device)[:, None]
+        theirs = self.feed(images)[0].tensors["image"]
+        if (
+            planes.shape == theirs.shape
+            and ((planes - theirs) * self.normalise.std).abs().mean() < 1
+        ):
+            return ""
+        return f"{type(self.processor).__name__} resizes or pads in a way that no card describes"
+
+    def feed(self, images: Sequence[detbench.Pixels]) -> tuple[Feed, list[detbench.Transform]]:
         made = self.processor(
             images=[as_planes(image, self.device) for image in images],
             input_data_format="channels_first",
             return_tensors="pt",
         )
-        inputs = tuple(made[name] for name in self._inputs if name in made)
-        transforms = []
-        for image, frame in zip(
-            images, box_frames(self.model, self.processor, made, images), strict=True
-        ):
-            height, width = image.shape[:2]
-            transforms.append(
-                detbench.Transform(width, height, width / frame[0], height / frame[1])
-            )
-        return Batch(inputs, transforms)
+        rows, columns = made["pixel_values"].shape[2:]
+        frames, transforms = self.frames(made, images), []
+        for image, (across, down) in zip(images, frames, strict=True):
+            scales = (columns / across, rows / down) if self.card.layout.units == "canvas" else ()
+            transforms.append(detbench.Transform(*image.shape[1::-1], *scales))
+        tensors = {"image": made["pixel_values"], "mask": made.get("pixel_mask")}
+        return Feed(tensors, (rows, columns)), transforms
+
+    def frames(self, made: Any, images: Sequence[detbench.Pixels]) -> list[tuple[float, float]]:
+        return box_frames(self.model, self.processor, made, images)
 
 
 def _whole(model: Any, pixels: Tensor, mask: Tensor | None = None) -> tuple[Tensor, ...]:
@@ -54,42 +96,43 @@ def _whole(model: Any, pixels: Tensor, mask: Tensor | None = None) -> tuple[Tens
     return outputs.logits, outputs.pred_boxes
 
 
-class SetPredictor(TransformersDetector):
-    """Any model with logits and boxes per query, such as RT-DETR."""
-
-    def __init__(self, model: Any, processor: Any, options: detbench.LoadOptions) -> None:
-        super().__init__(model, processor, options)
-        names = [model.config.id2label.get(label, "") for label in range(model.config.num_labels)]
-        self.class_names = ["" if name == "N/A" else name for name in names]
-        self.use_networks(model=Network(model, _whole))
-
-    def decode(self, outputs: Any, batch: Batch, score_floor: float) -> list[Detections]:
-        logits, boxes = outputs
-        if logits.isnan().any():
-            raise detbench.DetbenchError("The network gave NaN scores")
-        found = self.processor.post_process_object_detection(
-            SimpleNamespace(logits=logits, pred_boxes=boxes),
-            threshold=-1,
-            target_sizes=[(transform.height, transform.width) for transform in batch.transforms],
-        )
-        everything = [
-            Detections(image["boxes"], image["scores"], image["labels"]) for image in found
-        ]
-        return [scored[scored.scores >= score_floor] for scored in everything]
-
-
 def _queries(model: Any, pixels: Tensor, mask: Tensor | None = None) -> tuple[Tensor, ...]:
     return (model.model(pixels, pixel_mask=mask).last_hidden_state,)
 
 
-class Detr(SetPredictor):
-    """The two small heads stay outside the network, so boxes keep fp32's precision."""
+def _detr_heads(model: Any, states: Tensor) -> tuple[Tensor, ...]:
+    return model.class_labels_classifier(states), model.bbox_predictor(states).sigmoid()
+
+
+class SetPredictor(TransformersDetector):
+    """Any model with logits and boxes per query. DETR's two small heads stay in fp32."""
 
     def __init__(self, model: Any, processor: Any, options: detbench.LoadOptions) -> None:
         super().__init__(model, processor, options)
-        self.use_networks(model=Network(model, _queries))
+        config = model.config
+        names = [config.id2label.get(label, "") for label in range(config.num_labels)]
+        names = ["" if name == "N/A" else name for name in names]
+        parts = (_queries, _detr_heads) if config.model_type == "detr" else (_whole, None)
+        layout = _layout_of(processor, getattr(config, "num_queries", PROBE_QUERIES), len(names))
+        if layout.limit:
+            layout = replace(layout, limit=max(layout.limit, options.max_detections or 0))
+        self.use_as_processed(names, layout, detbench.Recipe("none", score_floor=0.0), *parts)
 
-    def decode(self, outputs: Any, batch: Batch, score_floor: float) -> list[Detections]:
-        logits = self.model.class_labels_classifier(outputs[0])
-        boxes = torch.sigmoid(self.model.bbox_predictor(outputs[0]))
-        return super().decode((logits, boxes), batch, score_floor)
+
+def _layout_of(processor: Any, queries: int, classes: int) -> Layout:
+    """The layout that scores made-up outputs as the processor does."""
+    rng, columns = np.random.default_rng(0), classes + 1
+    parts = {"scores": rng.normal(size=(queries, columns)), "boxes": rng.random((queries, 4))}
+    logits, boxes = (torch.from_numpy(values)[None].float() for values in parts.values())
+    [theirs] = processor.post_process_object_detection(
+        SimpleNamespace(logits=logits, pred_boxes=boxes), threshold=-1, target_sizes=[(1, 1)]
+    )
+    expected = np.sort(theirs["scores"].numpy())
+    for layout in (
+        replace(LAYOUT, activation="softmax", one_class_per_box=True),
+        replace(LAYOUT, activation="sigmoid", limit=len(expected)),
+    ):
+        ours = decoding.decode(layout, parts, (1, 1), detbench.Transform(1, 1), 0).scores
+        if len(ours) == len(expected) and np.allclose(np.sort(ours), expected, atol=1e-5):
+            return layout
+    raise detbench.Unsupported(f"{type(processor).__name__} scores boxes in an unknown way")

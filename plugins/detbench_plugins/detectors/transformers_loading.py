@@ -2,11 +2,10 @@
 
 import detbench
 from detbench_plugins.detectors.open_vocabulary import GroundingDino, OwlVit
-from detbench_plugins.detectors.transformers import Detr, SetPredictor, TransformersDetector
+from detbench_plugins.detectors.transformers import SetPredictor, TransformersDetector
 from detbench_plugins.detectors.transformers_models import restore, set_input_size
 
 ADAPTERS: dict[str, type[TransformersDetector]] = {
-    "detr": Detr,
     "owlvit": OwlVit,
     "owlv2": OwlVit,
     "grounding-dino": GroundingDino,

@@ -107,20 +107,8 @@ def set_input_size(model: Any, processor: Any, size: int | None) -> None:
         side = -(-size // 32) * 32
         processor.size = type(processor.size)(height=side, width=side)
     if pads_to_a_size(processor):
-        side = max(size, input_size(processor) or 0)
+        side = max(size, processor.size.get("height") or 0)
         processor.pad_size = type(processor.size)(height=side, width=side)
-
-
-def input_size(processor: Any) -> int | None:
-    """The longer side of the input, if that is the same for every image."""
-    size = processor.size
-    if size.get("longest_edge"):
-        return (
-            int(size["longest_edge"]) if size["longest_edge"] == size.get("shortest_edge") else None
-        )
-    return (
-        max(size.get(side) or 0 for side in ("height", "width", "max_height", "max_width")) or None
-    )
 
 
 def pads_to_a_size(processor: Any) -> bool:

@@ -15,11 +15,18 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits as cross_entropy, interpolate
 
 import detbench
-from detbench import Batch, Detections, boxes, grid
+from detbench import boxes, grid
+from detbench_plugins.portable.card import Card, Graph, Layout, Resize
 from detbench_plugins.pytorch import checkpoints
 from detbench_plugins.pytorch.batch_norm import settle_batch_norms
-from detbench_plugins.pytorch.detector import TorchDetector, best_pairs, round_up, seeded
-from detbench_plugins.pytorch.letterbox import centred, resize
+from detbench_plugins.pytorch.detector import (
+    Normalise,
+    TorchDetector,
+    best_pairs,
+    letterboxed,
+    rows_of,
+    seeded,
+)
 from detbench_plugins.pytorch.training_loop import Example, Trainee, fit, take_what_fits
 
 STRIDES, PER_CELL, WIDTH = (8, 16, 32), 3, 96
@@ -59,53 +66,50 @@ class GridNetwork(nn.Module):
         return tuple(outputs[::-1])
 
 
-def _letterbox(images: Sequence[detbench.Pixels], size: int, device: torch.device) -> Batch:
-    small = [
-        resize(image, *np.array(image.shape[:2]) * size / max(image.shape[:2])) for image in images
-    ]
-    shape = [round_up(max(image.shape[axis] for image in small), STRIDES[-1]) for axis in (1, 2)]
-    return centred(images, small, shape, device)
+def _letterbox(size: int) -> Resize:
+    grey, step = (114, 114, 114), STRIDES[-1]
+    return Resize(
+        mode="fit", width=size, height=size, multiple=step, centred=True, padding=grey, size_step=1
+    )
 
 
-def _with_objectness(objectness: Tensor, logits: Tensor, rows: Any) -> Tensor:
-    return logits.sigmoid() * objectness[rows].sigmoid()
+def _with_objectness(objectness: Tensor, logits: Tensor, rows: Tensor | None) -> Tensor:
+    return logits.sigmoid() * rows_of(objectness, rows).sigmoid()
+
+
+def _candidates(anchors: Tensor, most: int, model: nn.Module, *levels: Tensor) -> list[Tensor]:
+    """The boxes, scores and labels of each level's best pairs of anchor and class."""
+    found = []
+    for raw, of_level, stride in zip(levels, anchors, STRIDES, strict=True):
+        flat, columns = raw.flatten(1, 3), raw.shape[2]
+        activate = partial(_with_objectness, flat[..., 4:5])
+        slots, labels, scores = best_pairs(flat[..., 5:], activate, most)
+        cells = torch.stack([slots // PER_CELL % columns, slots // PER_CELL // columns], -1)
+        codes = rows_of(flat[..., :4], slots)
+        found.append(
+            (grid.decode(codes, cells, of_level[slots % PER_CELL], stride), scores, labels)
+        )
+    return [torch.cat(column, 1) for column in zip(*found, strict=True)]
 
 
 class YoloGrid(TorchDetector):
-    recipe = detbench.Recipe("greedy", iou=0.5, score_floor=0.001, max_detections=300)
-    dynamic_axes = {"model": [[2, 3]]}
-    networks_ignore_size = True
-
-    def __init__(self, model: nn.Module, card: checkpoints.Card, options: detbench.LoadOptions):
+    def __init__(self, model: nn.Module, saved: checkpoints.Card, options: detbench.LoadOptions):
         super().__init__(model, options)
-        self.class_names, self.size = card.class_names, options.size or card.size or SIZE
-        self.input_size = self.size
-        self.anchors = torch.tensor(card.layout["anchors"], device=self.device).view(
-            -1, PER_CELL, 2
+        levels = tuple(f"stride_{stride}" for stride in STRIDES)
+        card = Card(
+            class_names=saved.class_names,
+            resize=_letterbox(options.size or saved.size or SIZE),
+            graphs=(
+                Graph(name="model", takes=("image",), gives=levels),
+                Graph(name="decode", takes=levels, gives=("boxes", "scores", "labels"), exact=True),
+            ),
+            layout=Layout(boxes="boxes", scores="scores", labels="labels", clip=True),
+            recipe=detbench.Recipe("greedy", iou=0.5, score_floor=0.001, max_detections=300),
         )
-        self._most = max(1000, 5 * (options.max_detections or 0))  # candidates per level
-        self.use_networks(model=model)
-
-    def preprocess(self, images: Sequence[detbench.Pixels]) -> Batch:
-        return _letterbox(images, self.size, self.device)
-
-    def decode(self, outputs: Any, batch: Batch, score_floor: float) -> list[Detections]:
-        return [
-            Detections.concatenate(
-                [self._candidates(raw, level, score_floor) for level, raw in enumerate(levels)]
-            )
-            for levels in zip(*outputs, strict=True)
-        ]
-
-    def _candidates(self, raw: Tensor, level: int, floor: float) -> Detections:
-        flat, columns = raw.flatten(0, 2), raw.shape[1]
-        activate = partial(_with_objectness, flat[:, 4:5])
-        slots, labels, scores = best_pairs(flat[:, 5:], activate, floor, self._most)
-        cells = torch.stack([slots // PER_CELL % columns, slots // PER_CELL // columns], 1)
-        anchors = self.anchors[level, slots % PER_CELL]
-        return Detections(
-            grid.decode(flat[slots, :4], cells, anchors, STRIDES[level]), scores, labels
-        )
+        anchors = torch.tensor(saved.layout["anchors"], device=self.device).view(-1, PER_CELL, 2)
+        decode = partial(_candidates, anchors, max(1000, 5 * (options.max_detections or 0)))
+        self.use(card, Normalise(), model=GridNetwork.forward, decode=decode)
+        self.dynamic_axes = {"model": [[2, 3]]}
 
 
 def load(options: detbench.LoadOptions) -> YoloGrid:
@@ -131,7 +135,7 @@ def _restore(path: Path) -> tuple[GridNetwork, checkpoints.Card]:
 
 def _loss(model: nn.Module, anchors: Any, size: int, examples: Sequence[Example]) -> Tensor:
     device = next(model.parameters()).device
-    batch = _letterbox([example.image for example in examples], size, device)
+    batch = letterboxed(_letterbox(size), [example.image for example in examples], device)
     pairs = zip(batch.transforms, examples, strict=True)
     xyxy = np.concatenate(
         [transform.to_network(example.xyxy.numpy()) for transform, example in pairs]

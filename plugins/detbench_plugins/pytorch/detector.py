@@ -1,19 +1,55 @@
 """The base of every PyTorch adapter."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor, nn
 
 import detbench
+from detbench_plugins.portable import pixels
+from detbench_plugins.portable.card import Card, Graph, Resize, Triple
+from detbench_plugins.portable.detector import CardDetector, Feed
 from detbench_plugins.pytorch.batch_norm import fold_batch_norms
 
 
-class TorchDetector(detbench.StagedDetector):
-    """Readies a model for inference. A subclass then calls `use_networks`."""
+class Network(nn.Module):
+    """A function of a model and tensors, as a module that a runtime can export."""
+
+    def __init__(self, model: nn.Module, function: Callable[..., Sequence[Tensor]]) -> None:
+        super().__init__()
+        self.model, self.function, self.training = model, function, False
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return tuple(self.function(self.model, *inputs))
+
+
+class Normalise(nn.Module):
+    """From a canvas of 0 to 255 to (images, 3, height, width). `mean` and `std` are of 0 to 1."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, mean: Triple = (0, 0, 0), std: Triple = (1, 1, 1)) -> None:
+        super().__init__()
+        self.has_mean, self.training = any(mean), False
+        self.register_buffer("mean", 255 * torch.tensor(mean, dtype=torch.float32)[:, None, None])
+        self.register_buffer("std", 255 * torch.tensor(std, dtype=torch.float32)[:, None, None])
+
+    def forward(self, canvas: Tensor) -> Tensor:
+        planes = canvas.permute(0, 3, 1, 2).float()
+        return (planes - self.mean if self.has_mean else planes) / self.std
+
+
+class TorchDetector(CardDetector):
+    """A card whose graphs are still modules. A subclass readies its model, then calls `use`."""
+
+    any_rows: Sequence[str] = ()
+    """The tensors whose number of rows depends on what an image shows."""
 
     def __init__(self, model: nn.Module, options: detbench.LoadOptions) -> None:
         self.device = require_device(options.device)
@@ -23,8 +59,30 @@ class TorchDetector(detbench.StagedDetector):
         fold_batch_norms(model.eval().requires_grad_(False))
         self.model: Any = model.to(self.device)
 
-    def use_networks(self, **networks: nn.Module) -> None:
-        self.networks, self._eager = dict(networks), dict(networks)
+    def use(
+        self, card: Card, normalise: Normalise, **functions: Callable[..., Sequence[Tensor]]
+    ) -> None:
+        """Give each graph's function, which takes the model and then that graph's tensors."""
+        CardDetector.__init__(self, replace(card, parameters=self.parameters), {})
+        self.normalise = normalise.to(self.device)
+        self.modules = {name: Network(self.model, work) for name, work in functions.items()}
+        exact = {graph.name for graph in card.graphs if graph.exact}
+        self.networks = {name: module for name, module in self.modules.items() if name not in exact}
+
+    def feed(self, images: Sequence[detbench.Pixels]) -> tuple[Feed, list[detbench.Transform]]:
+        feed, transforms = super().feed(images)
+        tensors = {name: on_device(array, self.device) for name, array in feed.tensors.items()}
+        tensors["image"] = self.normalise(tensors["image"])
+        return Feed(tensors, feed.canvas), transforms
+
+    def run_graph(self, graph: Graph, inputs: Sequence[Any]) -> Sequence[Any]:
+        outputs: Sequence[Any] = (self.modules if graph.exact else self.networks)[graph.name](
+            *inputs
+        )
+        return outputs
+
+    def save(self, folder: Path) -> None:
+        raise detbench.Unsupported(self.cannot_export or "It runs on torch")
 
     def synchronize(self) -> None:
         if self.device.type == "cuda":
@@ -37,7 +95,7 @@ class TorchDetector(detbench.StagedDetector):
         from torch.nn.attention import SDPBackend, sdpa_kernel
         from torch.utils.flop_counter import FlopCounterMode
 
-        in_use, self.networks = self.networks, self._eager
+        in_use, self.networks = self.networks, dict(self.modules)
         try:
             batch = self.preprocess([image])
             # The counter cannot see inside the CPU's fused attention.
@@ -46,17 +104,6 @@ class TorchDetector(detbench.StagedDetector):
             return int(counter.get_total_flops())
         finally:
             self.networks = in_use
-
-
-class Network(nn.Module):
-    """A function of a model and tensors, as a module that a runtime can export."""
-
-    def __init__(self, model: nn.Module, function: Callable[..., tuple[Tensor, ...]]) -> None:
-        super().__init__()
-        self.model, self.function, self.training = model, function, False
-
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return self.function(self.model, *inputs)
 
 
 def require_device(name: str) -> torch.device:
@@ -73,9 +120,22 @@ def cuda_devices() -> dict[str, str]:
     return {f"cuda:{index}": torch.cuda.get_device_name(index) for index in range(count)}
 
 
+def on_device(array: Any, device: torch.device) -> Tensor:
+    return torch.from_numpy(np.require(array, requirements=["C", "W"])).to(device)
+
+
 def as_planes(image: detbench.Pixels, device: torch.device) -> Tensor:
     """A (3, height, width) uint8 view, on the device before it grows to floats."""
-    return torch.from_numpy(np.require(image, requirements=["C", "W"])).to(device).permute(2, 0, 1)
+    return on_device(image, device).permute(2, 0, 1)
+
+
+def letterboxed(
+    rule: Resize, images: Sequence[detbench.Pixels], device: torch.device
+) -> detbench.Batch:
+    """Images as a network learns from them, from 0 to 1."""
+    placed = pixels.place(rule, images, clip=True)
+    canvas = on_device(pixels.draw(rule, images, placed), device)
+    return detbench.Batch((canvas.permute(0, 3, 1, 2) / 255,), placed.transforms)
 
 
 def round_up(length: float, step: int) -> int:
@@ -91,29 +151,23 @@ def seeded(seed: int = 0) -> Iterator[None]:
 
 
 def best_pairs(
-    logits: Tensor, activate: Callable[[Tensor, Any], Tensor], floor: float, most: int
+    logits: Tensor, activate: Callable[[Tensor, Tensor | None], Tensor], most: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Rows, labels and scores of the best pairs in (rows, classes) that reach the floor.
+    """Rows, labels and scores of each image's best pairs in (images, rows, classes).
 
     `activate(values, rows)` turns logits into scores, and must keep the order within a row. The
     best pairs lie in the rows with the best maxima, so only those rows are ever activated.
     """
-    peaks = activate(logits.amax(1, keepdim=True), slice(None))[:, 0]
-    rows = _best_positions(peaks, floor, most)
-    scores = activate(logits[rows], rows).flatten()
-    pairs = _best_positions(scores, floor, most)
-    return rows[pairs // logits.shape[1]], pairs % logits.shape[1], scores[pairs]
+    peaks, classes = activate(logits.amax(2, keepdim=True), None)[..., 0], logits.shape[2]
+    rows = peaks.topk(torch.sym_min(most, peaks.shape[1])).indices
+    chances = activate(rows_of(logits, rows), rows).flatten(1)
+    scores, pairs = chances.topk(torch.sym_min(most, chances.shape[1]))
+    places = pairs // classes
+    return rows.gather(1, places), pairs - places * classes, scores
 
 
-def _best_positions(scores: Tensor, floor: float, most: int) -> Tensor:
-    if scores.isnan().any():  # it would fail every floor and pass for an empty scene
-        raise detbench.DetbenchError("The network gave NaN scores")
-    passed = (scores >= floor).nonzero()[:, 0]
-    if len(passed) <= most:
-        return passed
-    return passed[scores[passed].topk(most, sorted=False).indices].sort().values
-
-
-def sigmoid(values: Tensor, rows: Any) -> Tensor:
-    """The usual `activate` of `best_pairs`."""
-    return values.sigmoid()
+def rows_of(table: Tensor, rows: Tensor | None) -> Tensor:
+    """From (images, rows, values), each image's chosen rows; all for `None`."""
+    if rows is None:
+        return table
+    return table.gather(1, rows[..., None].expand(-1, -1, table.shape[2]))

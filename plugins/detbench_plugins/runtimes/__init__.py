@@ -2,24 +2,44 @@
 
 from __future__ import annotations
 
-import re
-import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import detbench
 from detbench_plugins.lazy import lazy
 
-EXPORTING = ("torch", "onnx", "onnxscript")
+EXPORTING = ("onnx", "onnxscript")
 # After preprocessing, torch's threads would spin on the cores that the network needs.
 SHORT_SPIN = {"GOMP_SPINCOUNT": "10000"}
 
 
+@cache
+def cpu_flags() -> frozenset[str]:
+    """What the processor says that it has. Empty where the system does not say."""
+    about = Path("/proc/cpuinfo")
+    return frozenset(about.read_text().partition("\n\n")[0].split() if about.exists() else ())
+
+
 def has_bf16() -> bool:
-    """Whether the processor says that it has bf16 arithmetic."""
-    return sys.platform == "linux" and bool(
-        re.search(r"(avx512|amx)_bf16", Path("/proc/cpuinfo").read_text())
+    return not cpu_flags().isdisjoint({"avx512_bf16", "amx_bf16"})
+
+
+def _with_engine(
+    job: str, engine: Callable[..., Any], detector: Any, options: detbench.RuntimeOptions
+) -> Any:
+    return lazy(f"runtimes.graphs:{job}")(engine(options), detector, options)
+
+
+def _of_graphs(name: str, engine: Callable[..., Any], **facts: Any) -> detbench.RuntimeSpec:
+    return detbench.RuntimeSpec(
+        name=name,
+        prepare=partial(_with_engine, "prepare", engine),
+        export=partial(_with_engine, "export", engine),
+        environment=SHORT_SPIN,
+        **facts,
     )
 
 
@@ -35,18 +55,20 @@ def detbench_runtimes() -> Iterator[detbench.RuntimeSpec]:
     yield replace(eager, default=True, survey=lambda: [("cuda", "fp32"), ("cuda", "fp16")])
     yield replace(eager, name="torch-compile", prepare=lazy("runtimes.torch:prepare", True))
     for name, extra in ("onnxruntime", "onnxruntime"), ("tensorrt", "onnxruntime-gpu"):
-        yield detbench.RuntimeSpec(
-            name=name,
-            prepare=lazy("runtimes.onnxruntime:prepare", name == "tensorrt"),
-            requires=(*EXPORTING, "onnxruntime"),
+        yield _of_graphs(
+            name,
+            lazy("runtimes.onnxruntime:OnnxRuntime", name == "tensorrt"),
+            requires=("onnxruntime",),
+            requires_to_export=EXPORTING,
             extra=extra,
-            environment=SHORT_SPIN,
+            preferred_on=("cuda",) if name == "onnxruntime" else (),
         )
-    yield detbench.RuntimeSpec(
-        name="openvino",
-        prepare=lazy("runtimes.openvino:prepare"),
-        requires=(*EXPORTING, "openvino", "nncf"),
+    yield _of_graphs(
+        "openvino",
+        lazy("runtimes.openvino:OpenVino"),
+        requires=("openvino",),
+        requires_to_export=(*EXPORTING, "nncf"),
         extra="openvino",
-        environment=SHORT_SPIN,
+        preferred_on=("cpu",),
         survey=lambda: [("cpu", "bf16" if has_bf16() else "fp32")],
     )

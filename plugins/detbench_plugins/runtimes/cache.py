@@ -1,14 +1,12 @@
 """Files that are slow to make, such as exports."""
 
-import hashlib
 import json
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from filelock import FileLock
-
 import detbench
+from detbench_plugins.portable.detector import sha256_of
 
 
 class Cache:
@@ -21,6 +19,8 @@ class Cache:
         """The file of this name. `make` writes it, and may write other files beside it."""
         checksums = self.folder / f"{name}.sha256.json"
         if not self._is_whole(checksums):
+            from filelock import FileLock  # slow to import, and a bundle never needs it
+
             self.folder.mkdir(parents=True, exist_ok=True)
             with FileLock(self.folder / f"{name}.lock"):
                 if not self._is_whole(checksums):
@@ -32,16 +32,11 @@ class Cache:
         with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
             make(Path(scratch, name))
             made = [file.replace(self.folder / file.name) for file in Path(scratch).iterdir()]
-        return {file.name: _sha256(file) for file in made}
+        return {file.name: sha256_of(file) for file in made}
 
     def _is_whole(self, checksums: Path) -> bool:
         try:
             expected = json.loads(checksums.read_bytes())
-            return all(_sha256(self.folder / name) == expected[name] for name in expected)
+            return all(sha256_of(self.folder / name) == expected[name] for name in expected)
         except (FileNotFoundError, ValueError):
             return False
-
-
-def _sha256(path: Path) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -4,47 +4,122 @@ import contextlib
 import io
 import logging
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor, nn
+from torch.utils.dlpack import from_dlpack
 
 import detbench
+from detbench_plugins.portable.detector import CardDetector
 from detbench_plugins.pytorch.checkpoints import first_line
+from detbench_plugins.pytorch.detector import Network, on_device
 from detbench_plugins.runtimes.cache import Cache
 
 CHANNELS_LAST = "channels_last_"  # inputs so named take (batch, height, width, channels)
-CALIBRATION_ROWS = 64  # of a network that takes a varying number, such as a box head
 # Sizes that share an export trace it at one shape, so that it is the same whichever comes first.
-TRACED_SHAPE = (384, 512)
+TRACED_SHAPE, OTHER_SHAPE = (384, 512), (160, 192)
 Inputs = tuple[Tensor, ...]
 
 
-def onnx_files(detector: detbench.StagedDetector, batch: int, cache: Cache) -> dict[str, Path]:
-    """A file per network. A network that is a path is an ONNX file already."""
-    networks = list(detector.networks.values())
-    if not networks or not all(isinstance(network, nn.Module | Path) for network in networks):
+def exported_with_card(detector: Any, batch: int, store: Cache) -> CardDetector:
+    """A `TorchDetector`'s graphs as files. The first takes the canvas, and normalises it itself."""
+    card, modules = replace(detector.card, batch=batch), dict(detector.modules)
+    first = card.graphs[0].name
+    modules[first] = Network(nn.ModuleList([detector.normalise, modules[first]]), _from_canvas)
+
+    @cache
+    def tensors_at(shape: tuple[int, int]) -> dict[str, Tensor]:
+        rule = card.resize.at_size(max(shape) if card.resize.size_step else None)
+        feed, _ = CardDetector(replace(card, resize=rule), {}).feed([_noise(shape)] * batch)
+        tensors = {name: on_device(array, detector.device) for name, array in feed.tensors.items()}
+        for graph in card.graphs:
+            given = modules[graph.name](*(tensors[name] for name in graph.takes))
+            tensors |= {n: t.contiguous() for n, t in zip(graph.gives, given, strict=True)}
+        return tensors
+
+    def axes_of(name: str) -> list[int]:
+        shapes = (tensors_at(shape)[name].shape for shape in (TRACED_SHAPE, OTHER_SHAPE))
+        differs = [one != other for one, other in zip(*shapes, strict=True)]
+        differs[0] |= name in detector.any_rows
+        return [axis for axis, varies in enumerate(differs) if varies]
+
+    def export(graph: Any, path: Path) -> None:
+        example = [tensors_at(TRACED_SHAPE)[name] for name in graph.takes]
+        axes = [axes_of(name) for name in graph.takes]
+        _export(modules[graph.name], example, axes, graph.takes, graph.gives, path)
+
+    graphs = tuple(replace(graph, file=f"{graph.name}.onnx") for graph in card.graphs)
+    files = {graph.file: store.get(graph.file, partial(export, graph)) for graph in graphs}
+    return CardDetector(replace(card, graphs=graphs), files)
+
+
+def _from_canvas(parts: Any, canvas: Tensor, *masks: Tensor) -> Any:
+    normalise, network = parts
+    planes = normalise(canvas)
+    for mask in masks:  # padding is 0 once it is normalised
+        planes = planes * mask[:, None].float()
+    return network(planes, *(mask.long() for mask in masks))
+
+
+def _noise(shape: tuple[int, int]) -> detbench.Pixels:
+    return np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8)
+
+
+def onnx_files(detector: detbench.StagedDetector, batch: int, store: Cache) -> dict[str, Path]:
+    """A file per network of a detector without a card. One that is a path is a file already."""
+    networks = detector.networks
+    if not networks or not all(isinstance(n, nn.Module | Path) for n in networks.values()):
         raise detbench.Unsupported("Its networks are not torch modules")
-    examples: dict[str, list[Inputs]] = {}
+    examples = cache(partial(_first_inputs, detector, [_noise((360, 500))] * batch))
 
     def export(name: str, path: Path) -> None:
-        if not examples:
-            image = np.random.default_rng(0).integers(0, 256, (360, 500, 3), np.uint8)
-            examples.update(record_inputs(detector, detector.networks, [[image] * batch]))
-        example, axes = examples[name][0], detector.dynamic_axes.get(name, ())
+        example = examples()[name]
+        axes = [*detector.dynamic_axes.get(name, ()), *[()] * len(example)][: len(example)]
         if detector.networks_ignore_size:
-            example = tuple(map(_at_traced_shape, example, [*axes, *[()] * len(example)]))
-        _export(detector.networks[name], example, axes, path)
+            example = tuple(map(_at_traced_shape, example, axes))
+        last = [_is_channels_last(tensor) for tensor in example]
+        names = [f"{CHANNELS_LAST if is_last else 'input_'}{i}" for i, is_last in enumerate(last)]
+        axes = [
+            [(0, 3, 1, 2)[axis] if is_last else axis for axis in varying]
+            for is_last, varying in zip(last, axes, strict=True)
+        ]
+        relaid = Network(networks[name], partial(_from_channels_last, last))
+        _export(relaid, _laid_out(names, example), axes, names, None, path)
 
     return {
         name: network
         if isinstance(network, Path)
-        else cache.get(f"{name}.onnx", lambda path, name=name: export(name, path))  # type: ignore[misc]
-        for name, network in detector.networks.items()
+        else store.get(f"{name}.onnx", partial(export, name))
+        for name, network in networks.items()
     }
+
+
+def _first_inputs(detector: Any, images: Sequence[detbench.Pixels]) -> dict[str, Inputs]:
+    seen: dict[str, Inputs] = {}
+
+    def record(name: str, *inputs: Tensor) -> Any:
+        is_one_row = len(inputs[0]) == 1 and any(
+            0 in a for a in detector.dynamic_axes.get(name, ())
+        )
+        seen.setdefault(name, tuple(torch.cat([t, t]) for t in inputs) if is_one_row else inputs)
+        return networks[name](*inputs)
+
+    networks, detector.networks = (
+        detector.networks,
+        {n: partial(record, n) for n in detector.networks},
+    )
+    try:
+        with torch.no_grad():
+            detector.predict(images)
+    finally:
+        detector.networks = networks
+    return seen
 
 
 def _at_traced_shape(tensor: Tensor, varying: Sequence[int]) -> Tensor:
@@ -64,105 +139,15 @@ def _is_channels_last(tensor: Tensor) -> bool:
     return tensor.ndim == 4 and tensor.stride(1) == 1
 
 
-def record_inputs(
-    detector: detbench.StagedDetector,
-    networks: dict[str, Any],
-    batches: Iterable[Sequence[detbench.Pixels]],
-) -> dict[str, list[Inputs]]:
-    """What each network is given while the detector predicts on these images."""
-    seen: dict[str, list[Inputs]] = {name: [] for name in networks}
-
-    def recording(name: str) -> Callable[..., Any]:
-        def run(*inputs: Tensor) -> Any:
-            kept = inputs
-            if _takes_any_rows(detector, name):
-                rows = torch.linspace(0, len(inputs[0]) - 1, CALIBRATION_ROWS).long()
-                kept = tuple(tensor[rows] for tensor in inputs)
-            seen[name].append(kept)
-            return networks[name](*inputs)
-
-        return run
-
-    in_use, detector.networks = detector.networks, {name: recording(name) for name in networks}
-    try:
-        with torch.no_grad():
-            for images in batches:
-                detector.predict(images)
-    finally:
-        detector.networks = in_use
-    return seen
-
-
-def int8_overflows() -> bool:
-    """Full-range weights overflow the multiply-add of x86 processors without VNNI."""
-    has = torch.cpu.get_capabilities().get
-    return bool(has("avx2")) and not (has("avx512_vnni") or has("avx_vnni"))
-
-
-def variant(options: detbench.RuntimeOptions, version: str) -> str:
-    """Names what a reduced model depends on, besides its export."""
-    if options.precision != "int8":
-        return f"{version}-{options.precision}"
-    return f"{version}-{'int7' if int8_overflows() else 'int8'}-{options.calibration_key}"
-
-
-def require_calibration(options: detbench.RuntimeOptions) -> None:
-    if options.calibration is None:
-        raise detbench.Unsupported("int8 needs images that are not scored: give --calibration")
-
-
-def calibration_inputs(
-    detector: detbench.StagedDetector, networks: dict[str, Any], options: detbench.RuntimeOptions
-) -> dict[str, list[Inputs]]:
-    assert options.calibration is not None
-    return record_inputs(
-        detector, networks, ([image] * options.batch for image in options.calibration())
+def _from_channels_last(last: Sequence[bool], network: Any, *inputs: Tensor) -> Any:
+    """Take pixels in the order that they lie in memory, which saves a copy on every call."""
+    pairs = zip(inputs, last, strict=True)
+    return network(
+        *(tensor.permute(0, 3, 1, 2) if is_last else tensor for tensor, is_last in pairs)
     )
 
 
-def _takes_any_rows(detector: detbench.StagedDetector, name: str) -> bool:
-    return any(0 in axes for axes in detector.dynamic_axes.get(name, ()))
-
-
-class _Relaid(nn.Module):
-    """Takes pixels in the order that they lie in memory, which saves a copy on every call."""
-
-    def __init__(self, module: nn.Module, channels_last: Sequence[bool]) -> None:
-        super().__init__()
-        self.module, self.channels_last, self.training = module, channels_last, False
-
-    def forward(self, *inputs: Tensor) -> Any:
-        pairs = zip(inputs, self.channels_last, strict=True)
-        return self.module(
-            *(tensor.permute(0, 3, 1, 2) if last else tensor for tensor, last in pairs)
-        )
-
-
-def _export(module: nn.Module, example: Inputs, axes: Sequence[Sequence[int]], path: Path) -> None:
-    last = [_is_channels_last(tensor) for tensor in example]
-    names = [f"{CHANNELS_LAST if is_last else 'input_'}{i}" for i, is_last in enumerate(last)]
-    shapes = tuple(
-        {(0, 3, 1, 2)[axis] if is_last else axis: torch.export.Dim.DYNAMIC for axis in varying}
-        for is_last, varying in zip(last, [*axes, *[()] * len(last)], strict=False)
-    )
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-            torch.onnx.export(
-                _Relaid(module, last),
-                tuple(laid_out(names, example)),
-                path,
-                input_names=names,
-                dynamic_shapes=(shapes,),
-                external_data=False,
-                verbose=False,
-            )
-    except torch.onnx.OnnxExporterError as error:
-        cause = first_line(str(error.__cause__ or error))
-        raise detbench.Unsupported(f"torch cannot export it to ONNX: {cause}") from error
-
-
-def laid_out(names: Sequence[str], inputs: Inputs) -> list[Tensor]:
+def _laid_out(names: Sequence[str], inputs: Sequence[Tensor]) -> list[Tensor]:
     """Contiguous tensors, with their axes as the export's inputs of these names take them."""
     return [
         (tensor.permute(0, 2, 3, 1) if name.startswith(CHANNELS_LAST) else tensor).contiguous()
@@ -170,22 +155,53 @@ def laid_out(names: Sequence[str], inputs: Inputs) -> list[Tensor]:
     ]
 
 
-def as_arrays(names: Sequence[str], inputs: Inputs) -> dict[str, Any]:
-    return {
-        name: tensor.cpu().numpy()
-        for name, tensor in zip(names, laid_out(names, inputs), strict=True)
-    }
+def _export(
+    module: nn.Module,
+    example: Sequence[Tensor],
+    axes: Sequence[Sequence[int]],
+    takes: Sequence[str],
+    gives: Sequence[str] | None,
+    path: Path,
+) -> None:
+    shapes = tuple(dict.fromkeys(varying, torch.export.Dim.DYNAMIC) for varying in axes)
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            program = torch.onnx.export(
+                module,
+                tuple(example),
+                input_names=takes,
+                output_names=gives,
+                dynamic_shapes=(shapes,),
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = first_line(str(error.__cause__ or error))
+        raise detbench.Unsupported(f"torch cannot export it to ONNX: {cause}") from error
+    assert program is not None
+    for node in program.model.graph.all_nodes():  # whose stack traces name this machine's folders
+        node.metadata_props.clear()
+    program.save(path, external_data=False)
 
 
-def for_any_batch(run: Callable[..., Inputs], fixed: int | None) -> Callable[..., Inputs]:
-    """Let a network whose first axis is fixed take any number of images."""
+def on_tensors(runner: Any) -> Callable[..., Inputs]:
+    """A runner as a function of torch's tensors, for any number of images."""
+
+    def run(*inputs: Tensor) -> Inputs:
+        tensors = _laid_out(runner.names, inputs)
+        if tensors[0].is_cuda:  # the runtime has a stream of its own
+            torch.cuda.current_stream(tensors[0].device).synchronize()
+            return tuple(map(from_dlpack, runner(*tensors)))
+        outputs = runner(*(tensor.detach().numpy() for tensor in tensors))
+        return tuple(torch.from_numpy(output).clone() for output in outputs)
 
     def in_pieces(*inputs: Tensor) -> Inputs:
-        count = len(inputs[0])
+        count, fixed = len(inputs[0]), runner.batch
         if fixed is None or count == fixed:
             return run(*inputs)
         rows = torch.arange(-(-count // fixed) * fixed).clamp(max=count - 1).view(-1, fixed)
-        pieces = [[tensor.clone() for tensor in run(*(i[piece] for i in inputs))] for piece in rows]
-        return tuple(torch.cat(parts)[:count] for parts in zip(*pieces, strict=True))
+        pieces = [run(*(tensor[piece] for tensor in inputs)) for piece in rows]
+        joined = (torch.cat(parts) for parts in zip(*pieces, strict=True))
+        return tuple(whole[: len(whole) * count // rows.numel()] for whole in joined)
 
     return in_pieces

@@ -1,113 +1,112 @@
 """ONNX Runtime, with its CPU, CUDA or TensorRT provider."""
 
 import logging
-from functools import cache, partial
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnxruntime as ort
-import torch
-from torch.utils.dlpack import from_dlpack
 
 import detbench
-from detbench_plugins.runtimes import export
-from detbench_plugins.runtimes.cache import Cache
+from detbench_plugins.portable.card import Stored
+from detbench_plugins.runtimes import graphs
+
+Providers = list[tuple[str, Any]]
 
 
-def prepare(
-    tensorrt: bool, detector: detbench.StagedDetector, options: detbench.RuntimeOptions
-) -> detbench.Prepared:
-    providers = _providers(tensorrt, options)
-    store = Cache(options.cache)
-    files = exact = export.onnx_files(detector, options.batch, store)
+class OnnxRuntime:
+    version: str = ort.__version__
 
-    @cache
-    def examples() -> dict[str, list[export.Inputs]]:
-        runners = {
-            name: _runner(_session(f, providers, options), options) for name, f in exact.items()
-        }
-        return export.calibration_inputs(detector, runners, options)
+    def __init__(self, tensorrt: bool, options: detbench.RuntimeOptions) -> None:
+        self._tensorrt, self._options = tensorrt, options
+        kind, _, index = options.device.partition(":")
+        self._place = kind, int(index or 0)
+        if tensorrt and kind != "cuda":
+            raise detbench.Unsupported("TensorRT needs --device cuda")
+        if (first := self._providers(exact=False)[0][0]) not in ort.get_available_providers():
+            raise detbench.Unsupported(f"No {first}: install the onnxruntime-gpu extra")
 
-    def reduce(name: str, path: Path) -> None:
-        if options.precision == "fp16":
-            _halve(exact[name], path)
+    def reduces_to(self, stored: Stored) -> Stored:
+        precision, kind = self._options.precision, self._place[0]
+        if precision == stored:
+            return stored
+        if stored != "fp32":
+            raise detbench.Unsupported(f"Its file is in {stored}, so it cannot run in {precision}")
+        if precision != ("fp16" if kind == "cuda" else "int8"):
+            raise detbench.Unsupported(f"ONNX Runtime has no {precision} on {kind}")
+        return "fp32" if self._tensorrt else "fp16" if kind == "cuda" else "int8"
+
+    def suffix(self, stored: Stored) -> str:
+        return ".onnx"
+
+    def reduce(self, source: Path, examples: Callable[[], graphs.Examples], target: Path) -> None:
+        if self._options.precision == "fp16":
+            _halve(source, target)
         else:
-            _quantise(exact[name], examples()[name], path)
+            _quantise(source, examples(), target)
 
-    if options.precision != "fp32" and not tensorrt:
-        tag = export.variant(options, ort.__version__)
-        files = {name: store.get(f"{name}-{tag}.onnx", partial(reduce, name)) for name in exact}
-    sessions = {name: _session(file, providers, options) for name, file in files.items()}
-    first = next(iter(sessions.values()))
-    return detbench.Prepared(
-        networks={name: _runner(session, options) for name, session in sessions.items()},
-        provider=first.get_providers()[0],
-        threads=first.get_session_options().intra_op_num_threads,
-        exported=store.filled,
-        warm_each_shape=options.device != "cpu",
-    )
+    def open(self, file: Path, exact: bool = False) -> "Session":
+        if file.suffix.lower() != ".onnx":
+            raise detbench.Unsupported(f"{file.name} is OpenVINO's, so give --runtime openvino")
+        return Session(file, self._providers(exact), self._place, self._options.threads)
 
-
-def _providers(tensorrt: bool, options: detbench.RuntimeOptions) -> list[tuple[str, Any]]:
-    device = torch.device(options.device)
-    if tensorrt and device.type != "cuda":
-        raise detbench.Unsupported("TensorRT needs --device cuda")
-    if options.precision not in ("fp32", "fp16" if device.type == "cuda" else "int8"):
-        raise detbench.Unsupported(f"ONNX Runtime has no {options.precision} on {device.type}")
-    if options.precision == "int8":
-        export.require_calibration(options)
-    if device.type == "cpu":
-        return [("CPUExecutionProvider", {})]
-    gpu = {"device_id": device.index or 0}
-    providers: list[tuple[str, Any]] = [("CUDAExecutionProvider", gpu | {"use_tf32": 0})]
-    if tensorrt:
-        variant = f"{options.precision}-{options.calibration_key}"
-        engines = {
-            "trt_fp16_enable": options.precision == "fp16",
-            "trt_engine_cache_enable": True,
-            "trt_engine_cache_path": str(options.cache / f"tensorrt-{variant}"),
-        }
-        providers.insert(0, ("TensorrtExecutionProvider", gpu | engines))
-    if providers[0][0] not in ort.get_available_providers():
-        raise detbench.Unsupported(f"No {providers[0][0]}: install the onnxruntime-gpu extra")
-    return providers
+    def _providers(self, exact: bool) -> Providers:
+        if self._place[0] == "cpu":
+            return [("CPUExecutionProvider", {})]
+        gpu, options = {"device_id": self._place[1]}, self._options
+        providers: Providers = [("CUDAExecutionProvider", gpu | {"use_tf32": 0})]
+        if self._tensorrt and not exact:
+            variant = f"{options.precision}-{options.calibration_key}"
+            engines = {
+                "trt_fp16_enable": options.precision == "fp16",
+                "trt_engine_cache_enable": True,
+                "trt_engine_cache_path": str(options.cache / f"tensorrt-{variant}"),
+            }
+            providers.insert(0, ("TensorrtExecutionProvider", gpu | engines))
+        return providers
 
 
-def _session(file: Path, providers: list[tuple[str, Any]], options: detbench.RuntimeOptions) -> Any:
-    settings = ort.SessionOptions()
-    settings.intra_op_num_threads, settings.log_severity_level = options.threads, 3
-    # Threads that spin on after a run would take cores from the stage that follows.
-    settings.add_session_config_entry("session.force_spinning_stop", "1")
-    session = ort.InferenceSession(file, settings, providers)
-    session.disable_fallback()
-    if (used := session.get_providers()[0]) != providers[0][0]:
-        raise detbench.DetbenchError(f"ONNX Runtime fell back from {providers[0][0]} to {used}")
-    return session
+class Session:
+    """On a GPU, tensors are bound in place, so between graphs nothing passes through the host."""
 
+    def __init__(self, file: Path, providers: Providers, place: tuple[str, int], threads: int):
+        settings = ort.SessionOptions()
+        settings.intra_op_num_threads, settings.log_severity_level = threads, 3
+        # Threads that spin on after a run would take cores from the stage that follows.
+        settings.add_session_config_entry("session.force_spinning_stop", "1")
+        self._session, self._place = ort.InferenceSession(file, settings, providers), place
+        self._session.disable_fallback()
+        self.provider: str = self._session.get_providers()[0]
+        if self.provider != providers[0][0]:
+            raise detbench.DetbenchError(
+                f"ONNX Runtime fell back from {providers[0][0]} to {self.provider}"
+            )
+        self.threads: int = self._session.get_session_options().intra_op_num_threads
+        self.names: Sequence[str] = [port.name for port in self._session.get_inputs()]
+        first = self._session.get_inputs()[0].shape[0]
+        self.batch: int | None = first if isinstance(first, int) else None
 
-def _runner(session: Any, options: detbench.RuntimeOptions) -> Any:
-    """Inputs and outputs are bound in place, so on a GPU nothing passes through the host."""
-    device = torch.device(options.device)
-    place = device.type, device.index or 0
-    names = [port.name for port in session.get_inputs()]
-    outputs = [port.name for port in session.get_outputs()]
-
-    def run(*inputs: torch.Tensor) -> export.Inputs:
-        binding, tensors = session.io_binding(), export.laid_out(names, inputs)
-        for name, tensor in zip(names, tensors, strict=True):
-            kind = np.dtype(str(tensor.dtype).removeprefix("torch."))
-            binding.bind_input(name, *place, kind, tuple(tensor.shape), tensor.data_ptr())
-        for name in outputs:
-            binding.bind_output(name, *place)
-        if device.type == "cuda":  # the provider has a stream of its own
-            torch.cuda.current_stream(device).synchronize()
-        session.run_with_iobinding(binding)
+    def __call__(self, *inputs: Any) -> Sequence[Any]:
+        outputs: Sequence[Any]
+        if self._place[0] == "cpu":
+            outputs = self._session.run(None, dict(zip(self.names, inputs, strict=True)))
+            return outputs
+        binding = self._session.io_binding()
+        for name, values in zip(self.names, inputs, strict=True):
+            if isinstance(values, np.ndarray):
+                binding.bind_cpu_input(name, values)
+            elif isinstance(values, ort.OrtValue):
+                binding.bind_ortvalue_input(name, values)
+            else:
+                kind = np.dtype(str(values.dtype).removeprefix("torch."))
+                binding.bind_input(name, *self._place, kind, tuple(values.shape), values.data_ptr())
+        for port in self._session.get_outputs():
+            binding.bind_output(port.name, *self._place)
+        self._session.run_with_iobinding(binding)
         binding.synchronize_outputs()
-        return tuple(from_dlpack(value) for value in binding.get_outputs())
-
-    first = session.get_inputs()[0].shape[0]
-    return export.for_any_batch(run, first if isinstance(first, int) else None)
+        outputs = binding.get_outputs()
+        return outputs
 
 
 def _halve(source: Path, target: Path) -> None:
@@ -117,13 +116,13 @@ def _halve(source: Path, target: Path) -> None:
     onnx.save(convert_float_to_float16(onnx.load(source), keep_io_types=True), target)
 
 
-def _quantise(source: Path, examples: list[export.Inputs], target: Path) -> None:
+def _quantise(source: Path, examples: graphs.Examples, target: Path) -> None:
     import onnx
     from onnxruntime import quantization
 
     model = onnx.load(source)
     names = [port.name for port in model.graph.input]
-    feeds = (export.as_arrays(names, example) for example in examples)
+    feeds = (dict(zip(names, example, strict=False)) for example in examples)
 
     class Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
         def get_next(self) -> dict[str, Any] | None:
@@ -138,7 +137,7 @@ def _quantise(source: Path, examples: list[export.Inputs], target: Path) -> None
             per_channel=True,
             activation_type=quantization.QuantType.QUInt8,
             op_types_to_quantize=["Conv", "Gemm", "Relu", "MaxPool"],
-            reduce_range=export.int8_overflows(),
+            reduce_range=graphs.int8_overflows(),
         )
     finally:
         logging.disable(logging.NOTSET)

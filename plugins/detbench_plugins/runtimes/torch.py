@@ -45,7 +45,7 @@ def prepare(
 
 
 def _require_support(device: torch.device, precision: str) -> None:
-    if precision == "int8":
+    if precision.startswith("int8"):
         raise detbench.Unsupported("torch has no int8 here; use openvino or onnxruntime")
     if precision == "fp32":
         return

@@ -9,9 +9,8 @@ from msgspec.structs import replace
 from torchvision.ops import FrozenBatchNorm2d
 
 import detbench
-from detbench_plugins.detectors.torchvision import DenseDetector
+from detbench_plugins.detectors import torchvision, torchvision_rcnn
 from detbench_plugins.detectors.torchvision_models import build, restore, set_input_size
-from detbench_plugins.detectors.torchvision_rcnn import RegionDetector
 from detbench_plugins.pytorch.batch_norm import freeze_batch_norms
 from detbench_plugins.pytorch.checkpoints import Card, save_checkpoint
 from detbench_plugins.pytorch.detector import as_planes, seeded
@@ -56,7 +55,7 @@ def train(builder: str, job: detbench.TrainingJob) -> Path:
         model=model,
         loss=loss,
         save=partial(save_checkpoint, model, card),
-        load=partial((RegionDetector if "rcnn" in builder else DenseDetector).load, builder),
+        load=partial((torchvision_rcnn if "rcnn" in builder else torchvision).load, builder),
         learning_rate=1e-4 if start is not None else 4e-4,
     )
     return fit(job, trainee)

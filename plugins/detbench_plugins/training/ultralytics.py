@@ -10,7 +10,7 @@ import detbench
 from detbench_plugins.detectors.ultralytics import letterbox, load
 from detbench_plugins.detectors.ultralytics_models import DEFAULT_SIZE, build, restore
 from detbench_plugins.pytorch.checkpoints import Card, save_checkpoint
-from detbench_plugins.pytorch.detector import round_up, seeded
+from detbench_plugins.pytorch.detector import letterboxed, seeded
 from detbench_plugins.pytorch.training_loop import Example, Trainee, fit, take_what_fits
 
 
@@ -27,10 +27,10 @@ def train(name: str, job: detbench.TrainingJob) -> Path:
         take_what_fits(model, restore(name, job.start)[0], last_layers)
     model.args = get_cfg()  # the weights of the loss's three terms
     stride, device = int(model.stride.max()), torch.device(job.start.device)
-    size = round_up(card.size or DEFAULT_SIZE, stride)
+    rule = letterbox(card.size or DEFAULT_SIZE, stride)
 
     def loss(examples: Sequence[Example]) -> torch.Tensor:
-        batch = letterbox([example.image for example in examples], size, stride, device)
+        batch = letterboxed(rule, [example.image for example in examples], device)
         height, width = batch.inputs[0].shape[2:]
         resized = [
             t.to_network(e.xyxy.numpy()) for t, e in zip(batch.transforms, examples, strict=True)

@@ -6,6 +6,7 @@ import torch
 from PIL import Image
 
 import detbench
+from detbench_plugins.portable.decoding import on_host
 from detbench_plugins.runtimes import export, has_bf16
 from helpers import vendors
 from helpers.vendors import IMAGES, NAMES, SIZE, assert_matches
@@ -27,12 +28,13 @@ def predictions(detector):
 
 
 def network_outputs(detector):
-    return detector.forward(detector.preprocess(IMAGES[:1]))[0].float().cpu().flatten().clone()
+    [outputs] = detector.forward(detector.preprocess(IMAGES[:1]))
+    return on_host(outputs["logits"])[0].flatten()
 
 
 def assert_close_but_not_equal(reduced, exact):
     ours, theirs = network_outputs(reduced), network_outputs(exact)
-    assert (ours - theirs).abs().max() > 1e-3
+    assert np.abs(ours - theirs).max() > 1e-3
     assert np.corrcoef(ours, theirs)[0, 1] > 0.9
 
 
@@ -42,9 +44,16 @@ def test_fp32_runtimes_reproduce_torch_on_several_shapes(name, monkeypatch):
     expected = predictions(load())
     load(runtime="openvino", size=32)
     monkeypatch.setattr(export, "_export", None)  # other sizes and runtimes find the export cached
-    assert_matches(load(runtime="openvino"), expected)
+    # Pillow, which resizes for an exported DETR, rounds one pixel in a thousand the other way.
+    within = {"score": 5e-3, "pixels": 0.3} if name == "detr-r50" else {}
+    assert_matches(load(runtime="openvino"), expected, **within)
     detector = load(runtime="onnxruntime")
-    assert_matches(detector, expected)
+    assert_matches(detector, expected, **within)
+    if name.startswith("mask"):
+        assert "mask head" in detector.cannot_export
+    else:
+        detector.save(Path("saved"))
+        assert_matches(detbench.load_detector("saved", runtime="openvino"), expected, **within)
     assert [len(each) for each in detector.predict([IMAGES[0]] * 2)] == [
         len(detector.predict(IMAGES[:1])[0])
     ] * 2
@@ -79,53 +88,6 @@ def test_reduced_precision_is_real_or_refused():
 def test_torch_compile_reproduces_eager():
     load = loader("yolov3-tiny")
     assert_matches(load(runtime="torch-compile"), predictions(load()))
-
-
-class Fixed(torch.nn.Module):
-    """Gives one box in some layout, scored by the red of the input's centre."""
-
-    def __init__(self, layout):
-        super().__init__()
-        self.layout = layout
-
-    def forward(self, pixels):
-        red, box = pixels[:, :1, 32, 32], torch.tensor([[16.0, 24, 48, 40]])
-        zero, one = red * 0, red * 0 + 1
-        rest = {"yolov8": [zero, red], "yolov5": [red, zero, one], "detections": [red, one]}
-        if self.layout in rest:
-            row = torch.cat([box, *rest[self.layout]], 1)
-            return row[:, :, None] if self.layout == "yolov8" else row[:, None]
-        logits = [zero - 30, (red / (1 - red)).log()] + [zero] * (self.layout == "softmax")
-        return torch.cat(logits, 1)[:, None], box[:, None] + zero
-
-
-@pytest.mark.parametrize("layout", ["yolov8", "yolov5", "detections", "sigmoid", "softmax"])
-def test_an_onnx_file_with_a_declared_layout(layout):
-    torch.onnx.export(
-        Fixed(layout).eval(), (torch.rand(1, 3, 64, 64),), "model.onnx", verbose=False
-    )
-    declared = f"""
-        class_names = {NAMES[:2]}
-        width = 64
-        height = 64
-        resize = "letterbox"
-        channels = "rgb"
-        mean = [0.2, 0, 0]
-        std = [0.5, 1, 1]
-        output = "{layout}"
-        boxes = "xyxy"
-        normalised = false
-    """
-    Path("model.toml").write_text(declared)
-    image = np.full((64, 128, 3), (153, 0, 0), np.uint8)
-    for runtime in (None, "openvino"):
-        [found] = detbench.load_detector("onnx=model.onnx", runtime=runtime).predict([image])
-        assert (found.xyxy.tolist(), found.labels.tolist()) == ([[32, 16, 96, 48]], [1])
-        assert found.scores == pytest.approx([0.8], abs=1e-5)
-    Path("model.toml").write_text(declared.replace("'cat', ", ""))
-    if layout != "detections":
-        with pytest.raises(detbench.DetbenchError, match="values per box"):
-            detbench.load_detector("onnx=model.onnx").predict([image])
 
 
 @needs_gpu

@@ -1,0 +1,60 @@
+"""`detbench export` and `detbench predict`"""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+import detbench
+from detbench.cli import options
+from detbench.cli.exit_codes import DONE, FAILED
+from detbench.cli.options import joined
+from detbench.core.errors import counted
+from detbench.render.blocks import Code
+from detbench.render.terminal import show, show_blocks
+
+Out = Annotated[Path, Option(metavar="DIR", help="An empty or new folder.")]
+
+
+def export(
+    run: Annotated[str, Argument(metavar="RUN[:ROW]", help="Default: the search's winner.")],
+    out: Out,
+    budget: options.Budget = None,
+    plugins: options.Plugins = None,
+) -> None:
+    """Write a measured row as a bundle that runs without torch."""
+    from detbench.plugin.bundle import bundle_in
+    from detbench.render.bundles import bundle_facts, title_of
+
+    folder = detbench.export(run, out=out, budget=joined(budget), plugin=plugins)
+    bundle = bundle_in(folder)
+    assert bundle is not None
+    use = shlex.join(["detbench", "predict", str(folder), "IMAGES", "--out", "seen"])
+    show_blocks([f"Wrote {folder}: {title_of(bundle)}.", bundle_facts(bundle), Code(use)])
+
+
+def predict(
+    model: Annotated[str, Argument(metavar="MODEL", help="A bundle, a model's file, or a name.")],
+    sources: Annotated[list[Path], Argument(metavar="SOURCE...", help="Images, videos, folders.")],
+    out: Out,
+    threshold: Annotated[float | None, Option(help="Default: the bundle's, or 0.25.")] = None,
+    device: Annotated[str, Option(help="cpu, cuda or cuda:N.")] = "cpu",
+    precision: Annotated[str | None, Option(help="Default: the model's own.")] = None,
+    plugins: options.Plugins = None,
+) -> None:
+    """Find objects in images and videos, and write COCO JSON and drawn copies."""
+    done = detbench.predict(
+        model,
+        *sources,
+        out=out,
+        threshold=threshold,
+        device=device,
+        precision=precision,
+        plugin=plugins,
+    )
+    amounts = f"{done.boxes:,} boxes in {counted(done.images, 'image')}"
+    show(f"{amounts}: {done.path}, with drawn copies beside it.")
+    if done.failures:
+        show(f"{counted(len(done.failures), 'file')} could not be read.")
+    raise Exit(FAILED if done.failures else DONE)

@@ -1,0 +1,1 @@
+"""Other tools' exports: find out what card each needs."""

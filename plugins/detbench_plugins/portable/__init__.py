@@ -1,0 +1,1 @@
+"""What runs an exported model without torch: its card, resizing and decoding."""

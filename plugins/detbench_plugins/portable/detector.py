@@ -1,0 +1,153 @@
+"""The detector that a card describes."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+
+import detbench
+from detbench_plugins.portable import decoding, pixels
+from detbench_plugins.portable.card import FILE, FORMAT, Card, Graph
+
+
+class Feed(NamedTuple):
+    """The inputs of one call of the graphs."""
+
+    tensors: dict[str, Any]
+    canvas: tuple[int, int]
+
+
+class CardDetector(detbench.StagedDetector):
+    """Its `networks` are one per graph: files at first, and then a runtime's functions."""
+
+    cannot_export = ""
+
+    def __init__(self, card: Card, files: Mapping[str, Path]) -> None:
+        """`files` has all that the graphs need, by the names that they have in a bundle."""
+        self.card, self.files = card, dict(files)
+        self.networks = {graph.name: files[graph.file] for graph in card.graphs if graph.file}
+        self.class_names, self.recipe, self.notes = card.class_names, card.recipe, card.notes
+        self.parameters, self.input_size = card.parameters, card.resize.size
+        self.networks_ignore_size = card.resize.size_step > 0
+        self.merged_labels = None if card.nms_groups is None else np.array(card.nms_groups)
+        places = decoding.places_of(card.layout).values()
+        self.outputs = list(dict.fromkeys(decoding.parse_place(place)[0] for place in places))
+
+    def preprocess(self, images: Sequence[detbench.Pixels]) -> detbench.Batch:
+        step, feeds, transforms = self.card.batch or len(images), [], []
+        for start in range(0, len(images), step):
+            some = list(images[start : start + step])
+            feed, of_some = self.feed(some + some[-1:] * (step - len(some)))
+            feeds.append(feed)
+            transforms += of_some[: len(some)]
+        return detbench.Batch(tuple(feeds), transforms)
+
+    def feed(self, images: Sequence[detbench.Pixels]) -> tuple[Feed, list[detbench.Transform]]:
+        card = self.card
+        placed = pixels.place(card.resize, images, card.layout.clip)
+        image = pixels.as_input(card.image, pixels.draw(card.resize, images, placed))
+        extras = {port.name: pixels.extra_input(port, placed) for port in card.extra_inputs}
+        return Feed({card.image.name: image, **extras}, placed.canvas), placed.transforms
+
+    def forward(self, batch: detbench.Batch) -> list[dict[str, Any]]:
+        """The tensors of `outputs`, for each call. A runtime may overwrite them in its next."""
+        calls = []
+        for feed in batch.inputs:
+            tensors = dict(feed.tensors)
+            for graph in self.card.graphs:
+                given = self.run_graph(graph, [tensors[name] for name in graph.takes])
+                tensors.update(zip(graph.gives, given, strict=True))
+            kept = {name: tensors[name] for name in self.outputs}
+            is_last = feed is batch.inputs[-1]
+            calls.append(
+                kept if is_last else {n: decoding.on_host(t).copy() for n, t in kept.items()}
+            )
+        return calls
+
+    def run_graph(self, graph: Graph, inputs: Sequence[Any]) -> Sequence[Any]:
+        if graph.sums_rows and isinstance(inputs[0], np.ndarray):
+            return [_sum_rows(*inputs)]
+        outputs: Sequence[Any] = self.networks[graph.name](*inputs)
+        return outputs
+
+    def decode(
+        self, outputs: Any, batch: detbench.Batch, score_floor: float
+    ) -> list[detbench.Detections]:
+        found, layout = [], self.card.layout
+        for position, transform in enumerate(batch.transforms):
+            call, index = divmod(position, self.card.batch or len(batch.transforms))
+            parts = decoding.parts_of(layout, outputs[call], index)
+            canvas = batch.inputs[call].canvas
+            found.append(decoding.decode(layout, parts, canvas, transform, score_floor))
+        return found
+
+    def save(self, folder: Path) -> None:
+        """Write the card, with the recipe and classes as they now are, and its files."""
+        for name, file in self.files.items():
+            (target := folder / name).parent.mkdir(parents=True, exist_ok=True)
+            if all(place.is_relative_to(detbench.cache_folder()) for place in (file, folder)):
+                with suppress(OSError):  # every size of a model may have the same graphs
+                    os.link(file, target)
+            if not target.exists():
+                shutil.copyfile(file, target)
+        card = replace(
+            self.card,
+            class_names=list(self.class_names),
+            nms_groups=None if self.merged_labels is None else self.merged_labels.tolist(),
+            recipe=replace(self.recipe, score_floor=max(self.recipe.score_floor, 0)),
+            sha256={name: sha256_of(folder / name) for name in self.files},
+        )
+        detbench.write_file(folder / FILE, msgspec.json.format(msgspec.json.encode(card)) + b"\n")
+
+
+def _sum_rows(table: Any, rows: Any, weights: Any) -> Any:
+    from detbench_plugins.portable import kernels
+
+    taps = rows.shape[-1]
+    if taps % 4 or rows.shape != weights.shape or not 0 <= rows.min() <= rows.max() < len(table):
+        raise detbench.DetbenchError("A graph gave rows that its table does not have")
+    sums = np.empty((*rows.shape[:-1], table.shape[1]), np.float32)
+    flat = rows.reshape(-1, taps), weights.reshape(-1, taps), sums.reshape(-1, table.shape[1])
+    kernels.sum_rows(table, *flat)
+    return sums
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+def load(options: detbench.LoadOptions) -> CardDetector:
+    """The model that `save` wrote."""
+    if options.weights is None:
+        raise detbench.Unsupported("A bundle has no untrained form")
+    folder = options.weights
+    if (version := detbench.read_record(folder / FILE, _Versioned).format) > FORMAT:
+        raise detbench.DetbenchError(
+            f"{folder}: has format {version}, and this detbench reads up to {FORMAT}. Upgrade it."
+        )
+    card = detbench.read_record(folder / FILE, Card)
+    files = {name: folder / name for name in (*card.sha256, *(g.file for g in card.graphs))}
+    for name, file in files.items():
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise detbench.DetbenchError(f"{folder / FILE}: {name} lies outside its folder")
+        if not file.is_file() or sha256_of(file) != card.sha256.get(name):
+            raise detbench.DetbenchError(f"{file}: is missing or damaged. Copy it again.")
+    return CardDetector(with_options(card, options), files)
+
+
+def with_options(card: Card, options: detbench.LoadOptions) -> Card:
+    limit = card.layout.limit and max(card.layout.limit, options.max_detections or 0)
+    layout = replace(card.layout, limit=limit)
+    return replace(card, resize=card.resize.at_size(options.size), layout=layout)
+
+
+def sha256_of(path: Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,135 @@
+"""From images to a graph's input, as a card says."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import detbench
+from detbench_plugins.portable.card import ExtraInput, ImageInput, Resize
+
+ONE = 2048  # OpenCV's weight of 1
+
+
+class Placed(NamedTuple):
+    """Where some images go on their canvas."""
+
+    canvas: tuple[int, int]
+    """Height and width."""
+    spans: list[tuple[int, int, int, int]]
+    """Top, left, height and width."""
+    transforms: list[detbench.Transform]
+
+
+def resized_shape(rule: Resize, height: int, width: int) -> tuple[int, int]:
+    if rule.mode != "fit":
+        return (rule.height, rule.width) if rule.mode == "stretch" else (height, width)
+    short, long = sorted((height, width))
+    if rule.rounding == "detr":  # the very steps of transformers, whose last bits show
+        exact = min(rule.shorter or rule.width, rule.width * short / long)
+        sides = max(1, round(exact)), long if round(exact) == short else int(exact * long / short)
+        return sides if height <= width else sides[::-1]
+    scale = min(rule.height / height, rule.width / width, (rule.shorter or math.inf) / short)
+    whole: Any = {"nearest": round, "down": math.floor, "up": math.ceil}[rule.rounding]
+    rows, columns = whole(height * scale), whole(width * scale)
+    return max(1, min(rows, rule.height)), max(1, min(columns, rule.width))
+
+
+def place(rule: Resize, images: Sequence[detbench.Pixels], clip: bool) -> Placed:
+    shapes = [resized_shape(rule, *image.shape[:2]) for image in images]
+    rows, columns = rule.height, rule.width
+    if step := rule.multiple:
+        largest = (max(sides) + rule.spare for sides in zip(*shapes, strict=True))
+        rows, columns = (-(-side // step) * step for side in largest)
+    placed = Placed((rows, columns), [], [])
+    for image, (height, width) in zip(images, shapes, strict=True):
+        top, left = ((rows - height) // 2, (columns - width) // 2) if rule.centred else (0, 0)
+        scales = width / image.shape[1], height / image.shape[0]
+        placed.spans.append((top, left, height, width))
+        size = image.shape[1], image.shape[0]
+        placed.transforms.append(detbench.Transform(*size, *scales, left, top, clip))
+    return placed
+
+
+def draw(rule: Resize, images: Sequence[detbench.Pixels], placed: Placed) -> Any:
+    """(images, height, width, 3) from 0 to 255: uint8, or float32 if resizing does not round."""
+    dtype = np.float32 if rule.interpolation == "float" else np.uint8
+    if len(images) == 1 and placed.spans[0][2:] == placed.canvas == images[0].shape[:2]:
+        return np.ascontiguousarray(images[0], dtype)[None]
+    rows, columns = placed.canvas
+    canvas = np.empty((len(images), rows, columns, 3), dtype)
+    edge = np.tile(np.array(rule.padding, dtype), (columns, 1))
+    for sheet, image, (top, left, height, width) in zip(canvas, images, placed.spans, strict=True):
+        sheet[:top] = sheet[top + height :] = edge
+        band = sheet[top : top + height]
+        band[:, :left], band[:, left + width :] = edge[:left], edge[left + width :]
+        _resize_into(band, left, width, image, rule.interpolation)
+    return canvas
+
+
+def _resize_into(band: Any, left: int, width: int, image: Any, interpolation: str) -> None:
+    height = len(band)
+    if image.shape[:2] == (height, width):
+        band[:, left : left + width] = image
+    elif interpolation in ("antialias", "bicubic"):
+        from PIL import Image
+
+        kind = Image.Resampling.BICUBIC if interpolation == "bicubic" else Image.Resampling.BILINEAR
+        band[:, left : left + width] = Image.fromarray(image).resize((width, height), kind)
+    else:
+        from detbench_plugins.portable import kernels
+
+        is_whole = interpolation == "opencv"
+        source = np.ascontiguousarray(image).reshape(len(image), -1)
+        down = _taps(len(image), height, is_whole, False)
+        across = _taps(image.shape[1], width, is_whole, True)
+        kernels.bilinear(source, *down, *across, band.reshape(height, -1), 3 * left)
+
+
+@lru_cache(64)
+def _taps(length: int, resized: int, is_whole: bool, is_across: bool) -> tuple[Any, Any]:
+    """For each new pixel along an axis: the two old ones beside it, and their weights."""
+    middles: Any = (np.arange(resized) + 0.5).astype(np.float64 if is_whole else np.float32)
+    places = (middles * (length / resized) - 0.5).astype(np.float32)
+    if is_across or not is_whole:  # OpenCV blends a row beyond the edge with itself instead
+        places = places.clip(0, length - 1)
+    below = np.floor(places)
+    weights = np.stack([1 - (places - below), places - below], 1)
+    sources = np.stack([below, below + 1], 1).clip(0, length - 1).astype(np.uint32)
+    return sources, np.rint(weights * ONE).astype(np.int32) if is_whole else weights
+
+
+def as_input(port: ImageInput, canvas: Any) -> Any:
+    """A canvas in the order, scale and type that a graph takes."""
+    if port == ImageInput(name=port.name, dtype=port.dtype) and canvas.dtype == port.dtype:
+        return canvas
+    from detbench_plugins.portable import kernels
+
+    table = _value_table(port)
+    planes = np.empty((len(canvas), 3, *canvas.shape[1:3]), table.dtype)
+    bits = f"u{table.itemsize}"  # numba has no float16
+    kernels.look_up(canvas, table.view(bits), port.channels == "bgr", planes.view(bits))
+    if port.axes == "NHWC":
+        return np.ascontiguousarray(planes.transpose(0, 2, 3, 1))
+    return planes[0] if port.axes == "CHW" else planes
+
+
+@lru_cache(16)
+def _value_table(port: ImageInput) -> Any:
+    mean, std = (np.array(values, np.float32)[:, None] for values in (port.mean, port.std))
+    return ((np.arange(256, dtype=np.float32) - mean) / std).astype(port.dtype)
+
+
+def extra_input(port: ExtraInput, placed: Placed) -> Any:
+    count, (rows, columns) = len(placed.spans), placed.canvas
+    if port.role == "mask":
+        mask = np.zeros((count, rows, columns), port.dtype)
+        for sheet, (top, left, height, width) in zip(mask, placed.spans, strict=True):
+            sheet[top : top + height, left : left + width] = 1
+        return mask
+    if port.role == "resized_wh":
+        return np.array([(width, height) for _, _, height, width in placed.spans], port.dtype)
+    pair = {"canvas_wh": (columns, rows), "canvas_hw": (rows, columns), "ones": (1, 1)}[port.role]
+    return np.array([pair] * count, port.dtype)

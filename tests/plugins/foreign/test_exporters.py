@@ -1,0 +1,156 @@
+"""Files from vendors' own exporters load with no card, and score as their sources do."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from PIL import Image
+
+import detbench
+from detbench import Detections
+from detbench_plugins.detectors import TRANSFORMERS
+from detbench_plugins.foreign.inference import examine
+from detbench_plugins.hub import HubModel
+from helpers import vendors
+from helpers.vendors import IMAGES, NAMES, SIZE, assert_matches
+
+
+@pytest.mark.parametrize(
+    ("settings", "precision"),
+    [
+        ({"format": "onnx"}, "fp32"),
+        ({"format": "onnx", "nms": True, "conf": 0.01}, "fp32"),
+        ({"format": "onnx", "half": True}, "fp16"),
+        ({"format": "openvino", "nms": True, "conf": 0.01}, "fp32"),
+        ({"format": "openvino", "int8": True, "data": "data.yaml"}, "int8"),
+    ],
+    ids=["plain", "nms", "half", "openvino", "int8"],
+)
+def test_ultralytics(settings, precision):
+    vendors.save_ultralytics("yolov3-tiny", "best.pt")
+    from ultralytics import YOLO
+
+    Path("images").mkdir()
+    for number, image in enumerate(IMAGES):
+        Image.fromarray(image).save(f"images/{number}.png")
+    Path("data.yaml").write_text(f"path: {Path.cwd()}\ntrain: images\nval: images\nnames: {NAMES}")
+    path = YOLO("best.pt").export(imgsz=SIZE, simplify=settings["format"] != "onnx", **settings)
+    file = examine(Path(path), "", lambda: None)
+    assert (file.precision, file.licence) == (precision, "AGPL-3.0")
+    detector = detbench.load_detector(path)
+    assert ("below 0.01" in " ".join(detector.notes)) == ("nms" in settings)
+    source = YOLO(path if "nms" in settings else "best.pt")
+    options = {"imgsz": SIZE, "rect": False, "conf": 0.002}
+    results = [source.predict(image[..., ::-1].copy(), **options)[0].boxes for image in IMAGES]
+    for image, theirs in zip(IMAGES, results, strict=True):
+        [ours], best = (
+            detector.predict([image]),
+            Detections(theirs.xyxy, theirs.conf, theirs.cls)[:10],
+        )
+        overlap = detbench.boxes.iou(best.xyxy[:, None], ours.xyxy) * (
+            best.labels[:, None] == ours.labels
+        )
+        assert len(best) == 10
+        assert np.median(overlap.max(1)) > {"fp32": 0.999, "fp16": 0.95, "int8": 0.6}[precision]
+
+
+def test_torchvision():
+    vendor = vendors.torchvision_model("fasterrcnn_mobilenet_v3_large_320_fpn")
+    torch.onnx.export(
+        vendor,
+        ([vendors.as_tensor(IMAGES[0])],),
+        "model.onnx",
+        input_names=["image"],
+        dynamic_axes={"image": [1, 2]},
+        dynamo=False,
+    )
+    Path("classes.txt").write_text("\n".join(NAMES))
+    detector = detbench.load_detector("model.onnx")
+    assert detector.class_names == ["", *NAMES]
+    assert "below 0.05" in detector.notes[-1]
+    assert_matches(detector, vendors.torchvision_predict(vendor), share=0.9)
+
+
+DETR_SIDE = 448
+WRAPPERS = {
+    "rf-detr": (
+        "",
+        "dets, labels",
+        "x = Identity(images) {} dets = Identity(b) p = Softmax(l) k = Slice(p, zero, last, last)"
+        " r = Sub(one, k) o = Div(k, r) labels = Log(o)",
+    ),
+    "rt-detr": (
+        ", int64[1,2] orig_target_sizes",
+        "labels, boxes, scores",
+        "c = Sub(images, mean) x = Div(c, std) {} p = Softmax(l) k = Slice(p, zero, last, last)"
+        " labels = ArgMax<axis=2, keepdims=0>(k) scores = ReduceMax<keepdims=0>(k, last)"
+        " z = Cast<to=1>(orig_target_sizes) zz = Concat<axis=1>(z, z) f = MatMul(b, corners)"
+        " boxes = Mul(f, zz)",
+    ),
+}
+
+
+def wrapped(detr, layout):
+    """DETR's graph between another model's inputs and outputs."""
+    more, outputs, body = WRAPPERS[layout]
+    inputs = f"float[1,3,{DETR_SIDE},{DETR_SIDE}] images{more}"
+    body = body.format("pixel_values = Identity(x) l = Identity(logits) b = Identity(pred_boxes)")
+    outer = onnx.parser.parse_graph(f"wrapper ({inputs}) => ({outputs}) {{{body}}}")
+    cut = 1 + next(n for n, node in enumerate(outer.node) if "pixel_values" in node.output)
+    nodes = [*outer.node[:cut], *detr.graph.node, *outer.node[cut:]]
+    constants = {
+        "zero": np.array([0]),
+        "last": np.array([-1]),
+        "one": np.float32(1),
+        "mean": np.float32([0.485, 0.456, 0.406])[:, None, None],
+        "std": np.float32([0.229, 0.224, 0.225])[:, None, None],
+        "corners": np.float32([[1, 0, 1, 0], [0, 1, 0, 1], [-0.5, 0, 0.5, 0], [0, -0.5, 0, 0.5]]),
+    }
+    tensors = [onnx.numpy_helper.from_array(np.array(v), n) for n, v in constants.items()]
+    graph = onnx.helper.make_graph(
+        nodes, layout, outer.input, outer.output, [*detr.graph.initializer, *tensors]
+    )
+    return onnx.helper.make_model(
+        graph, opset_imports=detr.opset_import, ir_version=detr.ir_version
+    )
+
+
+def test_a_real_detr_in_three_signatures(test_data):
+    import transformers as hf
+
+    folder = HubModel(TRANSFORMERS["detr-r50"][1]).cached() or pytest.skip("fetch detr-r50")
+    model = hf.DetrForObjectDetection.from_pretrained(folder)
+    processor = hf.DetrImageProcessor(size={"height": DETR_SIDE, "width": DETR_SIDE})
+    dataset = detbench.load_dataset(test_data / "coco-val-150", limit=4)
+    images = [detbench.read_image(path) for path in dataset.paths()]
+
+    def ap(detector):
+        collector = detbench.Collector(dataset, detector.class_names)
+        collector.add(dataset.image_ids, [detector.predict([image])[0] for image in images])
+        return detbench.evaluate(dataset, collector.predictions()).metrics["AP"]
+
+    class Outputs(torch.nn.Sequential):
+        def forward(self, pixels):
+            outputs = self[0](pixels)
+            return outputs.logits, outputs.pred_boxes
+
+    model.save_pretrained("source")
+    for place in ("source", "optimum"):
+        processor.save_pretrained(place)
+    shutil.copy("source/config.json", "optimum")
+    names = {"input_names": ["pixel_values"], "output_names": ["logits", "pred_boxes"]}
+    example = (torch.rand(1, 3, DETR_SIDE, DETR_SIDE),)
+    torch.onnx.export(Outputs(model).eval(), example, "optimum/model.onnx", verbose=False, **names)
+    source = ap(detbench.load_detector("source"))
+    assert source > 0.25
+    assert ap(detbench.load_detector("optimum")) == pytest.approx(source, abs=0.005)
+    for layout in WRAPPERS:
+        onnx.save(wrapped(onnx.load("optimum/model.onnx"), layout), "model.onnx")
+        Path("card.toml").write_text(examine(Path("model.onnx"), "", lambda: dataset).card)
+        assert f"output = {json.dumps(layout)}" in Path("card.toml").read_text()
+        detector = detbench.load_detector("model.onnx", card="card.toml")
+        assert ap(detector) == pytest.approx(source, abs=0.05)  # they resize without antialiasing
