@@ -11,7 +11,7 @@ from detbench.cli.main import app
 from helpers.scenes import COLOUR_PLUGIN
 
 REFERENCE = Path(__file__).parents[2] / "docs/python.md"
-COMMANDS = "run pick compare sweep report evaluate inspect train"
+COMMANDS = "run export predict pick compare sweep report evaluate inspect train"
 
 
 def test_the_whole_way_in_python(painted):

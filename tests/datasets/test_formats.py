@@ -254,6 +254,12 @@ def test_corners_in_the_place_of_sizes_are_told_by_the_images_edges():
     assert objects_of(detbench.load_dataset(ROOT)) == expected(pictures)
 
 
+def test_boxes_that_also_leave_on_the_near_side_are_not_taken_for_corners():
+    pictures = [p._replace(objects=[(0, -9, 30, 40, 45)] * 4) for p in random_pictures(0)]
+    WRITERS["imagefolder"](ROOT, pictures)
+    assert not any("corner" in note for note in detbench.load_dataset(ROOT).notes)
+
+
 FIELDS = {
     "coco": ("labels.json", '"width"', '"camera": "gate", "width"'),
     "voc": ("Annotations/000.xml", "<filename>", "<camera>gate</camera><filename>"),

@@ -130,6 +130,7 @@ def test_a_bundle_of_format_1_opens_and_passes_its_own_test(runtime):
     [
         ("bundle.json", b'"format": 1', b'"format": 2', "Upgrade"),
         ("card.json", b'"file": "heads.onnx"', b'"file": "../heads.onnx"', "outside its folder"),
+        ("card.json", b'"scores": "logits"', b'"scores": "logit"', "nothing gives the tensor"),
         ("heads.onnx", b"states", b"stated", "heads.onnx: is missing or damaged"),
     ],
 )

@@ -23,8 +23,8 @@ class Goal(NamedTuple):
 
 
 def parse_goal(written: str) -> Goal:
-    """Read `f1`, `precision>=0.9` or `recall>=80%`."""
-    text = written.lower().replace(" ", "")
+    """Read `f1`, `precision>=0.9` or `recall>=80%`; or a `Goal` as it prints itself."""
+    text = written.lower().replace(" ", "").replace("ofatleast", ">=").removeprefix("best")
     found = re.fullmatch(r"(precision|recall)(?:>=|≥)(\d*\.?\d+)(%?)", text)
     if found and 0 < (least := float(found[2]) / (100 if found[3] else 1)) <= 1:
         return Goal(found[1], least)

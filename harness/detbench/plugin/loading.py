@@ -82,6 +82,8 @@ class Loader:
         if not isinstance(detector, StagedDetector):
             return self._plain(detector)
         is_saved = bundle_in(Path(setting.weights_path or os.devnull)) is not None
+        if is_saved:  # the runtime's extra would bring torch along
+            runtime = dataclasses.replace(runtime, extra="")
         if missing := runtime.missing(() if is_saved else runtime.requires_to_export):
             raise Unsupported(missing)
         options = self._options(detector)

@@ -43,10 +43,10 @@ def pick_blocks(pick: Pick) -> list[Block]:
         [*_doubts(pick), *(_rival(rival, pick.by_speed) for rival in pick.rivals)],
         _threshold(pick),
     ]
+    if row.execution.provider:
+        blocks.append(f"To ship it without torch: {export_command(row)}")
     if not row.setting.is_file:
         blocks.append(Code(loading_code(row)))
-    if row.execution.provider:
-        blocks += ["To ship it without torch:", Code(export_command(row))]
     return blocks
 
 

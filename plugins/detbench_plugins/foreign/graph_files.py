@@ -109,7 +109,10 @@ def _read_onnx(path: Path) -> GraphFile:
         and math.prod(tensor.dims) == 1
         and not uses_external_data(tensor)
     }
-    threshold = _threshold([(n.op_type, list(map(numbers.get, n.input))) for n in graph.node])
+    branches = (node for outer in graph.node for a in outer.attribute for node in a.g.node)
+    sides = {node.output[0] for node in graph.node if node.op_type == "Sub"}  # of boxes; no scores
+    nodes = [node for node in (*graph.node, *branches) if sides.isdisjoint(node.input[:1])]
+    threshold = _threshold([(node.op_type, list(map(numbers.get, node.input))) for node in nodes])
     outputs = [port.name for port in graph.output]
     return GraphFile(path, inputs, outputs, metadata, stored, files, threshold)
 

@@ -139,7 +139,18 @@ def load(options: detbench.LoadOptions) -> CardDetector:
             raise detbench.DetbenchError(f"{folder / FILE}: {name} lies outside its folder")
         if not file.is_file() or sha256_of(file) != card.sha256.get(name):
             raise detbench.DetbenchError(f"{file}: is missing or damaged. Copy it again.")
-    return CardDetector(with_options(card, options), files)
+    detector = CardDetector(with_options(card, options), files)
+    _require_every_tensor(detector, folder / FILE)
+    return detector
+
+
+def _require_every_tensor(detector: CardDetector, file: Path) -> None:
+    card = detector.card
+    given = {card.image.name, *(port.name for port in card.extra_inputs)}
+    for takes, gives in (*((g.takes, g.gives) for g in card.graphs), (detector.outputs, ())):
+        if missing := sorted(set(takes) - given):
+            raise detbench.DetbenchError(f"{file}: nothing gives the tensor {missing[0]!r}")
+        given.update(gives)
 
 
 def with_options(card: Card, options: detbench.LoadOptions) -> Card:

@@ -85,7 +85,7 @@ def prepare(
     if isinstance(detector, CardDetector) and detector.files:
         engine.reduces_to(detector.card.stored_as)
         graphs = [g for g in detector.card.graphs if not g.sums_rows or options.device != "cpu"]
-        runners = {g.name: engine.open(detector.networks[g.name], g.exact) for g in graphs}
+        runners = {g.name: opened(engine, detector.networks[g.name], g.exact) for g in graphs}
         networks: Mapping[str, Any] = runners
     else:  # a plugin without a card: its own stages go on giving and taking torch's tensors
         from detbench_plugins.runtimes.export import on_tensors, onnx_files
@@ -110,6 +110,18 @@ def prepare(
         exported=store.filled,
         warm_each_shape=options.device != "cpu",
     )
+
+
+def opened(engine: Engine, file: Path, exact: bool) -> Runner:
+    try:
+        return engine.open(file, exact)
+    except (detbench.DetbenchError, MemoryError):
+        raise
+    except Exception as error:  # each runtime has its own kinds
+        cause = " ".join(str(error).split()[:50])
+        raise detbench.DetbenchError(
+            f"{file}: version {engine.version} of its runtime cannot open it: {cause}"
+        ) from None
 
 
 def _target(engine: Engine, stored: Stored, options: detbench.RuntimeOptions) -> Stored:

@@ -60,6 +60,7 @@ class Request:
     def __init__(self, core: Any, file: Path, precision: str, options: detbench.RuntimeOptions):
         self._core, self._file, self._precision = core, file, precision
         self._model, self.threads = core.read_model(file), options.threads
+        """As asked for, until a compiled model says what it uses."""
         self.names: Sequence[str] = [port.any_name for port in self._model.inputs]
         first = self._model.inputs[0].partial_shape[0]
         self.batch: int | None = first.get_length() if first.is_static else None

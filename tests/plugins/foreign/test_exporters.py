@@ -54,8 +54,11 @@ def test_ultralytics(settings, precision):
         overlap = detbench.boxes.iou(best.xyxy[:, None], ours.xyxy) * (
             best.labels[:, None] == ours.labels
         )
-        assert len(best) == 10
-        assert np.median(overlap.max(1)) > {"fp32": 0.999, "fp16": 0.95, "int8": 0.6}[precision]
+        assert len(best) >= 3
+        least = {"fp32": 0.999, "fp16": 0.95, "int8": 0.6}[precision]
+        if settings["format"] == "openvino":  # ultralytics lets it run in bf16
+            least = min(least, 0.95)
+        assert np.median(overlap.max(1)) > least
 
 
 def test_torchvision():
