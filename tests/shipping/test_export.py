@@ -93,7 +93,7 @@ def test_it_asks_which_row_and_overwrites_nothing(cli, finder):
     assert "not an empty folder" in cli("export", "run:1", "--out", "run").text
     cli("sweep", "run:2", "--goal", "recall>=0.5", "--method", "greedy")
     bundle = json.loads((detbench.export("run:2", out="shipped") / "bundle.json").read_text())
-    assert bundle["threshold"]["goal"] == "recall>=0.5"
+    assert bundle["threshold"]["goal"] == "recall of at least 0.5"
     assert detbench.load_detector("shipped").recipe.score_floor == 0.25
 
 

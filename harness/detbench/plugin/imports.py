@@ -17,6 +17,8 @@ from detbench.core.digests import file_digest
 
 _IMPORT = re.compile(rb"^[ \t]*(?:from|import)[ \t]+(\w+)", re.MULTILINE)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+# What every detector imports, which spares each process the slow search below.
+_OWN_RELEASES = {"PIL": "pillow", "yaml": "pyyaml", "detbench_plugins": "detbench"}
 
 
 class Import(msgspec.Struct, frozen=True, array_like=True):
@@ -40,7 +42,7 @@ def versions_of(modules: Iterable[str]) -> dict[str, str]:
     """The installed version behind each top-level module, without a build tag such as +cu130."""
     versions = {}
     for module in modules:
-        release = next(iter(metadata.distributions(name=module)), None)
+        release = next(iter(metadata.distributions(name=_OWN_RELEASES.get(module, module))), None)
         if release is None and module in _release_names():
             release = metadata.distribution(_release_names()[module][0])
         if release is not None:

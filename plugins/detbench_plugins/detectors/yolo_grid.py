@@ -73,8 +73,8 @@ def _letterbox(size: int) -> Resize:
     )
 
 
-def _with_objectness(objectness: Tensor, logits: Tensor, rows: Tensor | None) -> Tensor:
-    return logits.sigmoid() * rows_of(objectness, rows).sigmoid()
+def _with_objectness(raw: Tensor, logits: Tensor, rows: Tensor | None) -> Tensor:
+    return logits.sigmoid() * rows_of(raw, rows)[..., 4:5].sigmoid()
 
 
 def _candidates(anchors: Tensor, most: int, model: nn.Module, *levels: Tensor) -> list[Tensor]:
@@ -82,10 +82,11 @@ def _candidates(anchors: Tensor, most: int, model: nn.Module, *levels: Tensor) -
     found = []
     for raw, of_level, stride in zip(levels, anchors, STRIDES, strict=True):
         flat, columns = raw.flatten(1, 3), raw.shape[2]
-        activate = partial(_with_objectness, flat[..., 4:5])
+        activate = partial(_with_objectness, flat)
         slots, labels, scores = best_pairs(flat[..., 5:], activate, most)
-        cells = torch.stack([slots // PER_CELL % columns, slots // PER_CELL // columns], -1)
-        codes = rows_of(flat[..., :4], slots)
+        down = slots // PER_CELL // columns  # no %, which ONNX cannot take of a varying length
+        cells = torch.stack([slots // PER_CELL - down * columns, down], -1)
+        codes = rows_of(flat, slots)[..., :4]
         found.append(
             (grid.decode(codes, cells, of_level[slots % PER_CELL], stride), scores, labels)
         )

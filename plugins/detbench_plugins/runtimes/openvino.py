@@ -87,7 +87,11 @@ class Request:
             "ENABLE_CPU_PINNING": False,  # pinning would also trap the threads of the other stages
             "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
         }
-        compiled = self._core.compile_model(model, "CPU", settings)
+        try:
+            compiled = self._core.compile_model(model, "CPU", settings)
+        except RuntimeError as error:
+            cause = str(error).strip().rpartition("\n")[2]
+            raise detbench.DetbenchError(f"OpenVINO cannot compile {self._file}: {cause}") from None
         if (used := compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()) != wanted:
             raise detbench.DetbenchError(f"OpenVINO fell back from {wanted} to {used}")
         if self._precision.startswith("int8") and not _has_int8_layers(compiled):

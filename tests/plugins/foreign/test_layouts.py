@@ -132,7 +132,8 @@ BESIDE = {
     "mmdeploy": (
         "pipeline.json",
         '{"pipeline": {"tasks": [{"transforms": [{"type": "Resize", "keep_ratio": true}, {"type": '
-        '"Normalize", "mean": [123.7, 116.3, 103.5], "std": [58.4, 57.1, 57.4], "to_rgb": true}]}]}}',
+        '"Normalize", "mean": [123.7, 116.3, 103.5], "std": [58.4, 57.1, 57.4], '
+        '"to_rgb": true}]}]}}',
     ),
 }
 
