@@ -3,7 +3,8 @@
     python benchmarks/runtimes.py IMAGES CALIBRATION NAME[=WEIGHTS]... [--size N]
 
 Every contender gets fresh processes, in turn. The stock one has the library's defaults and the
-system's allocator. `=untrained` compares preprocessing and networks alone.
+system's allocator. `=untrained` compares preprocessing and networks alone. A setting is
+RUNTIME/PRECISION, and with /SIZE it alone runs at that size.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import statistics
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 
 import detbench
@@ -29,6 +31,7 @@ SETTINGS = [
     "openvino/fp32",
     "openvino/bf16",
     "openvino/int8",
+    "openvino/int8-bf16",
 ]
 
 
@@ -37,7 +40,7 @@ def stock_torchvision(spec, options, whole):
 
     from detbench_plugins.detectors.torchvision_models import restore, set_input_size
 
-    model, card = restore(spec.aliases[0], options)
+    model, card, _ = restore(spec.aliases[0], options)
     set_input_size(model.eval(), options.size or card.size)
     if not whole:
         getattr(model, "roi_heads", model).postprocess_detections = lambda *_: (
@@ -53,7 +56,7 @@ def stock_ultralytics(spec, options, whole):
 
     from ultralytics import YOLO  # isort: skip
 
-    model, card = restore(spec.name, options)
+    model, card, _ = restore(spec.name, options)
     with scratch() as folder:
         torch.save({"model": model, "train_args": {"task": "detect"}}, Path(folder, "model.pt"))
         yolo = YOLO(Path(folder, "model.pt"))
@@ -99,14 +102,15 @@ def median_ms(entry, setting, arguments):
         call = globals()[f"stock_{spec.extra}"](spec, options, whole)
     else:
         detbench.keep_freed_memory()
-        runtime, precision = setting.split("/")
+        runtime, precision, *size = setting.split("/")
         settings = {
             "runtime": runtime,
             "precision": precision,
+            "size": int(size[0]) if size else arguments.size,
             "calibration": arguments.calibration,
         }
         try:
-            detector = detbench.load_detector(entry, size=arguments.size, **settings)
+            detector = detbench.load_detector(entry, **settings)
         except detbench.Unsupported:
             return None
 
@@ -121,7 +125,8 @@ def median_ms(entry, setting, arguments):
         [detbench.read_image(p) for p in list_files(arguments.images)[: arguments.limit]],
         [],
     )
-    with sys.modules["torch"].no_grad():  # imported only now, as in a run
+    torch = sys.modules.get("torch")  # imported only if the contender needs it, as in a run
+    with torch.no_grad() if torch else nullcontext():
         for image in images[:3] + images:
             start = time.perf_counter()
             call(image)
