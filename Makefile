@@ -3,9 +3,9 @@ BIN := .venv/bin
 
 .PHONY: benchmark setup test lint
 
-# DATA, LIMIT and ARGS reach the shell as variables, so a path may hold spaces or quotes.
+# DATA, LIMIT and BUDGET reach the shell as variables, so a path may hold spaces or quotes.
 benchmark: .venv/detectors-installed
-	@$(BIN)/detbench run --survey $${DATA:+--data "$$DATA"} $${LIMIT:+--limit "$$LIMIT"} $(ARGS)
+	@$(BIN)/detbench $(if $(BUDGET),search --budget "$$BUDGET",run --survey) $${DATA:+--data "$$DATA"} $${LIMIT:+--limit "$$LIMIT"} $(ARGS)
 
 setup: .venv/tools-installed
 

@@ -4,6 +4,7 @@ from .api.plugins import check_plugin, fetch, list_plugins, new_plugin
 from .api.reporting import report, sweep
 from .api.running import run
 from .api.scoring import evaluate, inspect, load_dataset
+from .api.searching import search
 from .api.shipping import export, predict
 from .api.suppression import nms
 from .api.training import train
@@ -42,6 +43,7 @@ from .plugin.specs import (
 )
 from .results.row import Row
 from .results.run import Run, open_run
+from .searching.outcome import Search
 from .shipping.predicting import Predicted
 from .suppression.methods import BUILT_IN_METHODS
 from .suppression.recipe import NmsMethod, Recipe
@@ -79,6 +81,7 @@ __all__ = [
     "Run",
     "RuntimeOptions",
     "RuntimeSpec",
+    "Search",
     "Setting",
     "Shortfall",
     "StagedDetector",
@@ -118,6 +121,7 @@ __all__ = [
     "replacing",
     "report",
     "run",
+    "search",
     "sweep",
     "train",
     "write_file",

@@ -11,7 +11,7 @@ from detbench.cli.main import app
 from helpers.scenes import COLOUR_PLUGIN
 
 REFERENCE = Path(__file__).parents[2] / "docs/python.md"
-COMMANDS = "run export predict pick compare sweep report evaluate inspect train"
+COMMANDS = "search run export predict pick compare sweep report evaluate inspect train"
 
 
 def test_the_whole_way_in_python(painted):
@@ -56,6 +56,8 @@ def test_each_flag_is_a_keyword(name):
     only_for_printing = {"json", "markdown", "help"}
     if name == "evaluate":  # the result has these, and `iou_thresholds` is its keyword
         only_for_printing |= {"per_class", "cross_check", "iou"}
+    if name == "search":  # which takes the keywords of `run`
+        only_for_printing |= set(inspect.signature(detbench.run).parameters)
     assert flags - only_for_printing <= set(inspect.signature(getattr(detbench, name)).parameters)
 
 
@@ -64,6 +66,6 @@ def test_every_public_name_is_in_the_reference_and_every_command_documents_its_a
     for name in detbench.__all__:
         value = getattr(detbench, name)
         if inspect.isfunction(value) and value.__module__.startswith("detbench.api"):
-            documented = re.findall(r"^ {8}\*?(\w+):", value.__doc__, re.MULTILINE)
+            documented = re.findall(r"^ {8}\**(\w+):", value.__doc__, re.MULTILINE)
             assert set(inspect.signature(value).parameters) <= set(documented), name
             assert ">>>" in value.__doc__

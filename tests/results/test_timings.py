@@ -18,6 +18,6 @@ def test_latency_is_never_pooled_across_hardware(copy):
     *_, last = row.measurement.times(1)
     last.conditions.hardware = "another"
     row.measurement.add("repeat1", 32, last)
-    outcome = with_timings(row.outcome(), row, 1)
+    outcome = with_timings(row.outcome(), row, [1])
     assert outcome.execution.hardware != "another"
     assert (outcome.latency.samples, "2 kinds" in outcome.caveats[-1].text) == (32, True)

@@ -8,7 +8,8 @@ import pandas as pd
 from detbench.api.arguments import PathLike, texts
 from detbench.decide import compare as comparing, pick as picking
 from detbench.decide.budget import parse_budget
-from detbench.results.run import Rows, open_run, select_rows
+from detbench.results.row import Row
+from detbench.results.run import Rows, open_run, search_winner, select_rows
 from detbench.results.table import read_published
 
 
@@ -47,7 +48,7 @@ def compare(
     """Pair the rows of two runs by their settings, and give each change with its 95% interval.
 
     Args:
-        before: The baseline: a run, a row, a path, or `RUN:3`.
+        before: The baseline: a run, a row, a path, or `RUN:3`. A search stands for its winner.
         after: The same, for the later side.
         max_ap_drop: The loss of AP that may pass, in points.
         max_latency_rise: The rise in p50 that may pass, in per cent. A rise in p95 that is
@@ -62,7 +63,14 @@ def compare(
         'pass'
     """
     gate = comparing.Gate(max_ap_drop, max_latency_rise, max_p95_rise)
-    return comparing.compare(select_rows(before), select_rows(after), gate)
+    return comparing.compare(_compared_rows(before), _compared_rows(after), gate)
+
+
+def _compared_rows(source: Rows) -> list[Row]:
+    rows = select_rows(source)
+    if winner := search_winner(rows):
+        return [winner]
+    return [row for row in rows if row.status != "dropped"] or rows
 
 
 def read_results(run: PathLike) -> pd.DataFrame:

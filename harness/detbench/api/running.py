@@ -2,8 +2,9 @@
 
 import os
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,17 @@ from detbench.results.run import Run, select_rows
 from detbench.results.runner import Runner
 
 NEGATED = {"no_timing": "timing", "no_candidates": "candidates", "no_photos": "photos"}
+PLACES = ("cluster", "add_to", "out", "resume")
+_READERS: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(("data", "images", "calibration"), os.fspath),
+    **dict.fromkeys(
+        ("detector", "classes", "read_as", "device", "runtime", "precision", "nms"), texts
+    ),
+    **{name: partial(numbers, kind=int, flag=name) for name in ("threads", "batch", "size")},
+    "map": class_map,
+    "option": parse_options,
+    "plugin": paths,
+}
 
 
 def run(
@@ -119,55 +131,34 @@ def run(
         >>> run = detbench.run(detector=["yolov8n=best.pt", "detr-r50"], data="data.yaml", out="a")
         >>> detbench.run(add_to=run, runtime="openvino").table
     """
+    arguments = dict(locals())
+    request = request_of(arguments, "run")
+    with closing(request.executor), started(request, arguments) as work:
+        return _finish(work, request.executor)
+
+
+def request_of(arguments: Mapping[str, Any], command: str, more: Sequence[str] = ()) -> Request:
+    """From the arguments of `run`, by name. `more` ends the command line that does the same."""
     flags = {
-        "detector": texts(detector),
-        "data": data and os.fspath(data),
-        "split": split,
-        "images": images and os.fspath(images),
-        "limit": limit,
-        "classes": texts(classes),
-        "map": class_map(map),
-        "group": group,
-        "max_detections": max_detections,
-        "read_as": texts(read_as),
-        "subset": subset or None,
-        "option": parse_options(option or {}),
-        "device": texts(device),
-        "runtime": texts(runtime),
-        "precision": texts(precision),
-        "threads": numbers(threads, int, "threads"),
-        "batch": numbers(batch, int, "batch"),
-        "size": numbers(size, int, "size"),
-        "nms": texts(nms),
-        "survey": survey or None,
-        "repeats": repeats,
-        "calibration": calibration and os.fspath(calibration),
-        "no_timing": no_timing or None,
-        "no_candidates": no_candidates or None,
-        "no_photos": no_photos or None,
-        "cross_check_all": cross_check_all or None,
-        "timeout": timeout,
-        "plugin": paths(plugin),
+        name: _READERS.get(name, lambda value: value)(value)
+        for name, value in arguments.items()
+        if name not in ("config", *PLACES) and value is not None and value is not False
     }
-    flags = {name: value for name, value in flags.items() if value not in (None, [], {})}
+    flags = {name: value for name, value in flags.items() if value not in ([], {})}
     fields = {NEGATED.get(name, name): False if name in NEGATED else flags[name] for name in flags}
-    given = read_settings(_path(config), fields)
-    places = {"cluster": cluster, "add_to": add_to, "out": out}
-    command = _command(config, flags | {name: os.fspath(p) for name, p in places.items() if p})
-    executor: Executor = Cluster(os.fspath(cluster)) if cluster else Local()
-    with closing(executor):
-        request = Request(given, command, executor, log)
-        with _started(request, _path(out), _path(resume), _path(add_to)) as work:
-            return _finish(work, executor)
+    given = read_settings(_path(arguments["config"]), fields)
+    places = {name: os.fspath(arguments[name]) for name in PLACES[:-1] if arguments[name]}
+    words = ["detbench", command, *paths(arguments["config"]), *_words(flags | places), *more]
+    executor: Executor = Cluster(places["cluster"]) if "cluster" in places else Local()
+    return Request(given, shlex.join(words), executor, log)
 
 
 def _path(given: PathLike | None) -> Path | None:
     return None if given is None else Path(given).expanduser()
 
 
-def _started(
-    request: Request, out: Path | None, resume: Path | None, add_to: Path | None
-) -> AbstractContextManager[Work]:
+def started(request: Request, arguments: Mapping[str, Any]) -> AbstractContextManager[Work]:
+    out, resume, add_to = (_path(arguments[name]) for name in ("out", "resume", "add_to"))
     if resume and add_to:
         raise DetbenchError("Give --resume to finish a run, or --add-to for new rows; not both")
     rows = select_rows(add_to) if add_to else []
@@ -191,18 +182,15 @@ def _finish(work: Work, executor: Executor) -> Run:
         with progress_bars() as show_progress:
             Runner(work, executor, show_progress, tables.update).run()
         finished = Run(work.folder)
-        outputs.write_results(finished)
-        outputs.write_per_class(finished)
-        outputs.write_reports(finished)
+        outputs.write_all(finished)
     except (KeyboardInterrupt, OSError):
         log(f"Stopped. To finish: detbench run --resume {shlex.quote(str(work.folder.path))}")
         raise
     return finished
 
 
-def _command(config: PathLike | None, flags: Mapping[str, Any]) -> str:
-    """The command line that does the same."""
-    words = ["detbench", "run", *paths(config)]
+def _words(flags: Mapping[str, Any]) -> list[str]:
+    words = []
     for name, value in flags.items():
         flag = f"--{name.replace('_', '-')}"
         if value is True:
@@ -217,4 +205,4 @@ def _command(config: PathLike | None, flags: Mapping[str, Any]) -> str:
         else:
             values = [",".join(str(item) for item in value) if isinstance(value, list) else value]
         words += [word for item in values for word in (flag, str(item))]
-    return shlex.join(words)
+    return words

@@ -60,9 +60,9 @@ def export(
     from detbench.render.picks import missed
     from detbench.shipping.exporting import write_bundle
 
-    folder, limits = Path(out).expanduser(), parse_budget(texts(budget))
-    require_no_files(folder)
-    row = _one_row(run)
+    require_no_files(folder := Path(out).expanduser())
+    row, searched_for = _one_row(run)
+    limits = parse_budget(texts(budget) or searched_for)
     registry = trusted_registry(row.manifest.config.plugin, paths(plugin))
     if row.setting.is_file or not registry.runtime(row.setting.runtime).export:
         row = _nearest_exported(row, registry, plugin)
@@ -73,10 +73,17 @@ def export(
     return folder
 
 
-def _one_row(run: Rows) -> Row:
-    from detbench.results.run import select_rows
+def _one_row(run: Rows) -> tuple[Row, list[str]]:
+    """And if it won a search, that search's budget."""
+    from detbench.results.run import search_winner, select_rows
 
     rows = select_rows(run)
+    search, winner = rows[0].stored.run.search(), search_winner(rows)
+    if search and winner:
+        return winner, search.budget
+    if search and search.budget and len(rows) == len(rows[0].manifest.rows):
+        folder = rows[0].run_folder
+        raise Shortfall(f"{folder}: its search found nothing that fits. Name a row: {folder}:ROW.")
     scored = [row for row in rows if row.is_scored] or rows[:1]
     if len(scored) > 1:
         folder = scored[0].run_folder
@@ -85,7 +92,7 @@ def _one_row(run: Rows) -> Row:
             f"{folder}: which row? Write {folder}:ROW, with one of {choices}. `detbench pick` "
             "names the best."
         )
-    return scored[0]
+    return scored[0], []
 
 
 def _nearest_exported(row: Row, registry: Registry, plugin: Texts) -> Row:

@@ -19,6 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(run.search)
 app.command()(run.run)
 app.command()(deciding.pick)
 app.command()(shipping.export)

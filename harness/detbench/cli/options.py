@@ -52,7 +52,7 @@ Budget = Annotated[
     Option(
         metavar="TERM,...",
         help="'p95<=50ms', p50, p99, memory, gpu-memory, 'throughput>=30', 'AP>=35', "
-        "'licence!=AGPL'.",
+        "AP50, APs, 'AP[class=person]>=50', 'recall>=0.9', precision, 'licence!=AGPL'.",
     ),
 ]
 NoPhotos = Annotated[bool, Option("--no-photos", help="Leave images out of the report.")]

@@ -16,6 +16,9 @@ class Unavailable(DetbenchError):
 class Unsupported(DetbenchError):
     """A combination of detector, runtime and hardware that cannot work. Its row is skipped."""
 
+    cause = ""
+    """Which part refused, as loading found: `detector`, `runtime`, or `plain` for a plain one."""
+
 
 class Shortfall(DetbenchError):
     """A row misses its budget, or a bundle its check."""

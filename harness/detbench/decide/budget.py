@@ -2,19 +2,25 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from detbench.analysis.latency import calls_to_prove
+from detbench.analysis.thresholds import Goal, Outcomes
 from detbench.core.errors import DetbenchError, suggestion
 from detbench.core.interval import Interval
+from detbench.datasets.classes import class_key
+from detbench.metrics.evaluation import Evaluation
 from detbench.results.row import Row
 
 UNMEASURED_MISS, LICENCE_MISS = 1e3, 1e6  # further than any measured figure is likely to miss
 _TIME, _MEMORY = {"ms": 1.0, "s": 1000.0}, {"mb": 1.0, "gb": 1024.0}
 _RATE, _POINTS = dict.fromkeys(("", "/s", "fps", "img/s"), 1.0), {"": 0.01}
+_SHARE = {"": 1.0, "%": 0.01}
+AP_METRICS = ("AP", "AP50", "AP75", "APs", "APm", "APl")
 
 
 class Measure(NamedTuple):
@@ -29,6 +35,8 @@ class Measure(NamedTuple):
     is_minimum: bool = False
     percent: int | None = None
     """Set for a tail latency, which only enough calls can prove."""
+    on: Callable[[Evaluation], Interval] | None = None
+    """For accuracy: the same figure on any images."""
 
 
 def _gpu_memory(row: Row) -> Interval:
@@ -42,8 +50,33 @@ def _tail(row: Row, shown: Interval, percent: int) -> Interval:
     return Interval(float(np.percentile(np.concatenate(row.call_times()), percent)))
 
 
-def _metric(name: str) -> Callable[[Row], Interval]:
-    return lambda row: Interval(row.judged.metrics.get(name, math.nan))
+def _metric(name: str) -> Measure:
+    def of(row: Row) -> Interval:
+        return row.judged.ap if name == "AP" else Interval(row.judged.metrics.get(name, math.nan))
+
+    return Measure(
+        name, "accuracy", of, _POINTS, True, on=lambda e: e.resampled(name).ap_interval()
+    )
+
+
+def _rescored(name: str, on: Callable[[Evaluation], Interval], units: dict[str, float]) -> Measure:
+    """A figure that rows do not store."""
+    return Measure(name, "accuracy", lambda row: on(row.evaluate(row.basis)), units, True, on=on)
+
+
+def _at_best_f1(index: int, evaluation: Evaluation) -> Interval:
+    """Precision or recall, with the widest interval that a share over these groups can have."""
+    outcomes, half = Outcomes.of(evaluation), evaluation.grouping.size**-0.5
+    value = float(np.nan_to_num(outcomes.at(outcomes.threshold(Goal()))[index]))
+    return Interval(value, max(0.0, value - half), min(1.0, value + half))
+
+
+def _of_class(name: str, metric: str, evaluation: Evaluation) -> Interval:
+    names = evaluation.dataset.class_names
+    labels = [label for label, known in enumerate(names) if class_key(known) == class_key(name)]
+    if not labels:
+        raise DetbenchError(f"--budget: there is no class {name!r}.{suggestion(name, names)}")
+    return evaluation.resampled(metric).of_class(labels[0]).ap_interval()
 
 
 MEASURES = {
@@ -55,8 +88,9 @@ MEASURES = {
         Measure("throughput", "speed", lambda row: Interval(row.latency.images_per_s), _RATE, True),
         Measure("memory", "memory", lambda row: Interval(row.memory.peak_mb), _MEMORY),
         Measure("gpu-memory", "memory", _gpu_memory, _MEMORY),
-        Measure("AP", "accuracy", lambda row: row.judged.ap, _POINTS, True),
-        Measure("AP50", "accuracy", _metric("AP50"), _POINTS, True),
+        *map(_metric, AP_METRICS),
+        _rescored("precision", partial(_at_best_f1, 0), _SHARE),
+        _rescored("recall", partial(_at_best_f1, 1), _SHARE),
     )
 }
 
@@ -72,7 +106,7 @@ class Bound(NamedTuple):
         figure = self.measure.of(row)
         if not figure.is_known:
             return UNMEASURED_MISS
-        return max(0.0, self._excess(figure.value) / self.limit)
+        return max(0.0, self.excess(figure.value) / self.limit)
 
     def worst_case(self, row: Row) -> float:
         """The end of the row's interval that is nearer to breaking the limit."""
@@ -80,7 +114,8 @@ class Bound(NamedTuple):
         return figure.low if self.measure.is_minimum else figure.high
 
     def fits_narrowly(self, row: Row) -> bool:
-        return self.measure.percent is None and self._excess(self.worst_case(row)) > 0
+        is_exact = self.measure.percent is None and self.measure.units is not _SHARE
+        return is_exact and self.excess(self.worst_case(row)) > 0
 
     def unproven(self, row: Row) -> "Unproven | None":
         """What a tail latency that seems to fit still needs, if its calls are too few."""
@@ -92,7 +127,7 @@ class Bound(NamedTuple):
             return None
         return Unproven(self, len(calls), int((calls > self.limit).sum()), needed)
 
-    def _excess(self, value: float) -> float:
+    def excess(self, value: float) -> float:
         return self.limit - value if self.measure.is_minimum else value - self.limit
 
 
@@ -113,11 +148,19 @@ class BarredLicence(NamedTuple):
     words: str
 
     def miss(self, row: Row) -> float:
-        licence = row.plan.licence.lower()
-        return LICENCE_MISS if not licence or self.words in licence else 0.0
+        return LICENCE_MISS if self.bars(row.plan.licence) else 0.0
+
+    def bars(self, licence: str) -> bool:
+        return not licence or self.words in licence.lower()
 
 
 Limit = Bound | BarredLicence
+
+
+def seeks_speed(budget: Sequence[Limit]) -> bool:
+    """Whether the best is the fastest: the budget sets accuracy, and leaves speed open."""
+    kinds = {limit.measure.kind for limit in budget if isinstance(limit, Bound)}
+    return "accuracy" in kinds and "speed" not in kinds
 
 
 def parse_budget(terms: Iterable[str]) -> list[Limit]:
@@ -126,7 +169,9 @@ def parse_budget(terms: Iterable[str]) -> list[Limit]:
 
 
 def _parse_term(term: str) -> Limit:
-    text = term.lower().replace(" ", "").replace("≤", "<=").replace("≥", ">=")
+    of_slice = re.search(r"\[(.+?)=(.*)\]", term)
+    text = term.replace(of_slice[0], "") if of_slice else term
+    text = text.lower().replace(" ", "").replace("≤", "<=").replace("≥", ">=")
     if barred := re.fullmatch(r"licen[cs]e!=(.+)", text):
         return BarredLicence(barred[1])
     found = re.fullmatch(r"([\w-]+)([<>])=?(\d*\.?\d+)(.*)", text)
@@ -134,7 +179,7 @@ def _parse_term(term: str) -> Limit:
         hint = suggestion(found[1], MEASURES) if found and found[1] not in MEASURES else ""
         raise DetbenchError(
             f"--budget {term!r}: write, in quotes, such as 'p95<=50ms', 'memory<=2GB', "
-            f"'throughput>=30', 'AP>=35' or 'licence!=AGPL'.{hint}"
+            f"'throughput>=30', 'AP>=35', 'recall>=0.9' or 'licence!=AGPL'.{hint}"
         )
     name, sign, number, unit = found.groups()
     measure = MEASURES[name]
@@ -142,6 +187,18 @@ def _parse_term(term: str) -> Limit:
     if sign != wanted or unit not in measure.units:
         example = f"{measure.name}{wanted}={number}{next(iter(measure.units))}"
         raise DetbenchError(f"--budget {term!r}: write {example}")
-    if measure.kind == "accuracy" and float(number) < 1:
+    if measure.name in AP_METRICS and float(number) < 1:
         raise DetbenchError(f"--budget {term!r}: AP is in points, such as {measure.name}>=35")
-    return Bound(measure, float(number) * measure.units[unit])
+    limit = float(number) * measure.units[unit]
+    if measure.units is _SHARE and limit > 1:  # which can only be per cent
+        limit /= 100
+    if of_slice:
+        measure = _of_slice(measure, of_slice[1].strip(), of_slice[2].strip(), term)
+    return Bound(measure, limit)
+
+
+def _of_slice(measure: Measure, field: str, value: str, term: str) -> Measure:
+    if measure.name not in AP_METRICS or field.lower() != "class":
+        raise DetbenchError(f"--budget {term!r}: write such as 'AP[class=person]>=50'")
+    on = partial(_of_class, value, measure.name)
+    return _rescored(f"{measure.name}[{field}={value}]", on, _POINTS)

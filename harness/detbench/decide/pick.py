@@ -10,7 +10,7 @@ import pandas as pd
 from detbench.core.errors import DetbenchError
 from detbench.core.interval import Interval
 from detbench.core.tables import Tabular
-from detbench.decide.budget import Bound, Limit, Unproven
+from detbench.decide.budget import Bound, Limit, Unproven, seeks_speed
 from detbench.decide.ranking import (
     ap_change,
     by_accuracy,
@@ -91,7 +91,7 @@ def pick(rows: Sequence[Row], budget: Sequence[Limit]) -> Pick:
         raise DetbenchError("No row has an accuracy to choose by; untrained rows never win")
     bounds = [limit for limit in budget if isinstance(limit, Bound)]
     kinds = {bound.measure.kind for bound in bounds}
-    by_speed = "accuracy" in kinds and "speed" not in kinds
+    by_speed = seeks_speed(budget)
     elsewhere = rival_hardware(scored)
     if elsewhere and (by_speed or "speed" in kinds):
         places = " and ".join(

@@ -44,6 +44,7 @@ from detbench.suppression.suppressor import Suppressor
 WARM_CALLS, WARM_S = 3, 1.0  # after the first call: whichever is reached first
 REPORT_EVERY_S = 0.5
 CALLS_PER_COLLECTION = 16
+GIVE_UP_CALLS = 3
 
 
 @dataclass
@@ -84,6 +85,7 @@ class Bench:
         self._warm_shapes: set[object] = set()
         self._images_done, self._reported_at, self._gflops = 0, 0.0, math.nan
         self._call_seconds: list[float] = []
+        self._has_given_up = False
 
     @property
     def has_exported(self) -> bool:
@@ -107,6 +109,8 @@ class Bench:
                 self._tell(described)
                 self._described = described
             self._tell(measured)
+            if self._has_given_up:
+                return
             gc.collect()
 
     def _require_common_class(self) -> None:
@@ -165,6 +169,9 @@ class Bench:
             if job.keeps_candidates:
                 candidates += [Detections.concatenate([boxes]) for boxes in call.candidates]
                 transforms += [list(map(float, transform)) for transform in call.transforms]
+            if chunk is job.chunks[0] and self._is_too_slow(rows.values()):
+                self._has_given_up = True
+                break
         if chunk is job.chunks[-1] and job.extra_calls:
             self._time_more(job.extra_calls, rows.values())
 
@@ -180,6 +187,8 @@ class Bench:
             measured.times = {
                 n: TimeChunk(conditions, row.calls, row.first_shape_ms) for n, row in rows.items()
             }
+        if self._has_given_up:
+            return measured
         if job.keeps_boxes:
             measured.boxes = {
                 number: replace(BoxChunk.of(chunk.images, row.found), masks=row.masks)
@@ -192,6 +201,14 @@ class Bench:
                 score_floor=self._lowest_floor,
             )
         return measured
+
+    def _is_too_slow(self, rows: Collection[Gathered]) -> bool:
+        """Judged at the last of the first few calls, or of a chunk that has fewer."""
+        few = min(GIVE_UP_CALLS, len(self.job.chunks[0].paths) // self.setting.batch)
+        return few > 0 and all(
+            len(row.calls) == few and min(call[-1] for call in row.calls) > self.job.give_up_ms
+            for row in rows
+        )
 
     def _gather(
         self, row: Gathered, found: list[Detections], images: list[Pixels], paths: list[str]

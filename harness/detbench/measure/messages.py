@@ -1,5 +1,6 @@
 """All that crosses between a run and its worker processes."""
 
+import math
 from typing import IO, Any, Literal, TypeAlias
 
 import msgspec
@@ -42,13 +43,15 @@ class Job(msgspec.Struct, kw_only=True):
     """Every class name that a prediction may have and be scored."""
     chunks: list[JobChunk]
     repeat: int
-    """Counted from 1."""
+    """Counted from 1; or 0, for a search's sample."""
     is_timed: bool
     keeps_boxes: bool
     keeps_candidates: bool
     timeout: float
     extra_calls: ExtraCalls | None = None
     count_flops_on: str | None = None
+    give_up_ms: float = math.inf
+    """If the first few calls all take longer, their times are all that is sent."""
     is_restarted: bool = False
     accelerator: str = ""
 
@@ -100,6 +103,8 @@ class Ended(msgspec.Struct, tag=True):
 
     status: Literal["done", "restart", "skipped", "failed", "disk full"]
     reason: str = ""
+    cause: str = ""
+    """Of a skip, as in `Unsupported`."""
 
 
 Message: TypeAlias = Progress | Printed | Described | Measured | Refused | Ended

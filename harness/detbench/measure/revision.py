@@ -56,7 +56,8 @@ def rows_to_resume(folder: RunFolder, planner: Planner, refusal: str) -> list[Pl
     rows = [
         row
         for row in folder.rows()
-        if (row.plan.number in latest and row.plan.format_1_index is None) or not row.is_finished()
+        if (row.plan.number in latest and row.plan.format_1_index is None)
+        or not (row.is_finished() or row.outcome().status == "dropped")
     ]
     resumed, changes = [], []
     for row, fresh in zip(rows, planner.plan([row.plan.setting for row in rows]), strict=True):

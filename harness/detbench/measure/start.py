@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import asdict, replace
 
-from detbench.core.dataset import Predictions
+from detbench.core.dataset import Dataset, Predictions
 from detbench.core.downloads import cache_folder
 from detbench.core.errors import DetbenchError, some_of
 from detbench.core.files import write_file
@@ -42,6 +42,10 @@ class Request:
     command: str
     executor: Executor
     log: Callable[[str], None]
+    budget: list[str] | None = None
+    """Set for a search, as are the next two."""
+    fill_in: Callable[[Sequence[Setting], RunData, Registry], list[Setting]] | None = None
+    check: Callable[[Dataset], None] | None = None
 
 
 class Work(NamedTuple):
@@ -59,6 +63,9 @@ def new_run(request: Request, out: Path | None) -> Iterator[Work]:
         require_empty(out)
     config = RunConfig(**request.given)
     registry = _registry(config, request)
+    if request.fill_in and not config.device and not config.survey:
+        has_gpu = "cuda" in request.executor.devices_to_survey(config.plugin)
+        config = replace(config, device=["cuda" if has_gpu else "cpu"])
     defaults = [spec.name for spec in registry.detectors.values() if spec.default]
     asked = replace(config, detector=config.detector or defaults)
     settings = _requested(asked, [Setting(detector="", precision="")], registry, request)
@@ -80,12 +87,17 @@ def resumed_run(request: Request, path: Path) -> Iterator[Work]:
     with _reopened(path) as folder:
         stored = folder.manifest.config
         config = replace(stored, **request.given)
-        refusal = f"Cannot resume {path}."
+        refusal, budget = f"Cannot resume {path}.", folder.manifest.invocations[-1].budget
+        if (budget is None) != (request.budget is None):
+            command = "run" if budget is None else "search"
+            raise DetbenchError(f"{refusal} That takes `detbench {command} --resume`.")
         changed = [
             f"the setting {name}"
             for name in request.given
             if name not in FREE_ON_RESUME and getattr(config, name) != getattr(stored, name)
         ]
+        if budget != request.budget:
+            changed.append("the budget")
         if changed:
             raise DetbenchError(f"{refusal} Changed: {some_of(changed)}. Use --add-to for that.")
         registry = _registry(config, request)
@@ -97,15 +109,20 @@ def resumed_run(request: Request, path: Path) -> Iterator[Work]:
 
 
 @contextmanager
-def extended_run(request: Request, path: Path, numbers: Container[int]) -> Iterator[Work]:
+def extended_run(request: Request, path: Path, numbers: set[int]) -> Iterator[Work]:
     """Add to a run, from the settings of the rows with these numbers."""
     with _reopened(path) as folder:
         config = _inherited(folder.manifest.config, request.given)
         registry = _registry(config, request)
+        is_whole = len(numbers) == len(folder.manifest.rows)
+        if is_whole:  # but for a recipe that a search found for one row
+            numbers = {n for command in folder.manifest.invocations for n in command.requested}
         inherited = [row.request for row in folder.manifest.rows if row.number in numbers]
         if "calibration" in request.given:
             inherited = [replace(setting, calibration=()) for setting in inherited]
         settings = _requested(RunConfig(**request.given), inherited, registry, request)
+        if request.fill_in and is_whole:
+            settings = [*inherited, *settings]  # the new ones must beat the run's own
         needs_images = not all(setting.is_file for setting in settings)
         data = _same_data(folder, config, needs_images, request, f"Cannot add to {path}.")
         rows = merge_rows(folder, _planned(settings, data, registry, request))
@@ -168,9 +185,14 @@ def _planned(
     """Plan each distinct setting once."""
     planner = Planner(data, registry, request.log)
     planner.require_options_taken(settings, list(request.given.get("option", {})))
+    if request.check:
+        request.check(data.dataset)
+    if request.fill_in:
+        settings = list(dict.fromkeys(request.fill_in(settings, data, registry)))
     distinct: dict[Setting, PlannedRow] = {}
     for row in planner.plan(settings, are_defaults):
-        distinct.setdefault(row.setting, row)
+        planned = replace(row, repeats=0, is_searched=True) if request.fill_in else row
+        distinct.setdefault(row.setting, planned)
     return list(distinct.values())
 
 
@@ -218,4 +240,5 @@ def _invocation(request: Request, rows: Sequence[PlannedRow]) -> Invocation:
         machine=this_machine(),
         versions={"python": ""} | versions | {"python": platform.python_version()},
         requested=[row.number for row in rows],
+        budget=request.budget,
     )

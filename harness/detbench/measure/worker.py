@@ -43,7 +43,7 @@ def work(parent: Parent) -> Ended:
             return Ended("restart")  # that work's time and memory are not the detector's
         bench.run()
     except Unsupported as error:
-        return Ended("skipped", str(error))
+        return Ended("skipped", str(error), error.cause)
     except MemoryError:
         return Ended("failed", "Ran out of memory")
     except Exception as error:

@@ -5,8 +5,8 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -49,6 +49,15 @@ class Loaded:
     is_portable: bool = False
 
 
+@contextmanager
+def _blaming(cause: str) -> Iterator[None]:
+    try:
+        yield
+    except Unsupported as error:
+        error.cause = error.cause or cause
+        raise
+
+
 class Loader:
     """Loads one resolved setting in this process. Raises `Unsupported` if it cannot work.
 
@@ -72,6 +81,10 @@ class Loader:
         self._imports = ImportLog(registry.plugin_of(self._spec).files())
 
     def load(self) -> Loaded:
+        with _blaming("runtime"):
+            return self._load()
+
+    def _load(self) -> Loaded:
         setting, runtime = self._setting, self._runtime
         opt_out()
         for name, value in runtime.environment.items():
@@ -80,7 +93,8 @@ class Loader:
             return self._prepared(saved, self._options(), self.source)
         detector = self.source()
         if not isinstance(detector, StagedDetector):
-            return self._plain(detector)
+            with _blaming("plain"):
+                return self._plain(detector)
         is_saved = bundle_in(Path(setting.weights_path or os.devnull)) is not None
         if is_saved:  # the runtime's extra would bring torch along
             runtime = dataclasses.replace(runtime, extra="")
@@ -97,7 +111,8 @@ class Loader:
     def source(self) -> Detector:
         """The detector as its plugin loads it, before any runtime."""
         setting = self._setting
-        detector = self._spec.load(self._load_options(setting.weights_path, setting.size))
+        with _blaming("detector"):
+            detector = self._spec.load(self._load_options(setting.weights_path, setting.size))
         if not isinstance(detector, Detector):
             raise DetbenchError(f"load gave a {type(detector).__name__}, not a detbench.Detector")
         if opencv := sys.modules.get("cv2"):

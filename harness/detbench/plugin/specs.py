@@ -128,6 +128,8 @@ class DetectorSpec(_Spec):
     """Whether it opens models of any kind, so that tables should name a row by its file."""
     options: tuple[str, ...] | None = None
     """The keys that it takes from `--option`. `None` takes any."""
+    alternatives: tuple[Mapping[str, str], ...] = ()
+    """Options that change its boxes or its speed, each of which a search also tries."""
     default: bool = False
     """Whether a run that names no detector includes it."""
     runtime: str = ""
@@ -177,6 +179,8 @@ class RuntimeSpec(_Spec):
     export: Callable[[StagedDetector, RuntimeOptions], StagedDetector | None] | None = None
     """Gives the detector as files that need no framework, for `save`; `None` if it cannot."""
     requires_to_export: tuple[str, ...] = ()
+    precisions: Callable[[str], Iterable[str]] | None = None
+    """Given a kind of device, those that are worth a search's while on this machine."""
     preferred_on: tuple[str, ...] = ()
     """The kinds of device, `cpu` or `cuda`, on which it is the first to try for an export."""
     devices: Callable[[], Mapping[str, str]] | None = None

@@ -39,7 +39,9 @@ CHARTED = ("row", "status", "hardware")
 def write_page(rows: Sequence[Row], page: Path, picture: Path, with_images: bool) -> None:
     require_same_data(rows, "share a report")
     manifests = {row.run_folder.resolve(): row.manifest for row in rows}
-    rows = on_one_basis(rows)
+    dropped = summary.dropped_table(rows)
+    settings, kept = summary.shared_settings(rows), [row for row in rows if row.status != "dropped"]
+    rows = on_one_basis(kept or rows)
     ranked = by_accuracy([row for row in rows if row.is_scored])
     pages = jinja2.Environment(
         loader=jinja2.FileSystemLoader(PAGE), autoescape=True, trim_blocks=True
@@ -50,7 +52,8 @@ def write_page(rows: Sequence[Row], page: Path, picture: Path, with_images: bool
     content = pages.get_template("report.html").render(
         title=rows[0].manifest.data.name,
         data_line=about_data,
-        settings=summary.shared_settings(rows),
+        settings=settings,
+        dropped=dropped,
         verdict=verdict(ranked),
         table=summary.results_table(rows, wide=True),
         legend=summary.legend(rows),

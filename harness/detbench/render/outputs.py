@@ -33,6 +33,12 @@ class LiveTables:
             self._due = started + REST_FACTOR * (time.monotonic() - started)
 
 
+def write_all(run: Run) -> None:
+    write_results(run)
+    write_per_class(run)
+    write_reports(run)
+
+
 def write_results(run: Run) -> None:
     write_csv(run.folder / "results.csv", run.table)
 

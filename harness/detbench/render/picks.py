@@ -40,7 +40,7 @@ def pick_blocks(pick: Pick) -> list[Block]:
         data,
         f"Pick row {row.number}, {row.name}: {_rule(pick)}. {ap} {with_bounds(row.judged.ap)}.",
         results_table([row, *(rival.row for rival in pick.rivals)]),
-        [*_doubts(pick), *(_rival(rival, pick.by_speed) for rival in pick.rivals)],
+        [*doubts(pick), *(_rival(rival, pick.by_speed) for rival in pick.rivals)],
         _threshold(pick),
     ]
     if row.execution.provider:
@@ -96,7 +96,7 @@ def pick_json(pick: Pick) -> dict[str, Any]:
         "threshold": pick.sweep.record.points[0].threshold if pick.sweep else None,
         "swept_recipe": str(pick.sweep.recipe_path) if pick.sweep else None,
         "nearest": None if pick.row else columns_of(row),
-        "notes": _doubts(pick) if pick.row else [missed(limit, row) for limit in pick.misses],
+        "notes": doubts(pick) if pick.row else [missed(limit, row) for limit in pick.misses],
         "python": loading_code(row) if pick.row and not row.setting.is_file else None,
     }
 
@@ -131,22 +131,20 @@ def _caveats(row: Row) -> list[str]:
     return [*data_notes([row]), *row_notes(row)]
 
 
-def _doubts(pick: Pick) -> list[str]:
+def doubts(pick: Pick) -> list[str]:
     row = pick.nearest
-    doubts = [_unproven(unproven, row) for unproven in pick.unproven]
+    texts = [_unproven(unproven, row) for unproven in pick.unproven]
     if proven := pick.best_proven:
-        doubts.append(f"The best row whose tail is proven is {proven.number}, {proven.name}.")
+        texts.append(f"The best row whose tail is proven is {proven.number}, {proven.name}.")
     if pick.weights_have_changed:
-        doubts.append(
+        texts.append(
             f"{row.setting.weights_path} has changed since this was measured, so the code below "
             "loads another model. Measure that one with `detbench run --add-to`."
         )
     for bound in pick.narrow_fits:
         reach = _amount(bound.measure, bound.worst_case(row))
-        doubts.append(
-            f"It fits narrowly: the interval of its {bound.measure.name} reaches {reach}."
-        )
-    return doubts + _caveats(row)
+        texts.append(f"It fits narrowly: the interval of its {bound.measure.name} reaches {reach}.")
+    return texts + _caveats(row)
 
 
 def _unproven(unproven: Unproven, row: Row) -> str:
@@ -155,7 +153,7 @@ def _unproven(unproven: Unproven, row: Row) -> str:
         f"Its {measure.name} is unproven: {unproven.over} of {unproven.calls:,} calls took over "
         f"{_amount(measure, limit)}"
     )
-    per_repeat = max(1, row.images // row.setting.batch)
+    per_repeat = row.plan.timed_calls or max(1, row.images // row.setting.batch)
     repeats = row.plan.repeats + math.ceil(((unproven.needed or 0) - unproven.calls) / per_repeat)
     if unproven.needed is None or repeats > MOST_REPEATS:
         return f"{text}, and more calls are unlikely to settle it."

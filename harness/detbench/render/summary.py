@@ -82,6 +82,15 @@ def results_table(rows: Sequence[Row], wide: bool = False) -> Table:
     return Table(["#", "detector", "status", *filled], lines, left=3)
 
 
+def dropped_table(rows: Sequence[Row]) -> Table:
+    lines = [
+        [row.number, row.name, " ".join(row_notes(row)), figure(row.latency.p50.value)]
+        for row in rows
+        if row.status == "dropped"
+    ]
+    return Table(["#", "detector", "why it was dropped", "p50 ms"], lines, left=3)
+
+
 def row_notes(row: Row) -> list[str]:
     """All that limits a row."""
     texts = [caveat.text for caveat in row.caveats]
@@ -98,12 +107,16 @@ def row_notes(row: Row) -> list[str]:
 
 
 def notes(rows: Sequence[Row]) -> list[str]:
+    return data_notes(rows) + notes_by_row(rows)
+
+
+def notes_by_row(rows: Sequence[Row]) -> list[str]:
     """Each distinct note once, with the rows that it is about."""
     about: dict[str, list[str]] = defaultdict(list)
     for row in rows:
         for text in row_notes(row):
             about[text].append(str(row.number))
-    return data_notes(rows) + [
+    return [
         f"{'Row' if len(numbers) == 1 else 'Rows'} {', '.join(numbers)}: {text}"
         for text, numbers in about.items()
     ]
@@ -132,7 +145,11 @@ def legend(rows: Sequence[Row]) -> str:
 
 def summary(run: Run, wide: bool = False) -> list[Block]:
     blocks: list[Block] = [f"{data_line(run.manifest)} {shared_settings(run.rows)}".rstrip()]
-    blocks += [results_table(run.rows, wide), legend(run.rows), notes(run.rows)]
+    kept = [row for row in run.rows if row.status != "dropped"]
+    blocks += [results_table(kept, wide) if kept else "", legend(kept), notes(kept) if kept else []]
+    if len(kept) < len(run.rows):
+        blocks.append(f"A search dropped {counted(len(run.rows) - len(kept), 'other setting')}.")
+        blocks.append(dropped_table(run.rows) if wide else "")
     for invocation in run.manifest.invocations if wide else ():
         versions = ", ".join(f"{name} {number}" for name, number in invocation.versions.items())
         blocks += [f"Run on {invocation.created[:10]} with {versions}:", Code(invocation.command)]

@@ -40,7 +40,7 @@ class Row:
     number: int
     setting: Setting
     status: Status
-    """`ok`, `untrained`, `skipped` or `failed`."""
+    """`ok`, `untrained`, `skipped`, `failed`, or `dropped` by a search."""
     images: int
     accuracy: Accuracy
     latency: Latency
@@ -131,6 +131,7 @@ class Row:
             return self.accuracy
         metrics = defined(self.evaluate(self.basis).metrics)
         ap = self.resampled.ap_interval()._replace(value=metrics["AP"])
+        ap = ap._replace(low=max(ap.low - self.accuracy.optimism, 0.0))
         return replace(self.accuracy, ap=ap, metrics=metrics)
 
     def call_times(self) -> list[Floats]:

@@ -1,7 +1,7 @@
 """A run and its rows, and the ways to name some of them."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TypeAlias
@@ -80,6 +80,12 @@ def select_rows(source: Rows) -> list[Row]:
         raise DetbenchError("No run or row was given")
     rows = list(distinct.values())
     return labelled(rows) if len({folder for folder, _ in distinct}) > 1 else rows
+
+
+def search_winner(rows: Sequence[Row]) -> Row | None:
+    """The one of a run's rows that its search chose, if it is among these."""
+    search = rows[0].stored.run.search() if len({row.run_folder for row in rows}) == 1 else None
+    return next((row for row in rows if search and row.number == search.winner), None)
 
 
 def _rows_of(source: Rows) -> list[Row]:

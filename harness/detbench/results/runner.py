@@ -3,8 +3,11 @@
 import dataclasses
 import errno
 import math
+import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
 
 from msgspec.structs import replace
 
@@ -30,6 +33,7 @@ from detbench.results.labels import labelled
 from detbench.results.row import Row
 from detbench.results.scoring import measured_predictions, score
 from detbench.results.timings import disturbances, with_timings
+from detbench.store.measurement import SAMPLING
 from detbench.store.outcome import Caveat, Outcome, Status
 from detbench.store.stored_row import StoredRow
 
@@ -41,6 +45,10 @@ ShowProgress = Callable[[str, float, str], None]
 """Takes a task's name, the share of it that is done, and its status."""
 
 
+class _TimeIsUp(Exception):
+    pass
+
+
 class Runner:
     """Finishes some rows. Repeats take turns, so that a slow spell hits every row alike."""
 
@@ -50,15 +58,20 @@ class Runner:
         executor: Executor,
         show_progress: ShowProgress,
         on_scored: Callable[[Sequence[StoredRow]], None],
+        names: Mapping[int, str] | None = None,
     ) -> None:
         self._folder, self._files, self._executor = work.folder, work.files, executor
         self._show_progress, self._on_scored = show_progress, on_scored
         self._active = {row.plan.number: row for row in work.rows if not row.plan.refusal}
-        self._names = _pass_names(work.rows)
+        self._names = names or pass_names(work.rows)
         self._most_repeats = max([1, *(row.plan.repeats for row in self._active.values())])
-        self._counted_models = {
-            row.plan.model for row in work.folder.rows() if row.outcome().execution.gflops > 0
-        }
+        self._deadline = math.inf
+        self.stopped: dict[int, Ended] = {}
+        """Why each row that was skipped or failed was."""
+
+    @cached_property
+    def _counted_models(self) -> set[object]:
+        return {row.plan.model for row in self._folder.rows() if row.outcome().execution.gflops > 0}
 
     def run(self) -> None:
         for number, predictions in self._files.items():
@@ -68,12 +81,29 @@ class Runner:
             self._run_repeat(repeat)
         relate_rows(self._folder.rows())
 
-    def _run_repeat(self, repeat: int) -> None:
+    def sample(self, images: int, give_up_ms: Mapping[int, float], deadline: float) -> None:
+        """Have the first images' boxes and times stored, and score nothing.
+
+        `give_up_ms` is by network pass. It stops soon after the monotonic clock's `deadline`.
+        """
+        passes, jobs, self._deadline = self._passes(SAMPLING), [], deadline
+        for number, rows in passes.items():
+            missing = set().union(*(row.measurement.missing_boxes() for row in rows))
+            boxes = missing.intersection(rows[0].measurement.starts_before(images))
+            job = self._job_for(rows, SAMPLING, boxes, boxes or {0})
+            jobs.append(replace(job, give_up_ms=give_up_ms[number] if 0 in boxes else math.inf))
+        with suppress(_TimeIsUp):
+            self._execute(jobs, passes)
+
+    def _passes(self, repeat: int) -> dict[int, list[StoredRow]]:
         passes: dict[int, list[StoredRow]] = defaultdict(list)
         for row in self._active.values():
             if repeat <= max(1, row.plan.repeats):
                 passes[row.plan.network_pass].append(row)
-        jobs = []
+        return passes
+
+    def _run_repeat(self, repeat: int) -> None:
+        passes, jobs = self._passes(repeat), []
         for rows in passes.values():
             if job := self._job(rows, repeat):
                 jobs.append(job)
@@ -92,6 +122,8 @@ class Runner:
             if ending.status == "disk full":
                 raise OSError(errno.ENOSPC, f"The disk is full ({ending.reason})")
             self._finish(job, ending, passes[job.network_pass])
+            if time.monotonic() > self._deadline:
+                raise _TimeIsUp
 
     def _retiming(self, job: Job, rows: Sequence[StoredRow]) -> Job | None:
         """A job that times a repeat again, if it was disturbed and is not too long for that."""
@@ -101,7 +133,9 @@ class Runner:
         chunks = rows[0].measurement.times(job.repeat)
         if sum(chunk.conditions.load.seconds for chunk in chunks) > MOST_RETIMED_S:
             return None
-        return self._job_for(rows, job.repeat, boxes=set(), times=rows[0].measurement.all_starts())
+        return self._job_for(
+            rows, job.repeat, boxes=set(), times=set(rows[0].measurement.timed_starts)
+        )
 
     def _job(self, rows: Sequence[StoredRow], repeat: int) -> Job | None:
         """The chunks that these rows of one network pass still need, if any."""
@@ -119,9 +153,11 @@ class Runner:
     ) -> Job:
         dataset, first, measurement = self._folder.dataset, rows[0].plan, rows[0].measurement
         starts = sorted(boxes | times)
-        has_the_end = bool(times) and measurement.last_start in starts
-        counts_flops = bool(times) and first.model not in self._counted_models
-        self._counted_models.add(first.model)
+        has_the_end = repeat != SAMPLING and measurement.timed_starts[-1] in times
+        # That loads the whole framework, for a figure that no search uses.
+        counts_flops = bool(times) and repeat != SAMPLING and not first.timed_calls
+        if counts_flops := counts_flops and first.model not in self._counted_models:
+            self._counted_models.add(first.model)
         return Job(
             network_pass=first.network_pass,
             rows=[JobRow(row.plan.number, row.plan.setting, row.plan.fingerprint) for row in rows],
@@ -144,6 +180,8 @@ class Runner:
         images, batch = row.measurement.images.tolist(), row.plan.setting.batch
         calls, repeats = len(images) // batch, max(1, row.plan.repeats)
         offers = [(math.ceil(target / repeats) - calls, s / repeats) for target, s in CALL_TARGETS]
+        if row.plan.timed_calls:
+            offers = [(row.plan.timed_calls - calls, math.inf)]
         if row.plan.setting.is_untrained or not any(more > 0 for more, _ in offers):
             return None
         filled = images * math.ceil(batch / len(images))
@@ -161,7 +199,7 @@ class Runner:
             case Printed(text):
                 self._folder.append_log(job.network_pass, text)
             case Refused(number, status, reason) if number in rows:
-                self._stop(rows[number], status, reason)
+                self._stop(rows[number], Ended(status, reason))
             case Described(descriptions):
                 for number, description in descriptions.items():
                     rows[number].measurement.describe(description)
@@ -172,15 +210,18 @@ class Runner:
                     rows[number].measurement.add(f"repeat{job.repeat}", start, time_chunk)
                 if candidates:
                     rows[min(boxes)].measurement.add("candidates", start, candidates)
+                if start > 0 and time.monotonic() > self._deadline:
+                    raise _TimeIsUp
 
     def _finish(self, job: Job, ending: Ended, rows: Sequence[StoredRow]) -> None:
         rows = [row for row in rows if row.plan.number in self._active]
         if ending.status == "done":
-            self._collect(rows, job.repeat, job.keeps_boxes)
+            if job.repeat != SAMPLING:
+                self._collect(rows, job.repeat, job.keeps_boxes)
             self._show_progress(self._task(job), 1, "done")
             return
         for row in rows:
-            self._stop(row, "skipped" if ending.status == "skipped" else "failed", ending.reason)
+            self._stop(row, ending)
         self._on_scored(rows)
         self._show_progress(self._task(job), 1, f"{ending.status}: {ending.reason}")
 
@@ -189,7 +230,7 @@ class Runner:
             try:
                 row.save_outcome(self._outcome(row, repeat, has_new_boxes))
             except (DetbenchError, ArithmeticError, ValueError, MemoryError) as error:
-                self._stop(row, "failed", summary_of(error))
+                self._stop(row, Ended("failed", summary_of(error)))
         self._on_scored(rows)
 
     def _outcome(self, row: StoredRow, repeat: int, has_new_boxes: bool) -> Outcome:
@@ -204,11 +245,13 @@ class Runner:
             notes = (Caveat("weights", note) for note in description.notes)
             caveats = (*plan.caveats, *notes, *outcome.caveats)
             outcome = replace(outcome, execution=description.execution, caveats=caveats)
-        return with_timings(outcome, row, repeat) if plan.repeats else outcome
+        return with_timings(outcome, row, range(1, repeat + 1)) if plan.repeats else outcome
 
-    def _stop(self, row: StoredRow, status: Status, reason: str) -> None:
+    def _stop(self, row: StoredRow, ending: Ended) -> None:
         del self._active[row.plan.number]
-        text = f"{reason.rstrip('.')}."
+        self.stopped[row.plan.number] = ending
+        status: Status = "skipped" if ending.status == "skipped" else "failed"
+        text = f"{ending.reason.rstrip('.')}."
         log = self._folder.log_path(row.plan.network_pass)
         if status == "failed" and log.exists():
             text += f" See {log.relative_to(self._folder.path)}."
@@ -221,7 +264,7 @@ class Runner:
         return f"[{place}] {self._names[job.network_pass]}"
 
 
-def _pass_names(rows: Sequence[StoredRow]) -> dict[int, str]:
+def pass_names(rows: Sequence[StoredRow]) -> dict[int, str]:
     """A name for each network pass, without its NMS."""
     first_rows = {row.plan.network_pass: Row.of(row) for row in rows}
     plain = [

@@ -1,6 +1,7 @@
 """From a row's stored boxes to its accuracy."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -11,28 +12,40 @@ from detbench.core.arrays import Ints
 from detbench.core.dataset import Dataset, Predictions
 from detbench.core.errors import DetbenchError, counted
 from detbench.core.interval import Interval
-from detbench.datasets.classes import require_common_class, unpredictable_note
+from detbench.datasets.classes import match_classes, require_common_class, unpredictable_note
 from detbench.metrics.cross_check import cross_check
 from detbench.metrics.evaluation import Evaluation, defined, evaluate
 from detbench.metrics.masks import has_masks
 from detbench.metrics.misreading import better_reading, detector_readings, sample_for
+from detbench.store.chunks import BoxChunk
 from detbench.store.outcome import Accuracy, Caveat, Outcome
 from detbench.store.stored_row import StoredRow
 
 FEWEST_FOR_A_CEILING = 10  # boxes; a weak detector may never give more than a few
 
 
-def measured_predictions(row: StoredRow) -> Predictions:
-    """A row's chunks as predictions, in the dataset's order."""
+def predictions_in(row: StoredRow, chunks: Sequence[BoxChunk]) -> Predictions:
+    """Some of a row's chunks as predictions, in the dataset's order."""
     dataset, class_names = row.run.dataset, row.description().class_names
     lookup = require_common_class(class_names, dataset, row.plan.setting.detector)
-    chunks = list(row.measurement.boxes())
-    found = Packed.join([chunk.packed() for chunk in chunks])
-    images = np.concatenate([chunk.images for chunk in chunks])
+    found, images = _joined(chunks)
     masks = [mask for chunk in chunks for mask in chunk.masks]
     mask_column = np.array(masks, object) if masks and len(masks) == len(found.scores) else None
     predictions = found.predictions(dataset, lookup, images, mask_column)
-    predictions = predictions.take(np.argsort(predictions.image, kind="stable"))
+    return predictions.take(np.argsort(predictions.image, kind="stable"))
+
+
+def _joined(chunks: Sequence[BoxChunk]) -> tuple[Packed, Ints]:
+    images = np.concatenate([chunk.images for chunk in chunks])
+    return Packed.join([chunk.packed() for chunk in chunks]), images
+
+
+def measured_predictions(row: StoredRow) -> Predictions:
+    """All of a row's predictions, with notes. Refuses those that seem misread."""
+    dataset, class_names = row.run.dataset, row.description().class_names
+    chunks = list(row.measurement.boxes())
+    predictions, (found, images) = predictions_in(row, chunks), _joined(chunks)
+    lookup = match_classes(class_names, dataset)
     if len(predictions):
         sample, unmapped = sample_for(predictions), np.arange(len(class_names))
         others = detector_readings(

@@ -19,9 +19,9 @@ from detbench.store.stored_row import StoredRow
 BUSY_CORES, THROTTLED = 0.25, 0.02  # on average over a row's images
 
 
-def with_timings(outcome: Outcome, row: StoredRow, repeats: int) -> Outcome:
-    """Add the figures of a row's first `repeats`, and store the calls that they come from."""
-    chunks = [(n, chunk) for n in range(1, repeats + 1) for chunk in row.measurement.times(n)]
+def with_timings(outcome: Outcome, row: StoredRow, repeats: Sequence[int]) -> Outcome:
+    """Add the figures of these repeats of a row, and store the calls that they come from."""
+    chunks = [(n, chunk) for n in repeats for chunk in row.measurement.times(n)]
     calls = pd.DataFrame(
         [(n, *call, chunk.conditions.hardware) for n, chunk in chunks for call in chunk.calls],
         columns=["repeat", *CALL_COLUMNS, "hardware"],
@@ -33,7 +33,7 @@ def with_timings(outcome: Outcome, row: StoredRow, repeats: int) -> Outcome:
     conditions = [chunk.conditions for _, chunk in chunks if chunk.conditions.hardware == hardware]
     calls = calls[calls["hardware"] == hardware]
     first_shapes = [ms for _, chunk in chunks for ms in chunk.first_shape_ms if not math.isnan(ms)]
-    flags = (disturbances(row, repeat) for repeat in range(1, repeats + 1))
+    flags = (disturbances(row, repeat) for repeat in repeats)
     figures = replace(
         _latency(calls, conditions, grouping_of(row.run.dataset).groups),
         flags=tuple(dict.fromkeys(flag for of_repeat in flags for flag in of_repeat)),
@@ -49,7 +49,7 @@ def with_timings(outcome: Outcome, row: StoredRow, repeats: int) -> Outcome:
         caveats.append(Caveat("latency", text))
     return replace(
         outcome,
-        completed_repeats=repeats,
+        completed_repeats=max(repeats),
         latency=figures,
         memory=Memory(
             peak_mb=max(state.peak_mb for state in conditions),

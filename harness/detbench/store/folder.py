@@ -23,6 +23,7 @@ from detbench.plugin.setting import Task
 from detbench.similarity.leaks import without
 from detbench.store import format_1
 from detbench.store.manifest import FORMAT, ImageRelations, Manifest, PlannedRow
+from detbench.store.search_record import SearchRecord
 from detbench.store.stored_row import StoredRow
 
 RESULTS = Path("results")
@@ -117,6 +118,20 @@ class RunFolder:
                 write_file(row.calibration_path, "\n".join(row.plan.setting.calibration))
             if row.plan.setting.card:
                 write_file(row.card_path, row.plan.setting.card)
+
+    def replan(self, plan: PlannedRow) -> None:
+        """Store one row's new plan, or a new row's."""
+        rows = {row.number: row for row in (*self.manifest.rows, plan)}
+        assert self.relations is not None
+        manifest = msgspec.structs.replace(self.manifest, rows=list(rows.values()))
+        self.save(manifest, self.dataset, self.relations)
+
+    def search(self) -> SearchRecord | None:
+        path = self.path / "search.json"
+        return read_record(path, SearchRecord) if path.exists() else None
+
+    def save_search(self, record: SearchRecord) -> None:
+        write_record(self.path / "search.json", record)
 
     def shows_images(self) -> bool:
         """Whether the folder's report may embed images when a command rewrites it."""

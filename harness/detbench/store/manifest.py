@@ -61,6 +61,10 @@ class PlannedRow(msgspec.Struct, kw_only=True, omit_defaults=True):
     fingerprint: Fingerprint
     repeats: int = 0
     """How many processes time it. 0 for accuracy alone."""
+    timed_calls: int = 0
+    """How many calls each of them times. 0 for all the images."""
+    is_searched: bool = False
+    """Whether a search planned it, which need not finish it."""
     keeps_candidates: bool = False
     family: str = ""
     licence: str = ""
@@ -93,6 +97,8 @@ class Invocation(msgspec.Struct, kw_only=True):
     versions: dict[str, str]
     requested: list[int]
     """The numbers of the rows that it asked for."""
+    budget: list[str] | None = None
+    """Set for a search."""
 
 
 class Manifest(Invocation, kw_only=True):

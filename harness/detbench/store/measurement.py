@@ -23,6 +23,7 @@ from detbench.store.manifest import PlannedRow
 
 CHUNK_IMAGES = 16
 UNTRAINED_CALLS = 10
+SAMPLING = 0  # the repeat in which a search times whatever it scores
 
 
 class Measurement:
@@ -38,13 +39,11 @@ class Measurement:
         self.images = order[: UNTRAINED_CALLS * batch] if plan.setting.is_untrained else order
         self._step = -(-CHUNK_IMAGES // batch) * batch  # a whole number of batches
         self._starts = range(0, len(self.images), self._step)
+        self.timed_starts = self.starts_before(plan.timed_calls * batch or len(self.images))
 
-    @property
-    def last_start(self) -> int:
-        return self._starts[-1]
-
-    def all_starts(self) -> set[int]:
-        return set(self._starts)
+    def starts_before(self, images: int) -> range:
+        """Of the chunks that hold this many of the first images."""
+        return self._starts[: -(-images // self._step)]
 
     def images_at(self, start: int) -> list[int]:
         """The dataset positions of a chunk's images."""
@@ -88,14 +87,14 @@ class Measurement:
         """The chunks whose boxes, or candidates if any are wanted, are still to be made."""
         if self._plan.setting.is_untrained:
             return set() if self.description() else set(self._starts)
-        missing = self._missing("boxes", BoxChunk)
+        missing = self._missing("boxes", BoxChunk, self._starts)
         if self.has_candidates():
-            missing |= self._missing("candidates", BoxChunk)
+            missing |= self._missing("candidates", BoxChunk, self._starts)
         return missing
 
     def missing_times(self, repeat: int) -> set[int]:
         """The chunks that this repeat, counted from 1, has still to time."""
-        return self._missing(f"repeat{repeat}", TimeChunk)
+        return self._missing(f"repeat{repeat}", TimeChunk, self.timed_starts)
 
     def has_candidates(self) -> bool:
         description = self.description()
@@ -105,11 +104,17 @@ class Measurement:
         """Store a chunk of `boxes`, `candidates` or `repeatN`."""
         write_chunk(self._path(kind, start), chunk)
 
-    def boxes(self) -> Iterator[BoxChunk]:
-        return (self._read("boxes", start, BoxChunk) for start in self._starts)
+    def boxes(self, images: int | None = None) -> Iterator[BoxChunk]:
+        """Those of all the images, or of this many of the first."""
+        starts = self.starts_before(images or len(self.images))
+        return (self._read("boxes", start, BoxChunk) for start in starts)
 
     def times(self, repeat: int) -> Iterator[TimeChunk]:
-        return (self._read(f"repeat{repeat}", start, TimeChunk) for start in self._starts)
+        kind = f"repeat{repeat}"
+        if repeat == SAMPLING:
+            paths = sorted(self.folder.glob(f"{kind}-*-{self._key}.msgpack"))
+            return filter(None, (read_chunk(path, TimeChunk) for path in paths))
+        return (self._read(kind, start, TimeChunk) for start in self.timed_starts)
 
     def candidates(self, images: Ints) -> Candidates:
         """The candidates of the images at these dataset positions, in that order."""
@@ -126,10 +131,10 @@ class Measurement:
         key = self._network_key if kind == "candidates" else self._key
         return self.folder / f"{kind}-{start:07}-{key}.msgpack"
 
-    def _missing(self, kind: str, record: type) -> set[int]:
+    def _missing(self, kind: str, record: type, starts: range) -> set[int]:
         if self.description() is None:
-            return set(self._starts)
-        return {start for start in self._starts if not read_chunk(self._path(kind, start), record)}
+            return set(starts)
+        return {start for start in starts if not read_chunk(self._path(kind, start), record)}
 
     def _read(self, kind: str, start: int, record: type[Chunk]) -> Chunk:
         chunk = read_chunk(self._path(kind, start), record)

@@ -4,12 +4,13 @@ import math
 from typing import Literal, TypeAlias
 
 import msgspec
+from msgspec.structs import replace
 
 from detbench.core.interval import Interval
 from detbench.suppression.recipe import Recipe
 
-Status: TypeAlias = Literal["ok", "untrained", "skipped", "failed"]
-CaveatKind: TypeAlias = Literal["status", "weights", "accuracy", "latency"]
+Status: TypeAlias = Literal["ok", "untrained", "skipped", "failed", "dropped"]
+CaveatKind: TypeAlias = Literal["status", "weights", "accuracy", "latency", "choice"]
 NOT_MEASURED = Interval()
 
 
@@ -35,6 +36,16 @@ class Accuracy(msgspec.Struct, frozen=True, kw_only=True):
     cross_check_gap: float = math.nan
     """The largest difference from pycocotools."""
     cross_check_images: int | None = None
+    optimism: float = 0.0
+    """How far AP's lower bounds were lowered, because a search chose this row from many."""
+
+    def allowing_for(self, optimism: float) -> "Accuracy":
+        """In place of any earlier allowance."""
+        ap, clean = (
+            old._replace(low=max(old.low + self.optimism - optimism, 0.0))
+            for old in (self.ap, self.ap_without_copies)
+        )
+        return replace(self, ap=ap, ap_without_copies=clean, optimism=optimism)
 
 
 class Latency(msgspec.Struct, frozen=True, kw_only=True):

@@ -22,10 +22,12 @@ from detbench.store.chunks import Description
 from detbench.store.manifest import Manifest, PlannedRow
 from detbench.store.measurement import Measurement
 from detbench.store.outcome import Caveat, Outcome
+from detbench.store.search_record import SearchRecord
 from detbench.store.sweep_record import SweepRecord
 from detbench.suppression.recipe import Recipe
 
 UNFINISHED = Caveat("status", "Not finished: use `detbench run --resume`.")
+UNTRIED = Caveat("status", "Not tried by the search.")
 
 
 class Folder(Protocol):
@@ -47,6 +49,8 @@ class Folder(Protocol):
     def image_order(self) -> Ints: ...
 
     def chunk_folder(self, network_pass: int) -> Path: ...
+
+    def search(self) -> SearchRecord | None: ...
 
 
 class StoredRow:
@@ -72,6 +76,8 @@ class StoredRow:
             return Outcome(key=key, status=plan.refusal, images=images, caveats=tuple(plan.caveats))
         if path.exists() and (stored := read_record(path, Outcome)).key == key:
             return stored
+        if plan.is_searched:
+            return Outcome(key=key, status="dropped", images=0, caveats=(*plan.caveats, UNTRIED))
         return Outcome(key=key, status="failed", images=images, caveats=(UNFINISHED,))
 
     def save_outcome(self, outcome: Outcome) -> None:

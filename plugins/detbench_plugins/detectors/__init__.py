@@ -176,6 +176,7 @@ def _ultralytics() -> Iterator[detbench.DetectorSpec]:
             needs_weights=generic,
             named_by_weights=generic,
             options=("weights",) if family == "RT-DETR" else ("weights", "padding"),
+            alternatives=() if family == "RT-DETR" else ({"padding": "tight"},),
             load=lazy("detectors.ultralytics:load", name),
             train=lazy("training.ultralytics:train", name) if name.startswith("yolo") else None,
         )

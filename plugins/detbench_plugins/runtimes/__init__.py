@@ -14,6 +14,15 @@ from detbench_plugins.lazy import lazy
 EXPORTING = ("onnx", "onnxscript")
 # After preprocessing, torch's threads would spin on the cores that the network needs.
 SHORT_SPIN = {"GOMP_SPINCOUNT": "10000"}
+WORTH_SEARCHING = {
+    ("torch", "cpu"): ("fp32", "bf16"),
+    ("torch", "cuda"): ("fp32", "fp16"),
+    ("torch-compile", "cuda"): ("fp16",),
+    ("onnxruntime", "cpu"): ("fp32", "int8"),
+    ("onnxruntime", "cuda"): ("fp32", "fp16"),
+    ("tensorrt", "cuda"): ("fp16",),
+    ("openvino", "cpu"): ("fp32", "bf16", "int8", "int8-bf16"),
+}
 
 
 @cache
@@ -25,6 +34,11 @@ def cpu_flags() -> frozenset[str]:
 
 def has_bf16() -> bool:
     return not cpu_flags().isdisjoint({"avx512_bf16", "amx_bf16"})
+
+
+def _precisions(runtime: str, device: str) -> list[str]:
+    listed = WORTH_SEARCHING.get((runtime, device), ())
+    return [precision for precision in listed if "bf16" not in precision or has_bf16()]
 
 
 def _with_engine(
@@ -39,6 +53,7 @@ def _of_graphs(name: str, engine: Callable[..., Any], **facts: Any) -> detbench.
         prepare=partial(_with_engine, "prepare", engine),
         export=partial(_with_engine, "export", engine),
         environment=SHORT_SPIN,
+        precisions=partial(_precisions, name),
         **facts,
     )
 
@@ -51,9 +66,15 @@ def detbench_runtimes() -> Iterator[detbench.RuntimeSpec]:
         devices=lazy("pytorch.detector:cuda_devices"),
         requires=("torch",),
         extra="torchvision",
+        precisions=partial(_precisions, "torch"),
     )
     yield replace(eager, default=True, survey=lambda: [("cuda", "fp32"), ("cuda", "fp16")])
-    yield replace(eager, name="torch-compile", prepare=lazy("runtimes.torch:prepare", True))
+    yield replace(
+        eager,
+        name="torch-compile",
+        prepare=lazy("runtimes.torch:prepare", True),
+        precisions=partial(_precisions, "torch-compile"),
+    )
     for name, extra in ("onnxruntime", "onnxruntime"), ("tensorrt", "onnxruntime-gpu"):
         yield _of_graphs(
             name,

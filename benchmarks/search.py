@@ -1,0 +1,91 @@
+"""How often `search` is right, and what it costs, on problems replayed from full grids.
+
+    python benchmarks/search.py [RUN...] [--problems 25] [--seed 1000]
+
+Each RUN is a full grid from `detbench run`. A budget admits about half of a problem's settings.
+Random search scores settings in full until it has spent as much, and drops slow ones as quickly.
+"""
+
+import argparse
+import math
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from common import show
+from detbench.decide.budget import parse_budget
+from detbench.metrics.evaluation import evaluate
+from detbench.searching.strategy import find
+from grids import ReplayLab, real, simulated
+
+KINDS = ("rising", "peaked", "near ties", "noisy timing")
+SPARE, NEAR = 0.9, 0.005
+
+
+def at_random(grid, rng, percent, limit, most_ms):
+    lab, fitting = ReplayLab(grid, rng), []
+    for entrant in rng.permutation(grid.entrants):
+        if lab.spent_ms < most_ms:
+            lab.measure({entrant: 1.1 * limit}, lab.images, math.inf)
+            if lab.scored(entrant) and np.percentile(lab.timing(entrant).calls, percent) <= limit:
+                fitting.append(entrant)
+    return max(fitting, key=grid.ap, default=None)
+
+
+def solve(grid, seed):
+    rng = np.random.default_rng([seed, 1])
+    percent = int(rng.choice([50, 95]))
+    true_ms = {entrant: grid.true_ms(entrant, percent) for entrant in grid.entrants}
+    limit = np.quantile(list(true_ms.values()), rng.uniform(0.4, 0.6))
+    best = max(grid.ap(entrant) for entrant, ms in true_ms.items() if ms <= SPARE * limit)
+    lab = ReplayLab(grid, rng)
+    found = find(grid.entrants, parse_budget([f"p{percent}<={limit:f}ms"]), lab)
+    [winner], other = found.proved, at_random(grid, rng, percent, limit, lab.spent_ms)
+    _, low, high = evaluate(grid.dataset, grid.predictions(winner)).resampled().ap_interval()
+    low -= found.optimism[winner][0]
+    return {
+        "within 0.5": grid.ap(winner) >= best - NEAR,
+        "breaks": true_ms[winner] > limit,
+        "covers": float(low <= grid.true_ap(winner) <= high) if grid.true_ap else np.nan,
+        "grid / cost": sum(calls.sum() for calls in grid.calls.values()) / lab.spent_ms,
+        "random within 0.5": other is not None and grid.ap(other) >= best - NEAR,
+    }
+
+
+def summary(lines, by):
+    rules = dict.fromkeys(lines.columns[2:], "mean") | {"grid / cost": "median"}
+    groups = lines.groupby(by, sort=False)
+    return groups.agg(rules).assign(problems=groups.size()).reset_index()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs", nargs="*")
+    parser.add_argument("--problems", type=int, default=25, help="of each kind and size")
+    parser.add_argument("--seed", type=int, default=1000)
+    arguments = parser.parse_args()
+    makers = {}
+    for models, sizes, images in (4, 5, 2000), (2, 4, 1000):
+        size = f"{models * sizes * 5} settings, {images} images"
+        for kind in KINDS:
+            makers[size, kind] = partial(
+                simulated, kind=kind, models=models, sizes=sizes, images=images
+            )
+    for folder in arguments.runs:
+        makers[Path(folder).name, "as run"] = partial(real, folder=folder)
+        makers[Path(folder).name, "1000 drawn"] = partial(real, folder=folder, images=1000)
+    seeds = iter(range(arguments.seed, 10**9))
+    lines = pd.DataFrame(
+        {"grid": grid, "kind": kind, **solve(make(seed := next(seeds)), seed)}
+        for (grid, kind), make in makers.items()
+        for _ in range(arguments.problems)
+    )
+    show(summary(lines, ["grid", "kind"]))
+    show(summary(lines, "grid"))
+    show(summary(lines.assign(grid="all"), "grid"))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Find the best setting under a budget, measuring as little as will do."""

@@ -1,0 +1,195 @@
+"""A search's measurements, made by the same workers and kept in the same store as a run's."""
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+
+import numpy as np
+from msgspec.structs import replace
+
+from detbench.analysis.latency import FEWEST_REPEATS
+from detbench.analysis.thresholds import Goal
+from detbench.core.errors import DetbenchError
+from detbench.datasets.ids import UNKNOWN, find_ids
+from detbench.decide.sweep import Grid, sweep_row
+from detbench.measure.executor import Executor
+from detbench.measure.revision import merge_rows
+from detbench.measure.start import Work
+from detbench.metrics.evaluation import Evaluation, evaluate
+from detbench.plugin.fingerprint import Fingerprinter
+from detbench.plugin.registry import Registry
+from detbench.results.row import Row
+from detbench.results.runner import Runner, ShowProgress, pass_names
+from detbench.results.scoring import predictions_in
+from detbench.searching.lab import Entrant, Refusal, Timing
+from detbench.store.chunks import TimeChunk
+from detbench.store.folder import RunFolder
+from detbench.store.measurement import SAMPLING
+from detbench.store.stored_row import StoredRow
+
+
+class FolderLab:
+    """A `Lab` on a locked run folder."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        registry: Registry,
+        executor: Executor,
+        seconds: float,
+        show_progress: ShowProgress,
+        on_leader: Callable[[Entrant | None, int], None],
+    ) -> None:
+        self._folder, self._registry, self._executor = folder, registry, executor
+        self._show_progress, self.show = show_progress, on_leader
+        self._deadline, self.images = time.monotonic() + seconds, len(folder.dataset)
+        self._names = pass_names(folder.rows())
+        self._refusals: dict[int, Refusal] = {}
+        self._scored: dict[int, int] = {}
+        self._timings: dict[int, Timing] = {}
+
+    def entrants(self) -> list[Entrant]:
+        """The rows that the latest command asked for, of those that can win."""
+        rows = map(self._row_numbered, self._folder.manifest.invocations[-1].requested)
+        return [
+            self._entrant(row)
+            for row in rows
+            if not (row.plan.refusal or row.plan.setting.is_file or row.plan.setting.is_untrained)
+            and row.plan.format_1_index is None
+        ]
+
+    def _entrant(self, row: StoredRow) -> Entrant:
+        setting, registry = row.plan.setting, self._registry
+        runtime, usual = (
+            registry.runtime(setting.runtime),
+            registry.detector(setting.detector).runtime,
+        )
+        return Entrant(
+            row.plan.number,
+            setting,
+            exports=bool(runtime.export),
+            is_preferred=setting.device.partition(":")[0] in runtime.preferred_on,
+            is_plain=runtime is registry.runtime(usual) and setting.precision == "fp32",
+            licence=row.plan.licence,
+        )
+
+    def row(self, entrant: Entrant) -> StoredRow:
+        return self._row_numbered(entrant.number)
+
+    def _row_numbered(self, number: int) -> StoredRow:
+        return self._folder.row(self._folder.manifest.rows[number - 1])
+
+    def _runner(self, rows: Sequence[StoredRow]) -> Runner:
+        work = Work(self._folder, list(rows), {})
+        return Runner(work, self._executor, self._show_progress, lambda _: None, self._names)
+
+    def measure(self, give_up_ms: Mapping[Entrant, float], images: int, seconds: float) -> None:
+        """Rows that differ only in NMS come along, since they cost no network pass."""
+        by_pass = {self.row(entrant).plan.network_pass: ms for entrant, ms in give_up_ms.items()}
+        rows = [
+            self._folder.row(plan)
+            for plan in self._folder.manifest.rows
+            if plan.network_pass in by_pass and plan.number not in self._refusals
+        ]
+        runner = self._runner(rows)
+        runner.sample(images, by_pass, time.monotonic() + seconds)
+        self._note(runner, rows)
+
+    def _note(self, runner: Runner, rows: Sequence[StoredRow]) -> None:
+        for number, ending in runner.stopped.items():
+            is_size_ours = self._row_numbered(number).plan.setting.size not in (
+                None,
+                *self._folder.manifest.config.size,
+            )
+            cause = "sizes" if ending.cause == "detector" and is_size_ours else ending.cause
+            self._refusals[number] = Refusal(ending.reason, cause)
+        for row in rows:
+            self._scored.pop(row.plan.number, None)
+            self._timings.pop(row.plan.number, None)
+
+    def scored(self, entrant: Entrant) -> int:
+        if entrant.number not in self._scored:
+            missing = self.row(entrant).measurement.missing_boxes()
+            self._scored[entrant.number] = min(missing, default=self.images)
+        return self._scored[entrant.number]
+
+    def evaluation(self, entrant: Entrant, images: int) -> Evaluation:
+        folder, row = self._folder, self.row(entrant)
+        ids = [folder.dataset.image_ids[image] for image in folder.image_order[:images]]
+        places = find_ids(ids, folder.judged_dataset.image_ids)
+        prefix = folder.judged_dataset.select(places[places != UNKNOWN])
+        found = predictions_in(row, list(row.measurement.boxes(images)))
+        return evaluate(prefix, found, max_detections=folder.manifest.data.max_detections)
+
+    def timing(self, entrant: Entrant) -> Timing:
+        """Of the calls that chose it; or of an earlier run's, if that had finished it."""
+        if entrant.number not in self._timings:
+            measurement = self.row(entrant).measurement
+            chunks = list(measurement.times(SAMPLING))
+            if not chunks and not measurement.missing_times(1):
+                chunks = list(measurement.times(1))
+            self._timings[entrant.number] = _timing_of(chunks)
+        return self._timings[entrant.number]
+
+    def refusal(self, entrant: Entrant) -> Refusal | None:
+        return self._refusals.get(entrant.number)
+
+    def time_afresh(self, entrant: Entrant, calls: int) -> Timing:
+        plan = self.row(entrant).plan
+        processes = max(FEWEST_REPEATS, self._folder.manifest.config.repeats)
+        if not plan.repeats:
+            plan = replace(plan, timed_calls=math.ceil(calls / FEWEST_REPEATS), repeats=processes)
+        each = plan.timed_calls or max(1, self.images // plan.setting.batch)
+        self._folder.replan(replace(plan, repeats=max(plan.repeats, math.ceil(calls / each))))
+        row = self.finish(entrant)
+        if self.refusal(entrant):
+            return _timing_of([])
+        repeats = range(1, row.plan.repeats + 1)
+        return _timing_of([chunk for repeat in repeats for chunk in row.measurement.times(repeat)])
+
+    def finish(self, entrant: Entrant) -> StoredRow:
+        """Give its row the figures that its plan asks for."""
+        if not (row := self.row(entrant)).is_finished():
+            runner = self._runner([row])
+            runner.run()
+            self._note(runner, [row])
+        return row
+
+    def better_recipe(self, entrant: Entrant) -> Entrant | None:
+        folder, row = self._folder, Row.of(self.row(entrant))
+        if folder.manifest.config.nms or not row.has_candidates:
+            return None
+        record = row.stored.sweep()
+        with suppress(DetbenchError):  # too few images to hold any out
+            record = record or sweep_row(row, Grid(), Goal(), False, self._registry, _ignore).record
+        if record is None or not record.clear:
+            return None
+        best = record.trials[0]
+        nms = best.method if best.iou is None else f"{best.method}:{best.iou:g}"
+        setting = replace(row.setting, nms=nms)
+        planned = replace(
+            row.plan,
+            request=replace(row.plan.request, nms=nms),
+            setting=setting,
+            fingerprint=Fingerprinter(self._registry, folder.task)(setting),
+            repeats=0,
+            timed_calls=0,
+        )
+        [plan] = merge_rows(folder, [planned])
+        folder.replan(plan)
+        self._names = pass_names(folder.rows())
+        return self._entrant(folder.row(plan))
+
+    def seconds_left(self) -> float:
+        return self._deadline - time.monotonic()
+
+
+def _ignore(share: float) -> None:
+    """A sweep is over too soon for a bar of its own."""
+
+
+def _timing_of(chunks: Sequence[TimeChunk]) -> Timing:
+    peaks = [(chunk.conditions.peak_mb, chunk.conditions.gpu_peak_mb) for chunk in chunks]
+    calls = np.array([call[-1] for chunk in chunks for call in chunk.calls], float)
+    return Timing(calls, *np.fmax.reduce([(math.nan, math.nan), *peaks]).tolist())

@@ -1,0 +1,120 @@
+"""What a search chooses among, and what it may ask to have measured."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple, Protocol
+
+from detbench.core.arrays import Floats
+from detbench.core.interval import Interval
+from detbench.metrics.evaluation import Evaluation
+from detbench.plugin.setting import Setting
+
+ROUNDING = {"fp32": 0, "fp16": 1, "bf16": 1, "int8": 2, "int8-bf16": 3}
+
+
+@dataclass(frozen=True, eq=False)
+class Entrant:
+    """A row that takes part. Its network decides its boxes, but for its variant's rounding."""
+
+    number: int
+    setting: Setting
+    exports: bool = False
+    is_preferred: bool = False
+    """Whether its runtime is the first to try on its device."""
+    is_plain: bool = False
+    """Whether it has the runtime and precision that a plain detector takes."""
+    licence: str = ""
+
+    @cached_property
+    def model(self) -> tuple[object, ...]:
+        setting = self.setting
+        return setting.detector, setting.weights, setting.nms, *sorted(setting.options.items())
+
+    @cached_property
+    def network(self) -> tuple[object, ...]:
+        return self.model, self.setting.size
+
+    @cached_property
+    def variant(self) -> tuple[object, ...]:
+        setting = self.setting
+        return setting.device, setting.runtime, setting.precision, setting.threads, setting.batch
+
+    @property
+    def rounding(self) -> int:
+        """0 for fp32, and more the further its boxes may stray from those."""
+        return ROUNDING[self.setting.precision]
+
+    @property
+    def order(self) -> tuple[object, ...]:
+        """Small before large, and exact before rounded."""
+        size = self.setting.size or math.inf
+        return size, self.rounding, not self.is_preferred, not self.exports, self.number
+
+
+class Timing(NamedTuple):
+    calls: Floats
+    """In milliseconds."""
+    peak_mb: float = math.nan
+    gpu_peak_mb: float = math.nan
+
+
+class Refusal(NamedTuple):
+    text: str
+    cause: str = ""
+    """As in `Unsupported`: which other entrants it holds for."""
+
+
+class Reason(NamedTuple):
+    """Why an entrant is out."""
+
+    kind: Literal[
+        "refused",  # it cannot run, as `other` showed
+        "licence",
+        "over",  # `figure` breaks the limit on `measure`
+        "unproven",  # `figure` is too near that limit
+        "larger",  # than `other`, which is over
+        "estimated",  # to take `figure`, which is over
+        "no faster",  # than `other`, which is at least as exact
+        "short",  # `figure` misses the least `measure`, on `images`
+        "behind",  # `other` by `figure`, on `images`
+        "variant",  # of `other`, which is short or behind
+        "slower",  # than the fastest that fits
+        "untried",
+    ]
+    other: Entrant | None = None
+    measure: str = ""
+    figure: Interval = Interval()
+    images: int = 0
+
+
+class Lab(Protocol):
+    """Measures on request, and never twice. Images are a prefix of one seeded order."""
+
+    images: int
+
+    def measure(self, give_up_ms: Mapping[Entrant, float], images: int, seconds: float) -> None:
+        """Score and time each on this many images, for about `seconds` at most.
+
+        One whose first few calls all take over its `give_up_ms` is left with only those times.
+        """
+
+    def scored(self, entrant: Entrant) -> int:
+        """On how many images it has boxes."""
+
+    def evaluation(self, entrant: Entrant, images: int) -> Evaluation: ...
+
+    def timing(self, entrant: Entrant) -> Timing: ...
+
+    def refusal(self, entrant: Entrant) -> Refusal | None: ...
+
+    def time_afresh(self, entrant: Entrant, calls: int) -> Timing:
+        """At least this many calls, in several processes, that had no say in choosing it."""
+
+    def better_recipe(self, entrant: Entrant) -> Entrant | None:
+        """The same with other NMS, if replaying its candidates shows a clear gain."""
+
+    def seconds_left(self) -> float: ...
+
+    def show(self, leader: Entrant | None, left: int) -> None: ...

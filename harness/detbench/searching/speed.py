@@ -1,0 +1,111 @@
+"""Whether timed calls fit a budget, and how long an entrant that has none would take."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from scipy import special
+
+from detbench.analysis.latency import calls_to_prove
+from detbench.core.interval import Interval
+from detbench.decide.budget import Bound
+from detbench.searching.lab import Entrant, Reason, Timing
+
+PROCESS_NOISE = 1.03  # one process may be this much slower than the next
+GIVE_UP = 1.1  # times the limit, in each of the first calls
+DOUBT = 0.01
+PROOF_CALLS = {None: 96, 95: 288, 99: 960}
+MOST_MORE_CALLS = 4  # times those
+MOST_GAIN = 4  # of a variant that has not been timed, over the fastest that has
+
+
+class SpeedLimits:
+    """A budget's limits on time and memory."""
+
+    def __init__(self, bounds: Sequence[Bound]) -> None:
+        self._bounds = [bound for bound in bounds if bound.measure.kind != "accuracy"]
+        self._on_time = [bound for bound in bounds if bound.measure.kind == "speed"]
+        self.proof_calls = max(PROOF_CALLS[b.measure.percent] for b in bounds) if bounds else 96
+
+    def most_ms(self, entrant: Entrant) -> float:
+        """No typical call may take longer."""
+        return min((_limit_ms(bound, entrant) for bound in self._on_time), default=math.inf)
+
+    def ratio(self, entrant: Entrant, timing: Timing) -> float:
+        """The most times its limit that any figure is."""
+        pairs = ((bound, figure_of(bound, entrant, timing)) for bound in self._bounds)
+        ratios = (b.limit / f if b.measure.is_minimum else f / b.limit for b, f in pairs)
+        return max(ratios, default=0.0)
+
+    def clearly_over(self, entrant: Entrant, timing: Timing) -> Reason | None:
+        calls = timing.calls
+        for bound in self._bounds:
+            figure = figure_of(bound, entrant, timing)
+            if bound.measure.kind == "memory":
+                is_over = figure > bound.limit
+            else:
+                over = int((calls > PROCESS_NOISE * _limit_ms(bound, entrant)).sum())
+                allowed = 1 - (bound.measure.percent or 50) / 100
+                is_over = over > 0 and special.bdtrc(over - 1, len(calls), allowed) < DOUBT
+            if is_over:
+                return Reason("over", None, bound.measure.name, Interval(figure), len(calls))
+        return None
+
+    def unproven(self, entrant: Entrant, timing: Timing) -> tuple[Reason | None, int]:
+        """Why these calls do not show a fit; and how many would, if a few more might."""
+        for bound in self._bounds:
+            figure, count = figure_of(bound, entrant, timing), len(timing.calls)
+            reason = Reason("over", None, bound.measure.name, Interval(figure), count)
+            if not bound.excess(figure) <= 0:
+                return reason, 0
+            slower = timing._replace(calls=PROCESS_NOISE * timing.calls)
+            if bound.excess(figure_of(bound, entrant, slower)) > 0:
+                return reason._replace(kind="unproven"), 0
+            if percent := bound.measure.percent:
+                needed = calls_to_prove(timing.calls, percent, bound.limit)
+                if needed != count:
+                    is_in_reach = needed and needed <= MOST_MORE_CALLS * self.proof_calls
+                    return reason._replace(kind="unproven"), needed if needed and is_in_reach else 0
+        return None, 0
+
+
+def _limit_ms(bound: Bound, entrant: Entrant) -> float:
+    return 1000 * entrant.setting.batch / bound.limit if bound.measure.is_minimum else bound.limit
+
+
+def figure_of(bound: Bound, entrant: Entrant, timing: Timing) -> float:
+    match bound.measure.name:
+        case "memory":
+            return timing.peak_mb
+        case "gpu-memory":
+            return 0.0 if entrant.setting.device == "cpu" else timing.gpu_peak_mb
+        case "throughput":
+            return float(1000 * entrant.setting.batch / timing.calls.mean())
+    return float(np.percentile(timing.calls, bound.measure.percent or 50))
+
+
+def estimated_ms(entrant: Entrant, timed: Mapping[Entrant, float]) -> float:
+    """A median call, from those of its model's other entrants. 0 if they do not tell.
+
+    Time is taken as a factor for the variant, times a power of the size. That errs on the fast side
+    beyond the sizes that were timed, since the power grows.
+    """
+    others = [other for other in timed if other.model == entrant.model]
+    sizes = {other.setting.size for other in others}
+    if entrant.setting.size not in sizes and (not entrant.setting.size or len(sizes - {None}) < 2):
+        return 0.0
+    variants = list(dict.fromkeys(other.variant for other in others))
+
+    def features(size: int | None, variant: object) -> list[float]:
+        return [math.log(size or 1), size is None, *(variant == known for known in variants)]
+
+    table = np.array([features(other.setting.size, other.variant) for other in others], float)
+    factors = np.linalg.lstsq(table, np.log([timed[other] for other in others]))[0]
+    # Only what the timed entrants pin down: a row that lies in their span.
+    asked = np.array([features(entrant.setting.size, variant) for variant in variants], float)
+    is_known = np.abs(asked - asked @ np.linalg.pinv(table) @ table).max(1) < 1e-6
+    times = np.where(is_known, np.exp(asked @ factors), np.inf)
+    if entrant.variant in variants:
+        own = times[variants.index(entrant.variant)]
+        return float(own) if np.isfinite(own) else 0.0
+    return float(times.min() / MOST_GAIN) if is_known.any() else 0.0

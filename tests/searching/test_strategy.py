@@ -1,0 +1,126 @@
+"""The search's logic, on simulated grids."""
+
+import numpy as np
+import pytest
+
+import grids
+import search
+from detbench.decide.budget import parse_budget
+from detbench.searching.lab import Refusal
+from detbench.searching.speed import estimated_ms
+from detbench.searching.strategy import find
+
+
+def small(seed, kind="rising"):
+    return grids.simulated(seed, kind, models=2, sizes=4, images=500)
+
+
+def searched(grid, *terms, lab=grids.ReplayLab):
+    lab = lab(grid, np.random.default_rng(0))
+    return find(grid.entrants, parse_budget(terms), lab), lab
+
+
+@pytest.mark.parametrize("kind", search.KINDS)
+def test_it_finds_the_best_that_fits_for_a_share_of_the_grid(kind, monkeypatch):
+    monkeypatch.setattr(grids, "POPULATION", 100)
+    lines = [search.solve(small(seed, kind), seed) for seed in range(5)]
+    assert [line["within 0.5"] for line in lines] == [True] * 5
+    assert sum(line["breaks"] for line in lines) <= 1
+    assert np.median([line["grid / cost"] for line in lines]) > 4
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_floor_alone_asks_for_the_fastest(seed):
+    grid = small(seed)
+    ap = {entrant: grid.ap(entrant) for entrant in grid.entrants}
+    floor = np.median(list(ap.values()))
+    [winner] = searched(grid, f"AP>={100 * floor:f}")[0].proved
+    fastest = min(grid.true_ms(entrant, 50) for entrant in ap if ap[entrant] >= floor)
+    assert ap[winner] >= floor - 1e-8
+    assert grid.true_ms(winner, 50) < 1.15 * fastest
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_no_budget_asks_for_the_frontier(seed):
+    grid = small(seed, "peaked")
+    frontier = [(grid.ap(e), grid.true_ms(e, 50)) for e in searched(grid)[0].proved]
+    assert [ap for ap, _ in frontier] == sorted((ap for ap, _ in frontier), reverse=True)
+    for entrant in grid.entrants:
+        ap, ms = grid.ap(entrant), grid.true_ms(entrant, 50)
+        assert any(best >= ap - 0.005 and time <= 1.15 * ms for best, time in frontier)
+
+
+def test_if_nothing_fits_it_names_the_nearest():
+    grid = small(0)
+    found, _ = searched(grid, "p50<=0.01ms")
+    assert (found.proved, found.nearest.setting.size) == ([], 320)
+    found, _ = searched(grid, "p50<=1s", "AP>=99")
+    assert found.proved == []
+    assert grid.ap(found.nearest) > np.median([grid.ap(entrant) for entrant in grid.entrants])
+
+
+def test_a_winner_that_fails_its_proof_gives_way_to_those_it_had_beaten():
+    grid = small(1)
+    [first] = searched(grid, "p50<=1s")[0].proved
+
+    class Slows(grids.ReplayLab):
+        def time_afresh(self, entrant, calls):
+            timing = super().time_afresh(entrant, calls)
+            return timing._replace(calls=timing.calls + 2000 * (entrant.model == first.model))
+
+    [second] = searched(grid, "p50<=1s", lab=Slows)[0].proved
+    best = max(grid.ap(entrant) for entrant in grid.entrants if entrant.model != first.model)
+    assert second.model != first.model
+    assert grid.ap(second) >= best - 0.005
+
+
+def test_int8_is_not_calibrated_for_a_network_that_is_far_behind():
+    found, lab = searched(grid := small(2), "p50<=10s")
+    behind = [e for e in grid.entrants if e.setting.size == 320 and e.setting.is_int8]
+    assert {found.reasons[entrant].kind for entrant in behind} == {"variant"}
+    assert not any(len(lab.timing(entrant).calls) for entrant in behind)
+
+
+def test_a_runtime_that_refuses_is_asked_once_for_each_model():
+    asked = []
+
+    class Refuses(grids.ReplayLab):
+        def measure(self, give_up_ms, *others):
+            asked.extend(entrant for entrant in give_up_ms if entrant.is_preferred)
+            super().measure({e: ms for e, ms in give_up_ms.items() if not e.is_preferred}, *others)
+
+        def refusal(self, entrant):
+            return Refusal("No", "runtime") if entrant in asked else None
+
+    [winner] = searched(small(3), "p50<=10s", lab=Refuses)[0].proved
+    assert not winner.is_preferred
+    assert len(asked) == len({(entrant.model, entrant.variant) for entrant in asked})
+
+
+def test_when_time_is_up_it_proves_the_best_so_far():
+    class Hurried(grids.ReplayLab):
+        def seconds_left(self):
+            return 1000.0 if self.spent_ms < 500 else -1.0
+
+    found, lab = searched(small(0), "p50<=10s", lab=Hurried)
+    assert (found.is_complete, lab.scored(found.proved[0])) == (False, 500)
+    assert sum(reason.kind == "untried" for reason in found.reasons.values()) > 20
+
+
+def test_a_choice_among_near_ties_is_flattered_more_than_a_clear_one():
+    def optimism(kind):
+        found = [searched(small(seed, kind), "p50<=10s")[0] for seed in range(3)]
+        return np.mean([each.optimism[each.proved[0]][0] for each in found])
+
+    assert optimism("near ties") > max(0.001, optimism("rising"))
+
+
+def test_time_is_estimated_only_from_what_pins_it_down():
+    by = {
+        (e.setting.size, e.setting.precision): e for e in small(0).entrants[:20] if e.is_preferred
+    }
+    timed = {by[320, "fp32"]: 10.0}
+    assert estimated_ms(by[1024, "fp32"], timed) == 0
+    timed |= {by[471, "fp32"]: 10 * (471 / 320) ** 2, by[320, "bf16"]: 5.0}
+    assert estimated_ms(by[1024, "bf16"], timed) == pytest.approx(5 * 3.2**2)
+    assert estimated_ms(by[320, "int8"], timed) < 2
