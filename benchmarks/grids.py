@@ -11,12 +11,14 @@ from pathlib import Path
 import numpy as np
 
 import detbench
+from detbench.analysis.latency import mostly_over
 from detbench.core.dataset import Grouping, Objects, numbered_categories
 from detbench.metrics.evaluation import evaluate
 from detbench.searching.lab import ROUNDING, Entrant, Timing
+from detbench.store.measurement import CHUNK_IMAGES
 
-WARM_UP_CALLS, GIVE_UP_CALLS, PROCESSES = 4, 3, 3
-POPULATION = 40_000
+WARM_UP_CALLS, PROCESSES = 4, 3
+OTHER_SETS = 30
 VARIANTS = {  # time against OpenVINO's fp32
     ("openvino", "fp32"): 1.0,
     ("openvino", "bf16"): 0.55,
@@ -37,7 +39,7 @@ class Grid:
     """Milliseconds for each image."""
     process_noise: float
     true_ap: Callable[[Entrant], float] | None
-    """On all the images that these could have been."""
+    """The mean over other sets of this size. AP runs higher on a small set than on a large one."""
 
     def ap(self, entrant):
         return evaluate(self.dataset, self.predictions(entrant)).metrics["AP"]
@@ -60,7 +62,8 @@ class ReplayLab:
 
     def _process(self, calls, give_up_ms=math.inf):
         calls = calls * self._rng.lognormal(0, self.grid.process_noise)
-        calls = calls[:GIVE_UP_CALLS] if calls[:GIVE_UP_CALLS].min() > give_up_ms else calls
+        counts = (n for n in range(1, CHUNK_IMAGES + 1) if mostly_over(calls[:n], give_up_ms))
+        calls = calls[: next(counts, None)]
         self.spent_ms += calls.sum() + WARM_UP_CALLS * calls[0]
         return calls.tolist()
 
@@ -183,9 +186,9 @@ def simulated(seed, kind, models, sizes, images):
             calls[entrant] = usual * spikes * rng.lognormal(0, 0.12 if is_noisy else 0.05, images)
 
     def true_ap(entrant):
-        everything = labels(rng, POPULATION, classes)
-        found = boxes_of(everything, seed, looseness[entrant], entrant)
-        return evaluate(everything, found).metrics["AP"]
+        others = {rng.integers(2**32): labels(rng, images, classes) for _ in range(OTHER_SETS)}
+        found = (boxes_of(other, key, looseness[entrant], entrant) for key, other in others.items())
+        return np.mean([evaluate(boxes.dataset, boxes).metrics["AP"] for boxes in found])
 
     dataset = labels(rng, images, classes)
     predictions = cache(lambda entrant: boxes_of(dataset, seed, looseness[entrant], entrant))
@@ -199,7 +202,6 @@ def stored(folder):
         as_entrant(row.number, row.setting): (
             row.stored.predictions(),
             row.stored.calls().groupby("image")["total_ms"].first().to_numpy(),
-            row.accuracy.ap.value,
         )
         for row in rows
     }
@@ -223,6 +225,10 @@ def real(seed, folder, images=None):
     drawn = partial(on_draws, draws)
     dataset = as_dataset(len(draws), source.class_names, drawn(source.objects))
     predictions = cache(lambda entrant: replace(drawn(rows[entrant][0]), dataset=dataset))
-    calls = {entrant: times[draws] for entrant, (_, times, _) in rows.items()}
-    true_ap = (lambda entrant: rows[entrant][2]) if images else None
-    return Grid(dataset, list(rows), predictions, calls, 0.02, true_ap)
+    calls = {entrant: times[draws] for entrant, (_, times) in rows.items()}
+
+    def true_ap(entrant):
+        seeds = rng.integers(2**32, size=OTHER_SETS)
+        return np.mean([real(other, folder, images).ap(entrant) for other in seeds])
+
+    return Grid(dataset, list(rows), predictions, calls, 0.02, true_ap if images else None)

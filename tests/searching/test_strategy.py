@@ -22,7 +22,7 @@ def searched(grid, *terms, lab=grids.ReplayLab):
 
 @pytest.mark.parametrize("kind", search.KINDS)
 def test_it_finds_the_best_that_fits_for_a_share_of_the_grid(kind, monkeypatch):
-    monkeypatch.setattr(grids, "POPULATION", 100)
+    monkeypatch.setattr(grids, "OTHER_SETS", 1)
     lines = [search.solve(small(seed, kind), seed) for seed in range(5)]
     assert [line["within 0.5"] for line in lines] == [True] * 5
     assert sum(line["breaks"] for line in lines) <= 1

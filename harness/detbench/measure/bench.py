@@ -12,6 +12,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from detbench.analysis.latency import mostly_over
 from detbench.core import machine
 from detbench.core.arrays import Pixels
 from detbench.core.detections import Detections
@@ -44,7 +45,6 @@ from detbench.suppression.suppressor import Suppressor
 WARM_CALLS, WARM_S = 3, 1.0  # after the first call: whichever is reached first
 REPORT_EVERY_S = 0.5
 CALLS_PER_COLLECTION = 16
-GIVE_UP_CALLS = 3
 
 
 @dataclass
@@ -169,7 +169,8 @@ class Bench:
             if job.keeps_candidates:
                 candidates += [Detections.concatenate([boxes]) for boxes in call.candidates]
                 transforms += [list(map(float, transform)) for transform in call.transforms]
-            if chunk is job.chunks[0] and self._is_too_slow(rows.values()):
+            totals = ([call[-1] for call in row.calls] for row in rows.values())
+            if chunk is job.chunks[0] and all(mostly_over(ms, job.give_up_ms) for ms in totals):
                 self._has_given_up = True
                 break
         if chunk is job.chunks[-1] and job.extra_calls:
@@ -201,14 +202,6 @@ class Bench:
                 score_floor=self._lowest_floor,
             )
         return measured
-
-    def _is_too_slow(self, rows: Collection[Gathered]) -> bool:
-        """Judged at the last of the first few calls, or of a chunk that has fewer."""
-        few = min(GIVE_UP_CALLS, len(self.job.chunks[0].paths) // self.setting.batch)
-        return few > 0 and all(
-            len(row.calls) == few and min(call[-1] for call in row.calls) > self.job.give_up_ms
-            for row in rows
-        )
 
     def _gather(
         self, row: Gathered, found: list[Detections], images: list[Pixels], paths: list[str]

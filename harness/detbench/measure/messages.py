@@ -51,7 +51,7 @@ class Job(msgspec.Struct, kw_only=True):
     extra_calls: ExtraCalls | None = None
     count_flops_on: str | None = None
     give_up_ms: float = math.inf
-    """If the first few calls all take longer, their times are all that is sent."""
+    """If the first calls mostly take longer, their times are all that is sent."""
     is_restarted: bool = False
     accelerator: str = ""
 

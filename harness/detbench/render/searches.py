@@ -28,6 +28,7 @@ class SearchProgress:
     def __init__(self, rows: Sequence[Row], show: Callable[[str, float, str], None]) -> None:
         self._names, self._show = {row.number: row.name for row in rows}, show
         self._started, self._left, self._leader = time.monotonic(), len(rows), ""
+        self._announced = ""
 
     def on_job(self, task: str, share: float, status: str) -> None:
         minutes, seconds = divmod(int(time.monotonic() - self._started), 60)
@@ -35,15 +36,17 @@ class SearchProgress:
         name = task.partition("] ")[2]
         if status.startswith("failed"):
             log(f"{name}: {status}")
+        if self._leader != self._announced:  # only now, since deciding again passes many leaders
+            log(f"Leader: {self._leader}, with {counted(self._left, 'setting')} left.")
+            self._announced = self._leader
         leader = f"; leader: {self._leader}" if self._leader else ""
         done = min(0.999, 1 - self._left / len(self._names))
         self._show("search", done, f"{heading}{leader}; now: {name}, {status}")
 
     def on_leader(self, leader: Entrant | None, left: int) -> None:
         self._left = left
-        if leader and (name := self._names.get(leader.number, self._leader)) != self._leader:
-            log(f"Leader: {name}, with {counted(left, 'setting')} left.")
-            self._leader = name
+        if leader:
+            self._leader = self._names.get(leader.number, self._leader)
 
 
 def reason_text(reason: Reason) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from detbench.analysis.latency import mostly_over
 from detbench.core.interval import Interval
 from detbench.decide.budget import BarredLicence, Bound, Limit
 from detbench.searching.accuracy import Prefixes
@@ -55,13 +56,13 @@ class Field:
         ceilings = {}
         for entrant in self.still_in(entrants):
             most, twin = self.speed.most_ms(entrant), twins.get(entrant)
-            ceiling = min(most, self.per_image(twin) * entrant.setting.batch) if twin else most
+            ceiling = self.per_image(twin) * entrant.setting.batch if twin else math.inf
             is_new = not len(self.lab.timing(entrant).calls)
             estimate = estimated_ms(entrant, self.median_ms) if is_new else 0.0
             if estimate > ESTIMATE_ERROR * most:
                 self.out[entrant] = Reason("estimated", figure=Interval(estimate))
             elif estimate <= ESTIMATE_ERROR * ceiling:
-                ceilings[entrant] = GIVE_UP * ceiling
+                ceilings[entrant] = min(self.speed.give_up_ms(entrant), GIVE_UP * ceiling)
         return self._measure(ceilings, self.accuracy.looks[0], self._seconds_to_spend())
 
     def extend(
@@ -87,7 +88,7 @@ class Field:
 
         def is_wanted(entrant: Entrant) -> bool:
             calls = lab.timing(entrant).calls
-            has_given_up = not lab.scored(entrant) and len(calls) and calls.min() > give_up[entrant]
+            has_given_up = not lab.scored(entrant) and mostly_over(calls, give_up[entrant])
             return (lab.scored(entrant) < images or not len(calls)) and not has_given_up
 
         if (wanted := {e: ms for e, ms in give_up.items() if is_wanted(e)}) and seconds > 0:
@@ -108,7 +109,7 @@ class Field:
             return
         self.median_ms[entrant] = median = float(np.median(timing.calls))
         reason = self.speed.clearly_over(entrant, timing)
-        if not is_scored and timing.calls.min() > GIVE_UP * self.speed.most_ms(entrant):
+        if not is_scored and mostly_over(timing.calls, self.speed.give_up_ms(entrant)):
             reason = Reason("over", None, "p50", Interval(median), len(timing.calls))
         if reason:
             self.out[entrant] = reason

@@ -97,7 +97,7 @@ class Lab(Protocol):
     def measure(self, give_up_ms: Mapping[Entrant, float], images: int, seconds: float) -> None:
         """Score and time each on this many images, for about `seconds` at most.
 
-        One whose first few calls all take over its `give_up_ms` is left with only those times.
+        One whose first calls mostly take over its `give_up_ms` is left with only those times.
         """
 
     def scored(self, entrant: Entrant) -> int:

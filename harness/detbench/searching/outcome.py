@@ -81,6 +81,7 @@ def store_findings(
         row, scored = lab.row(entrant), lab.scored(entrant)
         if scored == lab.images:
             outcome = lab.finish(entrant).outcome()
+            outcome = replace(outcome, caveats=(*outcome.caveats, Caveat("choice", reason)))
         else:
             caveats = (Caveat("status", reason),)
             key = row.plan.fingerprint.key

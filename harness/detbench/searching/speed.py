@@ -2,20 +2,24 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 
 import numpy as np
+from msgspec.structs import replace
 from scipy import special
 
 from detbench.analysis.latency import calls_to_prove
 from detbench.core.interval import Interval
 from detbench.decide.budget import Bound
+from detbench.plugin.setting import Setting
 from detbench.searching.lab import Entrant, Reason, Timing
 
 PROCESS_NOISE = 1.03  # one process may be this much slower than the next
-GIVE_UP = 1.1  # times the limit, in each of the first calls
+GIVE_UP = 1.1  # times a limit on the median, which half of a fitting row's calls may be over
 DOUBT = 0.01
 PROOF_CALLS = {None: 96, 95: 288, 99: 960}
 MOST_MORE_CALLS = 4  # times those
+DEVICE, RUNTIME, PRECISION = ("device", "threads", "batch"), ("runtime",), ("precision",)
 MOST_GAIN = 4  # of a variant that has not been timed, over the fastest that has
 
 
@@ -31,6 +35,12 @@ class SpeedLimits:
         """No typical call may take longer."""
         return min((_limit_ms(bound, entrant) for bound in self._on_time), default=math.inf)
 
+    def give_up_ms(self, entrant: Entrant) -> float:
+        limits = (
+            _limit_ms(b, entrant) * (1 if b.measure.percent else GIVE_UP) for b in self._on_time
+        )
+        return min(limits, default=math.inf)
+
     def ratio(self, entrant: Entrant, timing: Timing) -> float:
         """The most times its limit that any figure is."""
         pairs = ((bound, figure_of(bound, entrant, timing)) for bound in self._bounds)
@@ -44,7 +54,7 @@ class SpeedLimits:
             if bound.measure.kind == "memory":
                 is_over = figure > bound.limit
             else:
-                over = int((calls > PROCESS_NOISE * _limit_ms(bound, entrant)).sum())
+                over = int((calls > _limit_ms(bound, entrant)).sum())
                 allowed = 1 - (bound.measure.percent or 50) / 100
                 is_over = over > 0 and special.bdtrc(over - 1, len(calls), allowed) < DOUBT
             if is_over:
@@ -87,25 +97,34 @@ def figure_of(bound: Bound, entrant: Entrant, timing: Timing) -> float:
 def estimated_ms(entrant: Entrant, timed: Mapping[Entrant, float]) -> float:
     """A median call, from those of its model's other entrants. 0 if they do not tell.
 
-    Time is taken as a factor for the variant, times a power of the size. That errs on the fast side
-    beyond the sizes that were timed, since the power grows.
+    Time is taken as a power of the size, times a factor for the variant; or, for a new variant, one
+    for its runtime and one for its precision. Beyond the timed sizes that errs on the fast
+    side, since the power grows.
     """
-    others = [other for other in timed if other.model == entrant.model]
-    sizes = {other.setting.size for other in others}
-    if entrant.setting.size not in sizes and (not entrant.setting.size or len(sizes - {None}) < 2):
+    others = {other: ms for other, ms in timed.items() if other.model == entrant.model}
+    if not others:
         return 0.0
-    variants = list(dict.fromkeys(other.variant for other in others))
+    like_each = [replace(other.setting, size=entrant.setting.size) for other in others]
+    own, *alike = _fitted(others, [entrant.setting, *like_each], (DEVICE + RUNTIME + PRECISION,))
+    [by_parts] = _fitted(others, [entrant.setting], (DEVICE + RUNTIME, PRECISION))
+    return next((ms for ms in (own, by_parts, min(alike) / MOST_GAIN) if ms < math.inf), 0.0)
 
-    def features(size: int | None, variant: object) -> list[float]:
-        return [math.log(size or 1), size is None, *(variant == known for known in variants)]
 
-    table = np.array([features(other.setting.size, other.variant) for other in others], float)
-    factors = np.linalg.lstsq(table, np.log([timed[other] for other in others]))[0]
-    # Only what the timed entrants pin down: a row that lies in their span.
-    asked = np.array([features(entrant.setting.size, variant) for variant in variants], float)
-    is_known = np.abs(asked - asked @ np.linalg.pinv(table) @ table).max(1) < 1e-6
-    times = np.where(is_known, np.exp(asked @ factors), np.inf)
-    if entrant.variant in variants:
-        own = times[variants.index(entrant.variant)]
-        return float(own) if np.isfinite(own) else 0.0
-    return float(times.min() / MOST_GAIN) if is_known.any() else 0.0
+def _fitted(
+    timed: Mapping[Entrant, float], asked: Sequence[Setting], factors: Sequence[Sequence[str]]
+) -> list[float]:
+    """Least squares on logarithms. Infinite for a setting that the timed ones do not pin down."""
+    settings = [*(entrant.setting for entrant in timed), *asked]
+    columns: list[Sequence[float]] = [
+        [math.log(setting.size or 1) for setting in settings],
+        [setting.size is None for setting in settings],
+    ]
+    for names in factors:
+        levels = list(map(attrgetter(*names), settings))
+        columns += [[level == known for level in levels] for known in dict.fromkeys(levels)]
+    table, wanted = np.split(np.array(columns, float).T, [len(timed)])
+    weights = wanted @ np.linalg.pinv(table)
+    is_pinned = np.abs(weights @ table - wanted).max(1) < 1e-6
+    return list(
+        np.where(is_pinned, np.exp(weights @ np.log(list(timed.values()))), np.inf).tolist()
+    )

@@ -12,8 +12,8 @@ from detbench.decide.ranking import TIE
 from detbench.searching.field import Field
 from detbench.searching.lab import Entrant, Lab, Reason
 
-# How much AP another variant of a network may gain over an exact one, and over a rounded one.
-LUCK, ROUNDING_LOSS = 0.01, 0.03
+# By a variant's rounding: how much AP another variant of its network may gain over it.
+MOST_GAIN = (0.01, 0.015, 0.03, 0.03)
 SLIGHTLY_LARGER = 1.5  # times the budget
 EXPORT_IS_WORTH = 1.1  # times the latency
 
@@ -123,7 +123,7 @@ class _Search:
             self._rule_out_variants(first)
             others = [e for e in field.still_in(field.networks[first.network]) if e is not first]
             reason = self._beaten.get(first)
-            if reason and reason.figure.value < -_allowance(first):
+            if reason and reason.figure.value < -MOST_GAIN[first.rounding]:
                 self._beaten |= dict.fromkeys(others, Reason("variant", first))
             else:
                 waiting.append(others)
@@ -238,7 +238,7 @@ class _Search:
     def _rule_out_variants(self, first: Entrant) -> None:
         field, reason = self._field, self._field.out.get(first)
         if reason and reason.kind == "short":
-            is_far = self._accuracy.margin(first, reason.images) < -_allowance(first)
+            is_far = self._accuracy.margin(first, reason.images) < -MOST_GAIN[first.rounding]
             for other in field.still_in(field.networks[first.network]):
                 if is_far or other.rounding == first.rounding == 0:
                     field.out[other] = Reason("variant", first)
@@ -304,7 +304,3 @@ class _Search:
         self._field.leader = leader
         left = set(self._field.still_in(self._field.entrants)) - self._beaten.keys()
         self._lab.show(leader, len(left))
-
-
-def _allowance(entrant: Entrant) -> float:
-    return ROUNDING_LOSS if entrant.rounding else LUCK
