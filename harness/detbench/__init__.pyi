@@ -1,4 +1,4 @@
-from .api.deciding import compare, pick, read_results
+from .api.deciding import compare, pick, read_results, slices
 from .api.detectors import load_detector
 from .api.plugins import check_plugin, fetch, list_plugins, new_plugin
 from .api.reporting import report, sweep
@@ -25,6 +25,7 @@ from .datasets.predictions.collector import Collector
 from .datasets.predictions.loading import load_predictions
 from .decide.compare import Comparison
 from .decide.pick import Pick
+from .decide.slices import Slices
 from .decide.sweep import Sweep
 from .metrics.cross_check import cross_check
 from .metrics.evaluation import Evaluation
@@ -84,6 +85,7 @@ __all__ = [
     "Search",
     "Setting",
     "Shortfall",
+    "Slices",
     "StagedDetector",
     "Sweep",
     "TrainingJob",
@@ -122,6 +124,7 @@ __all__ = [
     "report",
     "run",
     "search",
+    "slices",
     "sweep",
     "train",
     "write_file",

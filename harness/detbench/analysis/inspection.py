@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import msgspec
 import numpy as np
 
+from detbench.analysis.suspects import Suspect
 from detbench.core.arrays import Bools
 from detbench.core.boxes import xywh_to_xyxy
 from detbench.core.dataset import Dataset
@@ -62,6 +63,8 @@ class Inspection(msgspec.Struct, Tabular, frozen=True, rename=_JSON_NAMES):
     """Widths and heights in the images' own pixels."""
     anchor_fit: float | None
     """The mean shape IoU of an object with its best anchor."""
+    suspect_labels: list[Suspect] | None = None
+    """The likeliest first. `None` unless a run was given."""
 
     @property
     def table(self) -> "pd.DataFrame":
@@ -71,7 +74,9 @@ class Inspection(msgspec.Struct, Tabular, frozen=True, rename=_JSON_NAMES):
         return pd.DataFrame(map(msgspec.structs.asdict, self.classes))
 
 
-def inspect_dataset(dataset: Dataset, max_detections: int, leaks: Mapping[int, Leak]) -> Inspection:
+def inspect_dataset(
+    dataset: Dataset, max_detections: int, leaks: Mapping[int, Leak], suspects: list[Suspect] | None
+) -> Inspection:
     """Count the objects and list the oddities."""
     objects = dataset.objects
     sizes = objects.xywh[objects.required, 2:]
@@ -90,6 +95,7 @@ def inspect_dataset(dataset: Dataset, max_detections: int, leaks: Mapping[int, L
         findings=_findings(dataset, max_detections),
         anchors=anchors.round(1).tolist(),
         anchor_fit=float(shape_iou(sizes, anchors).max(1).mean()) if len(anchors) else None,
+        suspect_labels=suspects,
     )
 
 

@@ -1,13 +1,22 @@
-"""`pick`, `compare` and `read_results`"""
+"""`pick`, `compare`, `slices` and `read_results`"""
 
 from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
 
-from detbench.api.arguments import PathLike, texts
+from detbench.analysis.slices import score_slices
+from detbench.api.arguments import PathLike, Texts, texts
+from detbench.core.errors import DetbenchError
+from detbench.datasets.slicing import sliced
 from detbench.decide import compare as comparing, pick as picking
 from detbench.decide.budget import parse_budget
+from detbench.decide.slices import Slices, slice_rows
+from detbench.metrics.evaluation import Evaluation
+from detbench.results.basis import on_one_basis
+from detbench.results.comparability import require_same_data
 from detbench.results.row import Row
 from detbench.results.run import Rows, open_run, search_winner, select_rows
 from detbench.results.table import read_published
@@ -44,6 +53,8 @@ def compare(
     max_ap_drop: float | None = None,
     max_latency_rise: float | None = None,
     max_p95_rise: float | None = None,
+    by: Texts = None,
+    metadata: PathLike | None = None,
 ) -> comparing.Comparison:
     """Pair the rows of two runs by their settings, and give each change with its 95% interval.
 
@@ -54,6 +65,8 @@ def compare(
         max_latency_rise: The rise in p50 that may pass, in per cent. A rise in p95 that is
             clearly over it is a regression too.
         max_p95_rise: The rise in p95 that may pass, in per cent. A pass must then show it.
+        by: Like `metadata`, as in `run`: slices for the gate, besides the runs' own.
+        metadata: A CSV file with a line per image.
 
     Returns:
         A `Comparison`. With a limit, its `verdict` is `pass`, `regression` or `inconclusive`.
@@ -63,7 +76,8 @@ def compare(
         'pass'
     """
     gate = comparing.Gate(max_ap_drop, max_latency_rise, max_p95_rise)
-    return comparing.compare(_compared_rows(before), _compared_rows(after), gate)
+    slice_up = partial(sliced, by=texts(by), metadata=metadata)
+    return comparing.compare(_compared_rows(before), _compared_rows(after), gate, slice_up)
 
 
 def _compared_rows(source: Rows) -> list[Row]:
@@ -71,6 +85,33 @@ def _compared_rows(source: Rows) -> list[Row]:
     if winner := search_winner(rows):
         return [winner]
     return [row for row in rows if row.status != "dropped"] or rows
+
+
+def slices(
+    source: Rows | Evaluation, *, by: Texts = None, metadata: PathLike | None = None
+) -> Slices:
+    """Give AP on slices of the images, name the weak ones, and find where the ranking flips.
+
+    Args:
+        source: Runs or rows on the same data, or an `Evaluation`.
+        by: Like `metadata`, as in `run`: slices besides the source's own.
+        metadata: A CSV file with a line per image.
+
+    Example:
+        >>> detbench.slices("results/latest", by="camera,brightness").table
+    """
+    if isinstance(source, Evaluation):
+        rows, known = [], source.dataset
+    else:
+        require_same_data(rows := select_rows(source), "be sliced together")
+        rows = on_one_basis(rows)
+        known = rows[0].basis
+    if not (dataset := sliced(known, texts(by), metadata)).slices:
+        raise DetbenchError("Name a field to slice by, such as by='brightness'")
+    if isinstance(source, Evaluation):
+        found = replace(source.predictions, dataset=dataset)
+        return Slices({None: score_slices(replace(source, predictions=found))})
+    return slice_rows(rows, dataset)
 
 
 def read_results(run: PathLike) -> pd.DataFrame:

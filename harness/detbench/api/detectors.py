@@ -33,6 +33,7 @@ def load_detector(
     threads: int | None = None,
     batch: int = 1,
     size: int | None = None,
+    tile: int | None = None,
     nms: PathLike | Recipe = NATIVE,
     class_names: Sequence[str] = (),
     class_map: ClassRules = None,
@@ -53,6 +54,7 @@ def load_detector(
         threads: Default: one per physical core.
         batch: The number of images per call that an exported runtime is built for.
         size: The longer side of the network's input, in pixels.
+        tile: Also run on overlapping tiles of this many pixels a side. Default: a bundle's own.
         nms: `native`, `deploy`, `METHOD`, `METHOD:IOU`, a recipe's `.toml`, or a `Recipe`.
         class_names: The prompts of an open-vocabulary detector.
         class_map: Lets one class stand for several, in NMS and in `class_names`, as `--map` does.
@@ -87,6 +89,7 @@ def load_detector(
         threads=threads,
         batch=batch,
         size=size,
+        tile=tile,
         nms=nms.method if isinstance(nms, Recipe) else os.fspath(nms),
         recipe=nms if isinstance(nms, Recipe) else None,
         calibration=calibration_images(calibration) if calibration else (),

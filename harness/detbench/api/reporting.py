@@ -5,6 +5,7 @@ from pathlib import Path
 
 from detbench.analysis.thresholds import parse_goal
 from detbench.api.arguments import Numbers, PathLike, Texts, numbers, paths, texts
+from detbench.datasets.slicing import sliced
 from detbench.decide.sweep import Grid, Sweeps, rows_to_sweep, sweep_row
 from detbench.plugin.registry import Registry
 from detbench.render import outputs
@@ -60,13 +61,21 @@ def _for_task(show: Callable[[str, float, str], None], name: str) -> Callable[[f
     return lambda share: show(name, share, "sweeping")
 
 
-def report(*runs: Rows, out: PathLike | None = None, no_photos: bool = False) -> Path:
+def report(
+    *runs: Rows,
+    out: PathLike | None = None,
+    no_photos: bool = False,
+    by: Texts = None,
+    metadata: PathLike | None = None,
+) -> Path:
     """Write one page that works offline, and its frontier as a picture beside it.
 
     Args:
         *runs: Runs or rows on the same data.
         out: A file or folder. Default: report.html in the run, or here for anything else.
         no_photos: Keep images out. For a run's own page, later sweeps and additions do so too.
+        by: Like `metadata`, as in `run`: slices to add to the runs, and to their slices.csv.
+        metadata: A CSV file with a line per image.
 
     Returns:
         The page's path.
@@ -76,6 +85,12 @@ def report(*runs: Rows, out: PathLike | None = None, no_photos: bool = False) ->
     """
     rows = select_rows(runs)
     folders = {row.run_folder for row in rows}
+    if by or metadata:
+        for run in map(open_run, folders):
+            run.store.save_slices(sliced(run.dataset, texts(by), metadata))
+            outputs.write_tables(open_run(run))
+        fresh = {folder: open_run(folder).rows for folder in folders}
+        rows = select_rows([fresh[row.run_folder][row.number - 1] for row in rows])
     is_whole_run = len(folders) == 1 and len(rows) == len(rows[0].manifest.rows)
     page = Path(out).expanduser() if out else rows[0].run_folder if is_whole_run else Path()
     if page.is_dir() or not page.suffix:

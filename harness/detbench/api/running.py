@@ -33,11 +33,15 @@ from detbench.results.runner import Runner
 NEGATED = {"no_timing": "timing", "no_candidates": "candidates", "no_photos": "photos"}
 PLACES = ("cluster", "add_to", "out", "resume")
 _READERS: dict[str, Callable[[Any], Any]] = {
-    **dict.fromkeys(("data", "images", "calibration"), os.fspath),
+    **dict.fromkeys(("data", "images", "calibration", "metadata"), os.fspath),
     **dict.fromkeys(
         ("detector", "classes", "read_as", "device", "runtime", "precision", "nms"), texts
     ),
-    **{name: partial(numbers, kind=int, flag=name) for name in ("threads", "batch", "size")},
+    **{
+        name: partial(numbers, kind=int, flag=name) for name in ("threads", "batch", "size", "tile")
+    },
+    "by": texts,
+    "corrupt": texts,
     "map": class_map,
     "option": parse_options,
     "plugin": paths,
@@ -65,7 +69,11 @@ def run(
     threads: Numbers = None,
     batch: Numbers = None,
     size: Numbers = None,
+    tile: Numbers = None,
     nms: Texts = None,
+    corrupt: Texts = None,
+    by: Texts = None,
+    metadata: PathLike | None = None,
     survey: bool = False,
     repeats: int | None = None,
     calibration: PathLike | None = None,
@@ -108,7 +116,12 @@ def run(
         threads: Default: one per physical core.
         batch: Images per call.
         size: The longer side of the network's input, in pixels.
+        tile: Also run on overlapping tiles of this many pixels a side; 0 for none.
         nms: `native`, `deploy`, `METHOD`, `METHOD:IOU` or a recipe's `.toml`.
+        corrupt: Bad conditions to score each row under too: `all`, `KIND` or `KIND:LEVEL`.
+        by: Fields to slice the images by: the labels' own, columns of `metadata`, `folder`,
+            `brightness`, `sharpness` or `crowding`.
+        metadata: A CSV file with a line per image. Without `by`, all its columns slice.
         survey: Add the faster runtimes and devices that this machine has.
         repeats: Time each setting in this many fresh processes.
         calibration: A folder or `.txt` of images for int8. Default: the training split.

@@ -11,6 +11,7 @@ from detbench.core.dataset import Dataset, Predictions
 from detbench.core.errors import DetbenchError
 from detbench.datasets.loading import Source
 from detbench.datasets.predictions.loading import load_predictions
+from detbench.datasets.slicing import sliced
 from detbench.metrics import evaluation
 from detbench.metrics.misreading import VERY_LOW, require_right_reading
 from detbench.similarity.groups import grouped
@@ -18,6 +19,7 @@ from detbench.similarity.groups import grouped
 if TYPE_CHECKING:
     from detbench.analysis.inspection import Inspection
     from detbench.datasets.labels import LabelFormat
+    from detbench.results.run import Rows
 
 
 def load_dataset(
@@ -81,6 +83,8 @@ def evaluate(
     group: str | None = None,
     read_as: Texts = None,
     subset: bool = False,
+    by: Texts = None,
+    metadata: PathLike | None = None,
     plugin: Texts = None,
 ) -> evaluation.Evaluation:
     """Score predictions against labels. Equal scores rank by image id, then by their order.
@@ -100,6 +104,8 @@ def evaluate(
         group: Which images the intervals resample together, as in `run`.
         read_as: Words that settle what the predictions' numbers mean, such as `from-1`.
         subset: Leave out the predictions on images that the labels lack.
+        by: Like `metadata`, as in `run`: what `slices` gives for the result.
+        metadata: A CSV file with a line per image.
         plugin: `.py` files that bring label formats.
 
     Returns:
@@ -124,6 +130,7 @@ def evaluate(
         )
     elif split or images or classes or map:
         raise DetbenchError("This dataset is loaded already: give its settings to load_dataset")
+    dataset = sliced(dataset, texts(by), metadata)
     if group:
         dataset = grouped(dataset, group)
     if not isinstance(predictions, Predictions):
@@ -144,6 +151,7 @@ def evaluate(
 def inspect(
     dataset: Dataset | PathLike,
     *,
+    run: Rows | None = None,
     split: str | None = None,
     images: PathLike | None = None,
     max_detections: int = 100,
@@ -154,7 +162,8 @@ def inspect(
 
     Args:
         dataset: A `Dataset`, or what `load_dataset` takes.
-        split: Default: `val`, else `test`, else the only one.
+        run: A run on these images. Its detectors then rank `suspect_labels`.
+        split: Default: the run's; else `val`, else `test`, else the only one.
         images: The folder of images, if it is not found.
         max_detections: Images with more objects of one class than this are listed.
         group: Which images belong together, as in `run`.
@@ -167,8 +176,19 @@ def inspect(
     from detbench.render.terminal import log
     from detbench.similarity.leaks import find_leaks
 
+    rows = []
+    if run is not None:  # which needs pandas, unlike the rest
+        from detbench.decide.suspects import suspects_in
+        from detbench.results.run import select_rows
+
+        rows = select_rows(run)
     if isinstance(dataset, Dataset):
-        return inspect_dataset(grouped(dataset, group), max_detections, {})
-    source = _source(dataset, plugin)
-    loaded = source.load(split=split, images=images)
-    return inspect_dataset(grouped(loaded, group), max_detections, find_leaks(source, loaded, log))
+        loaded, leaks = dataset, {}
+    else:
+        source = _source(dataset, plugin)
+        loaded = source.load(
+            split=split or (rows[0].manifest.config.split if rows else None), images=images
+        )
+        leaks = find_leaks(source, loaded, log)
+    suspects = suspects_in(loaded, rows) if rows else None
+    return inspect_dataset(grouped(loaded, group), max_detections, leaks, suspects)

@@ -13,6 +13,7 @@ import numpy as np
 
 from detbench.api import running
 from detbench.api.arguments import PathLike, texts
+from detbench.core.corruptions import parse_corruptions
 from detbench.core.dataset import Dataset
 from detbench.core.errors import DetbenchError
 from detbench.datasets.predictions.collector import Collector
@@ -25,12 +26,12 @@ from detbench.render import outputs
 from detbench.render.searches import SearchProgress, reason_text
 from detbench.render.summary import plan_lines
 from detbench.render.terminal import log, progress_bars
-from detbench.results.run import Run, select_rows
+from detbench.results.run import Run, open_run, select_rows
 from detbench.results.runner import Runner
 from detbench.searching.folder_lab import FolderLab
 from detbench.searching.outcome import Search, as_search, store_findings
 from detbench.searching.space import filled_in
-from detbench.searching.strategy import find
+from detbench.searching.strategy import Findings, find
 
 
 def search(
@@ -70,17 +71,31 @@ def search(
     with closing(request.executor):
         if request.given.get("timing") is False:
             raise DetbenchError("A search rules settings out by their speed, so it needs timing")
+        given = dict(request.given)
+        corruptions = parse_corruptions(given.pop("corrupt", ()))  # for the winner alone
+        fields = [b.measure.field for b in limits if isinstance(b, Bound) and b.measure.field]
+        if fields and not settings.get("resume") and (given.get("by") or not given.get("metadata")):
+            given["by"] = list(dict.fromkeys([*given.get("by", ()), *fields]))
         request = dataclasses.replace(
-            request, budget=terms, fill_in=filled_in, check=lambda data: _check(limits, data)
+            request,
+            given=given,
+            budget=terms,
+            fill_in=filled_in,
+            check=lambda data: _check(limits, data),
         )
         with running.started(request, arguments.arguments) as work:
             seconds = 60 * (minutes or math.inf) - (time.monotonic() - started)
             try:
-                return _search(work, request.executor, limits, seconds)
+                findings = _search(work, request.executor, limits, seconds)
             except (KeyboardInterrupt, OSError):
                 folder = shlex.quote(str(work.folder.path))
                 log(f"Stopped. To finish: detbench search --resume {folder}")
                 raise
+    if corruptions and findings.proved:
+        for winner in findings.proved:
+            place = f"{work.folder.path}:{winner.number}"
+            running.run(add_to=place, corrupt=corruptions, cluster=settings.get("cluster"))
+    return as_search(findings, limits, open_run(work.folder.path))
 
 
 def _earlier_budget(run: PathLike | None) -> list[str]:
@@ -97,7 +112,7 @@ def _check(budget: Sequence[Limit], dataset: Dataset) -> None:
             raise DetbenchError(f"--budget: these images have no objects for {measure.name}")
 
 
-def _search(work: Work, executor: Executor, budget: Sequence[Limit], seconds: float) -> Search:
+def _search(work: Work, executor: Executor, budget: Sequence[Limit], seconds: float) -> Findings:
     folder, planned = work.folder, Run(work.folder)
     log("\n".join(plan_lines(planned, folder.manifest.invocations[-1].requested)))
     with progress_bars() as show_progress:
@@ -111,6 +126,5 @@ def _search(work: Work, executor: Executor, budget: Sequence[Limit], seconds: fl
         findings = find(lab.entrants(), budget, lab)
         reasons = {entrant: reason_text(reason) for entrant, reason in findings.reasons.items()}
         store_findings(findings, reasons, lab, folder)
-    finished = Run(folder)
-    outputs.write_all(finished)
-    return as_search(findings, budget, finished)
+    outputs.write_all(Run(folder))
+    return findings

@@ -84,7 +84,7 @@ def _one_row(run: Rows) -> tuple[Row, list[str]]:
     if search and search.budget and len(rows) == len(rows[0].manifest.rows):
         folder = rows[0].run_folder
         raise Shortfall(f"{folder}: its search found nothing that fits. Name a row: {folder}:ROW.")
-    scored = [row for row in rows if row.is_scored] or rows[:1]
+    scored = [row for row in rows if row.can_ship] or rows[:1]
     if len(scored) > 1:
         folder = scored[0].run_folder
         choices = some_of([f"{row.number} ({row.name})" for row in scored], 8)

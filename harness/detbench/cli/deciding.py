@@ -38,6 +38,8 @@ def compare(
     max_ap_drop: Annotated[float | None, Option(min=0, metavar="POINTS")] = None,
     max_latency_rise: Annotated[float | None, Option(min=0, metavar="PERCENT")] = None,
     max_p95_rise: Annotated[float | None, Option(min=0, metavar="PERCENT")] = None,
+    by: options.By = None,
+    metadata: options.Metadata = None,
     markdown: Annotated[bool, Option("--markdown", help="Print for a pull request.")] = False,
     as_json: options.Json = False,
 ) -> None:
@@ -50,6 +52,8 @@ def compare(
         max_ap_drop=max_ap_drop,
         max_latency_rise=max_latency_rise,
         max_p95_rise=max_p95_rise,
+        by=joined(by),
+        metadata=metadata,
     )
     if as_json:
         show_json(comparison_json(comparison))
@@ -97,6 +101,11 @@ def report(
         Path | None, Option(help="Default: report.html in the run, or here for several.")
     ] = None,
     no_photos: options.NoPhotos = False,
+    by: options.By = None,
+    metadata: options.Metadata = None,
 ) -> None:
     """Write one page that works offline, and its frontier as a picture."""
-    show(f"Open {detbench.report(runs, out=out, no_photos=no_photos)}")
+    from detbench.render.slices import slice_blocks
+
+    page = detbench.report(runs, out=out, no_photos=no_photos, by=joined(by), metadata=metadata)
+    show_blocks([*(slice_blocks(detbench.slices(runs)) if by or metadata else ()), f"Open {page}"])

@@ -52,9 +52,18 @@ Budget = Annotated[
     Option(
         metavar="TERM,...",
         help="'p95<=50ms', p50, p99, memory, gpu-memory, 'throughput>=30', 'AP>=35', "
-        "AP50, APs, 'AP[class=person]>=50', 'recall>=0.9', precision, 'licence!=AGPL'.",
+        "AP50, APs, 'AP[class=person]>=50', 'AP[camera=gate]>=30', "
+        "'recall>=0.9', precision, 'licence!=AGPL'.",
     ),
 ]
+By = Annotated[
+    Texts,
+    Option(
+        metavar="FIELD,...",
+        help="Slice by a field, a column of --metadata, folder, brightness, sharpness or crowding.",
+    ),
+]
+Metadata = Annotated[Path | None, Option(metavar="FILE.csv", help="A line for each image.")]
 NoPhotos = Annotated[bool, Option("--no-photos", help="Leave images out of the report.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 

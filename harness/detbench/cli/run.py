@@ -46,6 +46,13 @@ def _settings(
         Texts, many("N", "The input's longer side. Default: the detector's own.")
     ] = None,
     nms: Annotated[Texts, many("M", "native, deploy, METHOD, METHOD:IOU or RECIPE.toml.")] = None,
+    tile: Annotated[Texts, many("PIXELS", "Also run on tiles of this size; 0 for none.")] = None,
+    corrupt: Annotated[
+        Texts,
+        many("KIND[:LEVEL]", "all, low-light, low-contrast, defocus, motion-blur, noise, jpeg."),
+    ] = None,
+    by: options.By = None,
+    metadata: options.Metadata = None,
     option: options.PluginOptions = None,
     survey: Annotated[
         bool, Option("--survey", help="Add the faster runtimes and devices that are here.")
@@ -88,6 +95,10 @@ def _settings(
         "batch": joined(batch),
         "size": joined(size),
         "nms": joined(nms),
+        "tile": joined(tile),
+        "corrupt": joined(corrupt),
+        "by": joined(by),
+        "metadata": metadata,
         "survey": survey,
         "repeats": repeats,
         "calibration": calibration,

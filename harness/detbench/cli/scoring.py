@@ -28,6 +28,8 @@ def evaluate(
     group: options.Group = None,
     read_as: options.ReadAs = None,
     subset: options.Subset = False,
+    by: options.By = None,
+    metadata: options.Metadata = None,
     plugins: options.Plugins = None,
     per_class: Annotated[bool, Option("--per-class", help="Also show each class.")] = False,
     cross_check: Annotated[
@@ -52,19 +54,31 @@ def evaluate(
         group=group,
         read_as=joined(read_as),
         subset=subset,
+        by=joined(by),
+        metadata=metadata,
         plugin=plugins,
     )
     check = detbench.cross_check(result) if cross_check else None
+    slices = detbench.slices(result) if result.dataset.slices else None
     if as_json:
-        show_json(evaluation_json(result, check))
+        more = {"slices": slices.table.drop(columns="row").to_dict("records")} if slices else {}
+        show_json(evaluation_json(result, check) | more)
     else:
-        show_blocks(evaluation_blocks(result, per_class, check))
+        blocks = evaluation_blocks(result, per_class, check)
+        if slices:
+            from detbench.render.slices import slice_blocks
+
+            blocks += slice_blocks(slices)
+        show_blocks(blocks)
     if check and not check.agrees:
         raise Exit(1)
 
 
 def inspect(
     data: options.Data,
+    run: Annotated[
+        str | None, Option("--run", metavar="RUN", help="Rank the labels that its detectors doubt.")
+    ] = None,
     split: options.Split = None,
     images: options.Images = None,
     max_detections: Annotated[int, Option(min=1, help="The cap per image and class.")] = 100,
@@ -76,7 +90,13 @@ def inspect(
     from detbench.render.evaluations import inspection_blocks
 
     found = detbench.inspect(
-        data, split=split, images=images, max_detections=max_detections, group=group, plugin=plugins
+        data,
+        run=run,
+        split=split,
+        images=images,
+        max_detections=max_detections,
+        group=group,
+        plugin=plugins,
     )
     if as_json:
         show_json(found)

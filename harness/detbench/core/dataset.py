@@ -122,6 +122,14 @@ class Grouping(NamedTuple):
         return Grouping(self.groups[images], self.sources)
 
 
+class Slicing(NamedTuple):
+    """One way to cut the images into slices."""
+
+    values: tuple[str, ...]
+    codes: Ints
+    """Each image's position in `values`."""
+
+
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Dataset:
     """Images in ascending order of id, which is how equal scores are ranked, and their objects."""
@@ -139,6 +147,8 @@ class Dataset:
     objects: Objects
     fields: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     """What else the labels say of each image, such as its video; `None` where they do not."""
+    slices: Mapping[str, Slicing] = field(default_factory=dict)
+    """By field, for those that were asked for."""
     grouping: Grouping | None = None
     """`None` until the groups have been looked for."""
     federated: bool = False
@@ -198,6 +208,7 @@ class Dataset:
             files=[self.files[image] for image in images],
             sizes=self.sizes[images],
             fields={name: [column[i] for i in images] for name, column in self.fields.items()},
+            slices={name: s._replace(codes=s.codes[images]) for name, s in self.slices.items()},
             grouping=self.grouping and self.grouping.select(images),
             categories=tuple(c._replace(seen=c.label in labelled) for c in self.categories),
             objects=self.objects.renumbered(images=lookup),

@@ -57,14 +57,17 @@ class Header(NamedTuple):
         return [column_key(name) for name in self.names]
 
 
-def find_header(path: Path) -> Header | None:
-    """The first line that names the columns of a box."""
+def find_header(path: Path, one_of: Sequence[str] = ()) -> Header | None:
+    """The first line that names the columns of a box, or else `one_of` these and another."""
     with open(path, "rb") as file:
         start = file.read(HEADER_BYTES).decode("utf-8-sig", "replace").replace("\0", "")
     for number, line in enumerate(re.split(r"\r\n?|\n", start)[:HEADER_LINES]):
         for separator in SEPARATORS:
             header = Header(number, separator, next(csv.reader([line], delimiter=separator), []))
-            if box_columns(header.keys) or "bbox" in header.keys:
+            if one_of:
+                if sum(map(bool, header.keys)) > 1 and not set(one_of).isdisjoint(header.keys):
+                    return header
+            elif box_columns(header.keys) or "bbox" in header.keys:
                 return header
     return None
 
@@ -79,13 +82,17 @@ class Sheet:
             raise DetbenchError(f"{source}: two columns have the same name")
 
     @classmethod
-    def read(cls, path: Path) -> Sheet:
+    def read(cls, path: Path, one_of: Sequence[str] = ()) -> Sheet:
         """A CSV file. Only its boxes and scores are parsed as numbers, so ids keep their zeros."""
         import pandas as pd
 
         try:
             require_size(path, path.stat().st_size, MAX_TABLE_BYTES)
-            header = find_header(path)
+            header = find_header(path, one_of)
+            if header is None and one_of:
+                raise DetbenchError(
+                    f"{path}: no line has a column such as {one_of[0]}, and another"
+                )
             if header is None:
                 raise DetbenchError(
                     f"{path}: no line names the columns of a box, such as xmin,ymin,xmax,ymax or "

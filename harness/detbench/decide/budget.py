@@ -9,10 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from detbench.analysis.latency import calls_to_prove
+from detbench.analysis.slices import Slice, on_slices
 from detbench.analysis.thresholds import Goal, Outcomes
-from detbench.core.errors import DetbenchError, suggestion
+from detbench.core.errors import DetbenchError, some_of, suggestion
 from detbench.core.interval import Interval
 from detbench.datasets.classes import class_key
+from detbench.datasets.slicing import slicing_by
 from detbench.metrics.evaluation import Evaluation
 from detbench.results.row import Row
 
@@ -37,6 +39,8 @@ class Measure(NamedTuple):
     """Set for a tail latency, which only enough calls can prove."""
     on: Callable[[Evaluation], Interval] | None = None
     """For accuracy: the same figure on any images."""
+    field: str = ""
+    """For a slice: what the images are sliced by."""
 
 
 def _gpu_memory(row: Row) -> Interval:
@@ -198,7 +202,22 @@ def _parse_term(term: str) -> Limit:
 
 
 def _of_slice(measure: Measure, field: str, value: str, term: str) -> Measure:
-    if measure.name not in AP_METRICS or field.lower() != "class":
-        raise DetbenchError(f"--budget {term!r}: write such as 'AP[class=person]>=50'")
-    on = partial(_of_class, value, measure.name)
-    return _rescored(f"{measure.name}[{field}={value}]", on, _POINTS)
+    name = f"{measure.name}[{field}={value}]"
+    if field.lower() == "class" and measure.name in AP_METRICS:
+        return _rescored(name, partial(_of_class, value, measure.name), _POINTS)
+    if field.lower() == "class" or measure.on is None:
+        raise DetbenchError(f"--budget {term!r}: write such as 'AP[camera=gate]>=30'")
+    on = partial(_on_slice, field, value, measure.on)
+    return _rescored(name, on, measure.units)._replace(field=field)
+
+
+def _on_slice(
+    field: str, value: str, on: Callable[[Evaluation], Interval], evaluation: Evaluation
+) -> Interval:
+    name, (values, codes) = slicing_by(evaluation.dataset, field)
+    known = [found.casefold() for found in values]
+    if value.casefold() not in known:
+        raise DetbenchError(f"--budget: {name} is never {value!r}. It is {some_of(values, 12)}.")
+    images = np.flatnonzero(codes == known.index(value.casefold()))
+    parts = [Slice(name, value, images)] if len(images) else []
+    return next(map(on, on_slices(evaluation, parts)), Interval())

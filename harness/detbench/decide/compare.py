@@ -1,14 +1,17 @@
 """What changed between two runs or two rows, and whether that passes a gate."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from functools import cache, partial
 from typing import Literal, NamedTuple, TypeAlias
 
 import pandas as pd
 
 from detbench.analysis import latency
+from detbench.analysis.slices import change_on, score_slices
+from detbench.core.dataset import Dataset
 from detbench.core.errors import DetbenchError
 from detbench.core.interval import Interval
 from detbench.core.tables import Tabular
@@ -76,6 +79,8 @@ class Finding(NamedTuple):
     obstacle: Obstacle | None = None
     more_images: float = math.nan
     """For an inconclusive change in AP: about how many would settle it."""
+    slice: str = ""
+    """`FIELD=VALUE`, if it is about one."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,6 +94,9 @@ class Pair:
     """As a fraction, like `by_size` and `by_class`."""
     by_size: dict[str, Interval] = field(default_factory=dict)
     by_class: dict[str, Interval] = field(default_factory=dict)
+    by_slice: dict[str, Interval] = field(default_factory=dict)
+    least_harm: dict[str, float] = field(default_factory=dict)
+    """By slice: the drop in AP that is sure, allowing for how many slices there are."""
     latency_change: Interval = UNKNOWN
     """In p50, relative: 0.1 is 10% slower."""
     p95_change: Interval = UNKNOWN
@@ -133,8 +141,13 @@ class Comparison(Tabular):
         return pd.DataFrame(lines, columns=["row", "verdict", *bounds])
 
 
-def compare(before: Sequence[Row], after: Sequence[Row], gate: Gate) -> Comparison:
-    pairs = [_judged(_compared(partners), gate) for partners in pair_up(before, after)]
+def compare(
+    before: Sequence[Row], after: Sequence[Row], gate: Gate, slice_up: Callable[[Dataset], Dataset]
+) -> Comparison:
+    """`slice_up` adds any slices that were asked for to those that the runs have."""
+    pairs = [_compared(partners) for partners in pair_up(before, after)]
+    sliced = cache(partial(_with_slices, slice_up))
+    pairs = [_judged(_by_slice(pair, sliced, len(pairs)), gate) for pair in pairs]
     verdict = _worst(pair.verdict for pair in pairs) or "inconclusive"
     return Comparison(gate, verdict if gate.is_set else None, pairs)
 
@@ -187,6 +200,31 @@ def _with_accuracy(pair: Pair, before: Row, after: Row) -> Pair:
     )
 
 
+def _with_slices(
+    slice_up: Callable[[Dataset], Dataset], earlier: Dataset, later: Dataset
+) -> Dataset:
+    known = earlier.slices if list(earlier.image_ids) == list(later.image_ids) else {}
+    return slice_up(replace(later, slices={**known, **later.slices}))
+
+
+def _by_slice(pair: Pair, sliced: Callable[[Dataset, Dataset], Dataset], pairs: int) -> Pair:
+    if not pair.before or not pair.after or not pair.ap_change.is_known:
+        return pair
+    dataset = sliced(pair.before.basis, pair.after.basis)
+    if not dataset.slices:
+        return pair
+    before, after = (score_slices(row.evaluate(dataset)) for row in (pair.before, pair.after))
+    changes = {
+        f"{one.field}={one.value}": change_on(one, other, pairs * len(before))
+        for one, other in zip(before, after, strict=True)
+    }
+    return replace(
+        pair,
+        by_slice={name: change for name, (change, _) in changes.items() if change.is_known},
+        least_harm={name: -strict.high for name, (_, strict) in changes.items()},
+    )
+
+
 def _with_latency(pair: Pair, before: Row, after: Row) -> Pair:
     if not (before.latency.p50.is_known and after.latency.p50.is_known):
         return replace(pair, latency_obstacle=Obstacle.NOT_TIMED)
@@ -210,6 +248,11 @@ def _judged(pair: Pair, gate: Gate) -> Pair:
     findings = []
     if gate.max_ap_drop is not None:
         findings.append(_accuracy_finding(pair, pair.before, pair.after, gate.max_ap_drop))
+        findings += [
+            Finding("AP", gate.max_ap_drop, "regression", slice=name)
+            for name, harm in pair.least_harm.items()
+            if 100 * harm > gate.max_ap_drop
+        ]
     if not pair.before.setting.is_file:
         findings += _latency_findings(pair, pair.before, pair.after, gate)
     return replace(pair, findings=findings, verdict=_worst(found.verdict for found in findings))

@@ -66,7 +66,14 @@ def _with_fixed_axes(parts: Sequence[Key]) -> Key:
         setting = row.setting
         how = setting.device, setting.runtime, setting.precision, setting.batch, setting.size
         options = frozenset(setting.options.items())
-        return setting.detector, options, *how, *(part(row) for part in parts)
+        return (
+            setting.detector,
+            options,
+            *how,
+            setting.tile,
+            setting.corruption,
+            *(part(row) for part in parts),
+        )
 
     return key
 

@@ -86,9 +86,11 @@ class Pick(Tabular):
 def pick(rows: Sequence[Row], budget: Sequence[Limit]) -> Pick:
     """The most accurate row that fits; or the fastest, if the budget sets AP and leaves speed."""
     require_same_data(rows, "be ranked together")
-    scored = on_one_basis([row for row in rows if row.is_scored])
+    scored = on_one_basis([row for row in rows if row.can_ship])
     if not scored:
-        raise DetbenchError("No row has an accuracy to choose by; untrained rows never win")
+        raise DetbenchError(
+            "No row has an accuracy to choose by; untrained and corrupted rows never win"
+        )
     bounds = [limit for limit in budget if isinstance(limit, Bound)]
     kinds = {bound.measure.kind for bound in bounds}
     by_speed = seeks_speed(budget)

@@ -36,6 +36,14 @@ def by_accuracy(rows: Sequence[Row], speed_breaks_ties: bool = True) -> list[Row
     return [first, *(row for row in ranked if row is not first)]
 
 
+def best_of_each_model(rows: Sequence[Row]) -> list[Row]:
+    """The most accurate row of each detector and weights, the best first."""
+    best: dict[object, Row] = {}
+    for row in sorted(rows, key=lambda row: -row.judged.ap.value):
+        best.setdefault((row.setting.detector, row.plan.fingerprint.weights), row)
+    return list(best.values())
+
+
 def images_to_tell(change: Interval, target: float, images: int) -> float:
     """About how many more images would put a change on one side of a target, if it holds.
 
@@ -52,7 +60,7 @@ def ap_change(before: Row, after: Row) -> Interval:
 
 def plotted(rows: Sequence[Row]) -> list[Row]:
     """The rows that have both an accuracy and a latency."""
-    return [row for row in rows if row.is_scored and row.latency.p50.is_known]
+    return [row for row in rows if row.can_ship and row.latency.p50.is_known]
 
 
 def frontier(rows: Sequence[Row]) -> list[Row]:

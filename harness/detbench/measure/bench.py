@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from detbench.analysis.latency import mostly_over
 from detbench.core import machine
 from detbench.core.arrays import Pixels
+from detbench.core.corruptions import corrupted
 from detbench.core.detections import Detections
 from detbench.core.errors import DetbenchError, some_of
 from detbench.core.images import read_image
@@ -37,7 +38,6 @@ from detbench.plugin.detector import Call, StagedDetector, require_detections
 from detbench.plugin.fingerprint import Fingerprint, Fingerprinter
 from detbench.plugin.loading import OWN_NMS, Loader
 from detbench.plugin.registry import Registry
-from detbench.plugin.setting import NATIVE
 from detbench.store.chunks import BoxChunk, Conditions, Description, TimeChunk
 from detbench.store.outcome import Execution
 from detbench.suppression.suppressor import Suppressor
@@ -80,7 +80,10 @@ class Bench:
         ready = [suppressor for suppressor in self._suppressors.values() if suppressor]
         self._clock = choose_clock(self.detector, ready, self.setting.is_untrained)
         self._lowest_floor = min((s.recipe.score_floor for s in ready), default=-math.inf)
-        self.has_compiled = load_kernels([suppressor.recipe for suppressor in ready])
+        inner = self._loaded.in_each_tile
+        self._tile_recipe = inner.recipe if isinstance(inner, StagedDetector) else None
+        recipes = [self._tile_recipe] if self._tile_recipe else [s.recipe for s in ready]
+        self.has_compiled = load_kernels(recipes, has_tiles=inner is not None)
         self._described: Described | None = None
         self._warm_shapes: set[object] = set()
         self._images_done, self._reported_at, self._gflops = 0, 0.0, math.nan
@@ -126,7 +129,10 @@ class Bench:
         """Each row's recipe, made ready; `None` for a plain detector's. The rest are refused."""
         rows: dict[int, Suppressor | None] = {}
         for row in self.job.rows:
-            if not isinstance(self.detector, StagedDetector) and row.setting.nms != NATIVE:
+            if (
+                not isinstance(self.detector, StagedDetector)
+                and row.setting.nms != self.setting.nms
+            ):
                 self._tell(Refused(row.number, "skipped", OWN_NMS))
                 continue
             try:
@@ -140,8 +146,12 @@ class Bench:
             return self.detector.suppressor(row.setting.recipe_for(self.detector.recipe))
         return None
 
+    def _read(self, path: str) -> Pixels:
+        image, corruption = read_image(path), self.setting.corruption
+        return corrupted(image, corruption) if corruption else image
+
     def _warm_up(self) -> None:
-        images = [read_image(path) for path in self.job.chunks[0].paths[: self.setting.batch]]
+        images = [self._read(path) for path in self.job.chunks[0].paths[: self.setting.batch]]
         started = time.perf_counter()
         call = self._clock.call(images)
         self._conditions.first_call_ms = 1000 * (time.perf_counter() - started)
@@ -221,7 +231,7 @@ class Bench:
         if time.monotonic() - self._reported_at > min(REPORT_EVERY_S, self.job.timeout / 4):
             self._tell(Progress(self._images_done))
             self._reported_at = time.monotonic()
-        started, images = time.perf_counter(), [read_image(path) for path in paths]
+        started, images = time.perf_counter(), [self._read(path) for path in paths]
         call = self._clock.call(images)
         self._call_seconds.append(time.perf_counter() - started)
         if not self.job.is_timed or len(paths) < self.setting.batch:
@@ -232,7 +242,7 @@ class Bench:
                 row.first_shape_ms.append(1000 * seconds[-1])
             is_slow_to_settle = self._loaded.prepared and self._loaded.prepared.warm_each_shape
             for _ in range(WARM_CALLS if is_slow_to_settle else 1):  # CUDA graphs need three
-                images = [read_image(path) for path in paths]  # a plugin may write into them
+                images = [self._read(path) for path in paths]  # a plugin may write into them
                 call = self._clock.call(images)
         for row, seconds in zip(rows, call.seconds, strict=True):
             row.calls.append([first_image, len(paths), *(1000 * s for s in seconds)])
@@ -273,7 +283,7 @@ class Bench:
             imports=self._loaded.imports.update(),
             notes=[str(note) for note in self.detector.notes],
         )
-        recipes = {n: s.recipe if s else None for n, s in self._suppressors.items()}
+        recipes = {n: s.recipe if s else self._tile_recipe for n, s in self._suppressors.items()}
         return Described(
             {n: replace(shared, execution=replace(execution, recipe=r)) for n, r in recipes.items()}
         )

@@ -63,6 +63,7 @@ def _checked(written: dict[str, Any], folder: Path, source: str) -> dict[str, An
     if config.data and config.data not in BUILT_IN:
         config.data = path(config.data)
     config.images = config.images and path(config.images)
+    config.metadata = config.metadata and path(config.metadata)
     config.calibration = config.calibration and path(config.calibration)
     config.plugin = [path(file) for file in config.plugin]
     config.nms = [path(nms) if nms.endswith(".toml") else nms for nms in config.nms]

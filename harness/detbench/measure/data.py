@@ -22,6 +22,7 @@ from detbench.datasets.image_summaries import Summary, summarise
 from detbench.datasets.loading import BUILT_IN, Source
 from detbench.datasets.other_splits import other_split
 from detbench.datasets.predictions.loading import load_predictions
+from detbench.datasets.slicing import sliced
 from detbench.metrics.evaluation import usual_cap
 from detbench.metrics.misreading import require_right_reading
 from detbench.metrics.protocols import COCO_CAP, cap_for
@@ -104,6 +105,7 @@ class RunData:
             format=dataset.format,
             notes=dataset.notes,
         )
+        dataset = sliced(dataset, config.by, config.metadata)
         return cls._related(config, dataset, whole, record, log)
 
     @classmethod
@@ -128,6 +130,9 @@ class RunData:
             if record.images_sha256 not in ("", digest):
                 raise Changed("the images")
             record = replace(record, images_sha256=digest)
+        dataset = dataclasses.replace(dataset, slices=folder.dataset.slices)
+        if (config.by, config.metadata) != (stored.by, stored.metadata):
+            dataset = sliced(dataset, config.by, config.metadata)
         if folder.relations is None:
             return cls._related(config, dataset, whole, record, log)
         dataset = dataclasses.replace(dataset, grouping=folder.dataset.grouping)

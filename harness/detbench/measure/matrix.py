@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from detbench.core.corruptions import parse_corruptions
 from detbench.core.errors import DetbenchError
 from detbench.plugin.registry import Registry
 from detbench.plugin.setting import Setting
@@ -46,6 +47,7 @@ def _axes(
         return [{name: value} for value in getattr(asked, name)]
 
     detectors = [registry.read_entry(entry) for entry in asked.detector]
+    corruptions = parse_corruptions(asked.corrupt)
     hardware = [axis("device"), axis("runtime"), axis("precision")]
     if asked.survey and not any(hardware):
         hardware = [_survey(registry, devices)]
@@ -53,9 +55,11 @@ def _axes(
         [{"detector": name, "weights": weights, "card": ""} for name, weights in detectors],
         *([{"options": {key: value}} for value in values] for key, values in asked.option.items()),
         axis("size"),
+        [{"tile": tile or None} for tile in asked.tile],
         *hardware,
         axis("threads"),
         axis("batch"),
+        [{"corruption": kind} for kind in ("", *corruptions)] if corruptions else [],
         [{"nms": nms, "recipe": None} for nms in asked.nms],
     ]
 

@@ -2,15 +2,17 @@
 
 import os
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
+import numpy as np
 from msgspec.structs import replace
 
 from detbench.core.digests import value_digest
 from detbench.core.downloads import cache_folder
 from detbench.core.errors import DetbenchError, Unavailable, shorten
 from detbench.core.files import read_text, write_file
+from detbench.datasets.image_files import image_sizes
 from detbench.measure.data import RunData
 from detbench.plugin.fingerprint import Fingerprinter
 from detbench.plugin.registry import Registry
@@ -23,6 +25,7 @@ from detbench.plugin.resolving import (
 )
 from detbench.plugin.setting import UNTRAINED, Setting
 from detbench.plugin.specs import ModelFile
+from detbench.plugin.tiled import require_sane_tile
 from detbench.plugin.weights import find_weights, weight_files
 from detbench.store.manifest import PlannedRow
 from detbench.store.outcome import Caveat
@@ -66,6 +69,8 @@ class Planner:
                 weights_path=request.weights,
                 options=request.options if request.weights_path else self._reading_options(),
             )
+        if request.tile:
+            require_sane_tile(request.tile, *self._largest_image)
         # The run folder's own word on plugin files is not taken: it may be someone else's.
         file = self._file(request.detector, request.weights, request.card)
         setting = resolve(
@@ -74,6 +79,11 @@ class Planner:
         if not setting.is_int8 or file.precision.startswith("int8"):
             return replace(setting, calibration=())
         return replace(setting, calibration=setting.calibration or self._data.calibration)
+
+    @cached_property
+    def _largest_image(self) -> list[int]:
+        sizes = image_sizes(self._data.dataset, np.arange(len(self._data.dataset)))
+        return list(sizes[sizes.max(1).argmax()].tolist())
 
     def _examine(self, detector: str, weights: str, card: str) -> ModelFile:
         """Trials take a while, so what they settle is kept for as long as file and labels hold."""
@@ -114,8 +124,8 @@ class Planner:
             request=request,
             setting=setting,
             fingerprint=self._fingerprint(replace(setting, weights_path="")),
-            repeats=config.repeats if config.timing else 0,
-            keeps_candidates=config.candidates,
+            repeats=(1 if setting.corruption else config.repeats) if config.timing else 0,
+            keeps_candidates=config.candidates and not setting.corruption,
             family=spec.family,
             licence=self._file(request.detector, request.weights, request.card).licence
             or spec.licence,

@@ -15,6 +15,7 @@ from detbench.core.detections import Detections
 from detbench.plugin.detector import STAGES, Call, Detector, StagedDetector, run_stages
 from detbench.suppression.methods import BUILT_IN_METHODS
 from detbench.suppression.recipe import Recipe
+from detbench.suppression.seams import merge_views
 from detbench.suppression.suppressor import Suppressor
 
 NO_STAGES = (math.nan,) * len(STAGES)
@@ -37,9 +38,9 @@ def choose_clock(detector: Detector, suppressors: Sequence[Suppressor], untraine
     return Clock(partial(run_stages, detector, suppressors=suppressors), has_candidates=True)
 
 
-def load_kernels(recipes: Sequence[Recipe]) -> bool:
-    """Have the NMS kernels of these recipes ready. Says whether any had to be compiled."""
-    if not recipes:
+def load_kernels(recipes: Sequence[Recipe], has_tiles: bool) -> bool:
+    """Have the kernels of these recipes ready. Says whether any had to be compiled."""
+    if not recipes and not has_tiles:
         return False
     wanted = {"greedy", *(recipe.method for recipe in recipes)}  # proposal steps use greedy too
     with event.install_recorder("numba:compile") as compilations:
@@ -47,6 +48,8 @@ def load_kernels(recipes: Sequence[Recipe]) -> bool:
             if method.name in wanted:
                 box = np.array([[0, 0, 1, 1]], precision)
                 method(Detections(box, box[:, 2], [0]), Recipe(method.name))
+        if has_tiles:
+            merge_views([Detections.empty()], np.ones((1, 4)), np.zeros(1, np.int64))
     return bool(compilations.buffer)
 
 

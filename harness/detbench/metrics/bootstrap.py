@@ -37,6 +37,15 @@ class Resampled(NamedTuple):
     def __sub__(self, other: "Resampled") -> "Resampled":
         return self._replace(ap=self.ap - other.ap, draws=self.draws - other.draws)
 
+    def share_of(self, whole: "Resampled") -> Interval:
+        """This AP over that one, paired."""
+        part, total = self.interval().value, whole.interval().value
+        if not total > 0:
+            return Interval()
+        share = part / total
+        error = (self - whole._replace(ap=share * whole.ap, draws=share * whole.draws)).interval()
+        return Interval(share, max(share + error.low / total, 0.0), share + error.high / total)
+
     def of_class(self, label: int) -> "Resampled":
         only = slice(label, label + 1)
         return self._replace(ap=self.ap[only], draws=self.draws[only], groups=self.groups[only])

@@ -40,6 +40,7 @@ class Bundle(msgspec.Struct, kw_only=True):
     licence: str
     runtime: str
     precision: str
+    tile: int | None = None
     threshold: Threshold | None
     measured: dict[str, Any]
     """Columns of results.csv, with the versions that they were measured under."""

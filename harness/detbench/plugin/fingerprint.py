@@ -12,7 +12,7 @@ from msgspec.structs import asdict, replace
 from detbench.core.digests import file_digest, value_digest
 from detbench.plugin.imports import versions_of
 from detbench.plugin.registry import Plugin, Registry
-from detbench.plugin.setting import Setting, Task
+from detbench.plugin.setting import NATIVE, Setting, Task
 from detbench.plugin.weights import weight_files, weights_digest
 from detbench.suppression.recipe import Recipe
 
@@ -122,6 +122,5 @@ def _digest_of_all(files: Iterable[Path]) -> str:
 def _values_of(setting: Setting) -> Setting:
     """The setting without its paths, and without what the other parts cover."""
     origin = "given" if setting.weights and not setting.is_untrained else setting.weights
-    return replace(
-        setting.without_nms, weights=origin, weights_path="", options={}, calibration=(), plugins=()
-    )
+    plain = replace(setting, nms=NATIVE, recipe=None)
+    return replace(plain, weights=origin, weights_path="", options={}, calibration=(), plugins=())

@@ -30,6 +30,7 @@ from detbench.plugin.merged import MergedDetector
 from detbench.plugin.registry import Registry
 from detbench.plugin.setting import NATIVE, Setting, Task, secrets_in
 from detbench.plugin.specs import LoadOptions, Prepared, RuntimeOptions
+from detbench.plugin.tiled import TiledDetector
 
 OWN_NMS = "A plain detector does its own NMS"
 ANY, IMPORTS = "any size", "imports.json"
@@ -47,6 +48,11 @@ class Loaded:
     """Gives the detector as its plugin loads it, which for an export means loading that again."""
     has_exported: bool = False
     is_portable: bool = False
+    in_each_tile: Detector | None = None
+
+    @property
+    def untiled(self) -> Detector:
+        return self.in_each_tile or self.detector
 
 
 @contextmanager
@@ -82,7 +88,14 @@ class Loader:
 
     def load(self) -> Loaded:
         with _blaming("runtime"):
-            return self._load()
+            loaded = self._load()
+        setting, detector, class_map = self._setting, loaded.detector, self._task.class_map
+        if not setting.tile or setting.is_untrained:
+            return loaded
+        if class_map and isinstance(detector, StagedDetector):
+            detector = MergedDetector(detector, class_map)
+        tiled = TiledDetector(detector, setting.tile, setting.batch)
+        return dataclasses.replace(loaded, detector=tiled, in_each_tile=loaded.detector)
 
     def _load(self) -> Loaded:
         setting, runtime = self._setting, self._runtime

@@ -28,7 +28,12 @@ def examined(
     """What a request's weights say of themselves."""
     spec, weights = identified(request, registry), _local_weights(request)
     if weights and (bundle := bundle_in(weights)):
-        return ModelFile(runtime=bundle.runtime, precision=bundle.precision, licence=bundle.licence)
+        return ModelFile(
+            runtime=bundle.runtime,
+            precision=bundle.precision,
+            tile=bundle.tile,
+            licence=bundle.licence,
+        )
     if weights and spec.examine and not spec.missing():
         return spec.examine(weights, request.card, examples)
     return ModelFile()
@@ -49,6 +54,7 @@ def resolve(request: Setting, registry: Registry, file: ModelFile) -> Setting:
         card=file.card,
         runtime=registry.runtime(request.runtime or file.runtime or spec.runtime).name,
         precision=request.precision or file.precision or "fp32",
+        tile=request.tile or file.tile,
         threads=request.threads or default_threads(),
     )
     if setting.precision not in PRECISIONS:

@@ -44,6 +44,10 @@ class Setting(msgspec.Struct, frozen=True, kw_only=True):
     batch: int = 1
     size: int | None = None
     """The longer side of the network's input, in pixels. `None` for the detector's own."""
+    tile: int | None = None
+    """The side of the tiles that it also runs on, in the image's pixels."""
+    corruption: str = ""
+    """`KIND:LEVEL`, if the images are spoilt first. Such a row is never picked."""
     nms: str = NATIVE
     """`native`, `deploy`, `METHOD`, `METHOD:IOU`, or the file that `recipe` was read from."""
     recipe: Recipe | None = None
@@ -71,8 +75,8 @@ class Setting(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def without_nms(self) -> "Setting":
-        """Equal for settings that can share one pass of the network."""
-        return replace(self, nms=NATIVE, recipe=None)
+        """Equal for settings that can share one pass of the network, as tiled ones cannot."""
+        return self if self.tile else replace(self, nms=NATIVE, recipe=None)
 
     def recipe_for(self, native: Recipe) -> Recipe:
         """This setting's recipe, given the detector's own."""

@@ -58,6 +58,7 @@ class ModelFile:
     is_inferred: bool = False
     runtime: str = ""
     precision: str = ""
+    tile: int | None = None
     licence: str = ""
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from detbench.analysis.latency import FEWEST_CALLS, FEWEST_REPEATS
+from detbench.core.interval import Interval
 from detbench.decide.compare import Comparison, Finding, Pair, Standing
 from detbench.decide.differences import Difference
 from detbench.render.blocks import Block, Code, Table
@@ -72,6 +73,7 @@ def comparison_json(comparison: Comparison) -> dict[str, Any]:
             "ap_change": pair.ap_change._asdict(),
             "by_size": {size: interval._asdict() for size, interval in pair.by_size.items()},
             "by_class": {name: interval._asdict() for name, interval in pair.by_class.items()},
+            "by_slice": {name: interval._asdict() for name, interval in pair.by_slice.items()},
             "latency_change": pair.latency_change._asdict(),
             "p95_change": pair.p95_change._asdict(),
             "accuracy_blocked": OBSTACLES[pair.accuracy_obstacle],
@@ -178,7 +180,8 @@ def _finding(finding: Finding) -> str:
     else:
         harm, limit, remedy = f"rise in {finding.measure}", f"{finding.limit:g}%", "more repeats"
     if finding.verdict == "regression":
-        return f"The {harm} is clearly over {limit}."
+        where = f" on {finding.slice}" if finding.slice else ""
+        return f"The {harm}{where} is clearly over {limit}."
     return f"The {harm} may or may not be over {limit}; {remedy} would tell."
 
 
@@ -197,7 +200,8 @@ def _details(pair: Pair) -> list[str]:
         sizes = [
             f"{size} {change(found)}" for size, found in pair.by_size.items() if found.is_known
         ]
-        details += [f"By size: {', '.join(sizes)}.", _by_class(pair)]
+        details += [f"By size: {', '.join(sizes)}.", _clearest("class", pair.by_class)]
+        details += [_clearest("slice", pair.by_slice)] if pair.by_slice else []
     if pair.p95_change.has_bounds:
         details.append(f"p95: {change(pair.p95_change, '%')}.")
     if pair.differences:
@@ -205,10 +209,9 @@ def _details(pair: Pair) -> list[str]:
     return details
 
 
-def _by_class(pair: Pair) -> str:
-    changes = pair.by_class
+def _clearest(part: str, changes: dict[str, Interval]) -> str:
     ranked = sorted(changes, key=lambda c: (not changes[c].excludes_zero, -abs(changes[c].value)))
     shown = ", ".join(f"{name} {change(changes[name])}" for name in ranked[:CLASSES_SHOWN])
     if len(ranked) > CLASSES_SHOWN:
-        return f"By class (the clearest {CLASSES_SHOWN} of {len(ranked)}): {shown}."
-    return f"By class: {shown}."
+        return f"By {part} (the clearest {CLASSES_SHOWN} of {len(ranked)}): {shown}."
+    return f"By {part}: {shown}."

@@ -12,6 +12,7 @@ from detbench.metrics.evaluation import Evaluation
 from detbench.metrics.protocols import COCO_CAP
 from detbench.render.blocks import Block, Table
 from detbench.render.formats import in_groups, points, too_few_groups, with_bounds
+from detbench.render.suspects import suspect_blocks
 
 COPIES_SHOWN = 50
 
@@ -102,6 +103,7 @@ def inspection_blocks(found: Inspection) -> list[Block]:
         Table(headers, [msgspec.structs.astuple(counts) for counts in classes]),
         findings,
         *_copies(found),
+        *(() if found.suspect_labels is None else suspect_blocks(found.suspect_labels)),
     ]
 
 

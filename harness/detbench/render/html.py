@@ -18,11 +18,14 @@ from detbench.decide.ranking import (
     slowness,
     tied_best,
 )
+from detbench.decide.suspects import suspects_in
 from detbench.render import details, summary
 from detbench.render.blocks import Table
 from detbench.render.data import data_line
 from detbench.render.formats import change, figure, points, with_bounds
 from detbench.render.frontier import COLOURS, draw_frontier
+from detbench.render.slices import failure_blocks
+from detbench.render.suspects import SHOWN, suspect_crops
 from detbench.render.sweeps import sweep_blocks
 from detbench.results.basis import on_one_basis
 from detbench.results.comparability import require_same_data
@@ -40,9 +43,10 @@ def write_page(rows: Sequence[Row], page: Path, picture: Path, with_images: bool
     require_same_data(rows, "share a report")
     manifests = {row.run_folder.resolve(): row.manifest for row in rows}
     dropped = summary.dropped_table(rows)
-    settings, kept = summary.shared_settings(rows), [row for row in rows if row.status != "dropped"]
-    rows = on_one_basis(kept or rows)
-    ranked = by_accuracy([row for row in rows if row.is_scored])
+    settings, rows = summary.shared_settings(rows), on_one_basis(rows)
+    failures, rows = failure_blocks(rows, wide=True), summary.listed(rows) or rows
+    ranked = by_accuracy([row for row in rows if row.can_ship])
+    suspects = suspects_in(ranked[0].dataset, ranked, SHOWN) if ranked else []
     pages = jinja2.Environment(
         loader=jinja2.FileSystemLoader(PAGE), autoescape=True, trim_blocks=True
     )
@@ -54,6 +58,8 @@ def write_page(rows: Sequence[Row], page: Path, picture: Path, with_images: bool
         data_line=about_data,
         settings=settings,
         dropped=dropped,
+        failures=failures,
+        suspects=suspect_crops(suspects, rows[0].dataset, with_images),
         verdict=verdict(ranked),
         table=summary.results_table(rows, wide=True),
         legend=summary.legend(rows),

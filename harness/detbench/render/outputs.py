@@ -7,6 +7,7 @@ import pandas as pd
 
 from detbench.core.files import write_file
 from detbench.core.tables import write_csv
+from detbench.decide.slices import stored_slices
 from detbench.decide.sweep import Sweep
 from detbench.render.blocks import to_markdown
 from detbench.render.html import write_page
@@ -59,8 +60,15 @@ def write_sweep(sweep: Sweep) -> None:
     write_csv(sweep.row.stored.path / "sweep.csv", sweep.table)
 
 
-def write_reports(run: Run) -> None:
-    """results.md, the page and its picture."""
+def write_tables(run: Run) -> None:
+    """results.md, and slices.csv if there are any."""
     write_file(run.folder / "results.md", to_markdown(summary(run, wide=True)))
+    if found := stored_slices(run.rows):
+        write_csv(run.folder / "slices.csv", found.table)
+
+
+def write_reports(run: Run) -> None:
+    """Those tables, the page and its picture."""
+    write_tables(run)
     page, picture = run.folder / "report.html", run.folder / "frontier.png"
     write_page(run.rows, page, picture, run.store.shows_images())

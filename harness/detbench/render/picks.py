@@ -175,6 +175,7 @@ def loading_code(row: Row) -> str:
         "precision": setting.precision,
         "threads": setting.threads,
         "size": setting.size,
+        "tile": setting.tile,
         "batch": None if setting.batch == 1 else setting.batch,
         "nms": setting.recipe or setting.nms,
         "class_map": row.stored.run.task.class_map,

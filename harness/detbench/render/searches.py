@@ -11,6 +11,7 @@ from detbench.render.blocks import Block, Code
 from detbench.render.data import data_line
 from detbench.render.formats import change, figure, with_bounds
 from detbench.render.picks import UNITS, doubts, export_command, missed, pick_json
+from detbench.render.slices import failure_blocks
 from detbench.render.summary import notes_by_row, results_table, shared_settings
 from detbench.render.terminal import log
 from detbench.results.row import Row
@@ -60,7 +61,7 @@ def reason_text(reason: Reason) -> str:
         "over": f"Over the budget: {measured}.",
         "unproven": f"Too near the budget to prove: {measured}.",
         "larger": f"Over the budget, as {other} is at a smaller size.",
-        "estimated": f"Over the budget: other rows' times put it near {amount}.",
+        "estimated": f"Over the budget: other rows' times put its p50 near {amount}.",
         "no faster": f"No faster than {other}, the same network with no more rounding.",
         "short": f"Short of the budget: its {reason.measure} was {with_bounds(reason.figure)} on "
         f"{images}.",
@@ -73,11 +74,14 @@ def reason_text(reason: Reason) -> str:
 
 def search_blocks(found: Search) -> list[Block]:
     run, row = found.run, found.row
-    scored = [other for other in run.rows if other.is_scored]
+    scored = [other for other in run.rows if other.can_ship]
     failed = [other for other in run.rows if other.status == "failed" or other.plan.refusal]
     blocks: list[Block] = [f"{data_line(run.manifest)} {shared_settings(run.rows)}".rstrip()]
     blocks += [_verdict(found), results_table(found.frontier or scored) if scored else ""]
     blocks.append([*_remarks(found), *notes_by_row(failed)])
+    blocks += failure_blocks(
+        [other for other in run.rows if other.setting.corruption or other in (row, *found.frontier)]
+    )
     blocks.append(f"{_effort(found)} Each has its reason in {run.folder / 'report.html'}")
     if row and row.execution.provider:
         command = ["detbench", "export", str(run.folder), "--out", "shipped"]
@@ -129,7 +133,7 @@ def _gain(other: Compared) -> str:
 
 
 def _effort(found: Search) -> str:
-    rows = found.run.rows
+    rows = [row for row in found.run.rows if not row.setting.corruption]
     whole = sum(row.is_scored for row in rows)
     partly = sum(row.status == "dropped" and row.images > 0 for row in rows)
     return (

@@ -10,6 +10,8 @@ from detbench.plugin.setting import DEPLOY, NATIVE
 from detbench.render.blocks import Block, Code, Table
 from detbench.render.data import data_line, data_notes
 from detbench.render.formats import EMPTY, figure, points
+from detbench.render.slices import failure_blocks
+from detbench.results.baselines import clean_twin
 from detbench.results.labels import AXES, axis_values, axis_words, varying_axes
 from detbench.results.row import Row
 from detbench.results.run import Run
@@ -82,6 +84,16 @@ def results_table(rows: Sequence[Row], wide: bool = False) -> Table:
     return Table(["#", "detector", "status", *filled], lines, left=3)
 
 
+def listed(rows: Sequence[Row]) -> list[Row]:
+    """Those of the main table. Dropped and corrupted rows have tables of their own."""
+    return [
+        row
+        for row in rows
+        if row.status != "dropped"
+        and not (row.setting.corruption and row.is_scored and clean_twin(row, rows))
+    ]
+
+
 def dropped_table(rows: Sequence[Row]) -> Table:
     lines = [
         [row.number, row.name, " ".join(row_notes(row)), figure(row.latency.p50.value)]
@@ -145,11 +157,12 @@ def legend(rows: Sequence[Row]) -> str:
 
 def summary(run: Run, wide: bool = False) -> list[Block]:
     blocks: list[Block] = [f"{data_line(run.manifest)} {shared_settings(run.rows)}".rstrip()]
-    kept = [row for row in run.rows if row.status != "dropped"]
+    kept, dropped = listed(run.rows), dropped_table(run.rows)
     blocks += [results_table(kept, wide) if kept else "", legend(kept), notes(kept) if kept else []]
-    if len(kept) < len(run.rows):
-        blocks.append(f"A search dropped {counted(len(run.rows) - len(kept), 'other setting')}.")
-        blocks.append(dropped_table(run.rows) if wide else "")
+    blocks += failure_blocks(run.rows, wide)
+    if dropped.rows:
+        blocks.append(f"A search dropped {counted(len(dropped.rows), 'other setting')}.")
+        blocks.append(dropped if wide else "")
     for invocation in run.manifest.invocations if wide else ():
         versions = ", ".join(f"{name} {number}" for name, number in invocation.versions.items())
         blocks += [f"Run on {invocation.created[:10]} with {versions}:", Code(invocation.command)]

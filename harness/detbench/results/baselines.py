@@ -1,4 +1,4 @@
-"""What a row takes from other rows of the same model: its FLOPs, and its change in AP."""
+"""What a row takes from other rows of the same model: its FLOPs, its change in AP, and AP kept."""
 
 import math
 from collections import defaultdict
@@ -24,23 +24,45 @@ def relate_rows(rows: Iterable[StoredRow]) -> None:
 def _relate(rows: list[Row]) -> None:
     counts = (row.execution.gflops for row in rows if not math.isnan(row.execution.gflops))
     gflops = next(counts, None)
-    baselines: dict[str, list[Row]] = defaultdict(list)
+    baselines: dict[object, list[Row]] = defaultdict(list)
     for row in sorted(rows, key=lambda row: row.setting.batch):
         if row.plan.is_baseline and row.is_scored:
-            baselines[row.plan.fingerprint.recipe].append(row)
+            baselines[row.plan.fingerprint.recipe, row.setting.corruption].append(row)
     for row in rows:
         outcome = stored = row.stored.outcome()
         if gflops and math.isnan(row.execution.gflops):
             outcome = replace(outcome, execution=replace(outcome.execution, gflops=gflops))
         baseline = row
         if row.is_scored and not row.accuracy.change.is_known:
-            alike = baselines[row.plan.fingerprint.recipe]
+            alike = baselines[row.plan.fingerprint.recipe, row.setting.corruption]
             baseline = next((other for other in alike if _has_same_code(row, other)), row)
         if baseline is not row:
             change = (row.evaluate(row.basis).resampled() - baseline.resampled).interval()
             outcome = replace(outcome, accuracy=replace(outcome.accuracy, change=change))
+        clean = clean_twin(row, rows) if row.setting.corruption else None
+        if clean and row.is_scored and clean.is_scored and not row.accuracy.kept.is_known:
+            kept = row.evaluate(row.basis).resampled().share_of(clean.resampled)
+            outcome = replace(outcome, accuracy=replace(outcome.accuracy, kept=kept))
         if outcome is not stored:
             row.stored.save_outcome(outcome)
+
+
+def clean_twin(row: Row, rows: Iterable[Row]) -> Row | None:
+    """The row of the same model, code and setting on the images as they are."""
+    wanted = (
+        replace(row.setting, corruption=""),
+        replace(row.plan.fingerprint, setting="", revision=0),
+    )
+    return next(
+        (
+            other
+            for other in rows
+            if (other.setting, replace(other.plan.fingerprint, setting="", revision=0)) == wanted
+            and other.run_folder == row.run_folder
+            and _has_same_code(row, other)
+        ),
+        None,
+    )
 
 
 def _has_same_code(row: Row, other: Row) -> bool:

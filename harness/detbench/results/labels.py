@@ -9,7 +9,18 @@ from pathlib import PurePath
 from detbench.plugin.setting import UNTRAINED
 from detbench.results.row import Label, Row
 
-AXES = ("options", "device", "runtime", "precision", "threads", "batch", "size", "nms")
+AXES = (
+    "options",
+    "device",
+    "runtime",
+    "precision",
+    "threads",
+    "batch",
+    "size",
+    "tile",
+    "corruption",
+    "nms",
+)
 
 
 def axis_values(row: Row) -> dict[str, str | int | None]:
@@ -25,6 +36,8 @@ def axis_values(row: Row) -> dict[str, str | int | None]:
         "threads": row.execution.threads or setting.threads,
         "batch": setting.batch,
         "size": setting.size,
+        "tile": setting.tile,
+        "corruption": setting.corruption,
         "nms": row.label.nms,
     }
 
@@ -36,7 +49,7 @@ def varying_axes(rows: Iterable[Row]) -> list[str]:
 
 
 def axis_words(row: Row, axes: Iterable[str]) -> list[str]:
-    forms = {"threads": "{} threads", "batch": "batch {}", "size": "{} px"}
+    forms = {"threads": "{} threads", "batch": "batch {}", "size": "{} px", "tile": "tile {}"}
     values = axis_values(row)
     words = [forms.get(axis, "{}").format(values[axis]) for axis in axes if values[axis]]
     return ["1 thread" if word == "1 threads" else word for word in words]

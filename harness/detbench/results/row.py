@@ -98,6 +98,11 @@ class Row:
         return self.status == "ok" and self.accuracy.ap.is_known
 
     @property
+    def can_ship(self) -> bool:
+        """Whether it was scored on the images as they are, and so may be chosen."""
+        return self.is_scored and not self.setting.corruption
+
+    @property
     def has_candidates(self) -> bool:
         """Whether its NMS can be replayed."""
         return self.is_scored and not self.setting.is_file and self.stored.has_candidates()

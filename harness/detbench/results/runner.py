@@ -156,6 +156,7 @@ class Runner:
         has_the_end = repeat != SAMPLING and measurement.timed_starts[-1] in times
         # That loads the whole framework, for a figure that no search uses.
         counts_flops = bool(times) and repeat != SAMPLING and not first.timed_calls
+        counts_flops = counts_flops and not first.setting.tile
         if counts_flops := counts_flops and first.model not in self._counted_models:
             self._counted_models.add(first.model)
         return Job(
@@ -182,7 +183,8 @@ class Runner:
         offers = [(math.ceil(target / repeats) - calls, s / repeats) for target, s in CALL_TARGETS]
         if row.plan.timed_calls:
             offers = [(row.plan.timed_calls - calls, math.inf)]
-        if row.plan.setting.is_untrained or not any(more > 0 for more, _ in offers):
+        is_brief = row.plan.setting.is_untrained or row.plan.setting.corruption
+        if is_brief or not any(more > 0 for more, _ in offers):
             return None
         filled = images * math.ceil(batch / len(images))
         return ExtraCalls(self._chunk(0, filled), offers)

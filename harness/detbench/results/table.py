@@ -16,16 +16,16 @@ from detbench.results.labels import axis_values
 from detbench.results.row import Row
 
 TEXT_COLUMNS = """detector family weights device runtime precision nms dataset split status note
-    flags nms_method provider hardware allocator licence options""".split()
+    flags nms_method provider hardware allocator licence options corruption""".split()
 WHOLE_COLUMNS = """row threads batch size images cross_check_images samples repeats parameters
-    max_detections groups copies AP_max_detections""".split()
+    max_detections groups copies AP_max_detections tile""".split()
 
 
 def columns_of(row: Row) -> dict[str, Any]:
     """One line of results.csv. What was not measured is `None`, or empty text."""
     accuracy, latency, execution = row.accuracy, row.latency, row.execution
     axes, data, recipe = axis_values(row), row.manifest.data, execution.recipe
-    options = axes.pop("options")
+    options, tile, corruption = (axes.pop(name) for name in ("options", "tile", "corruption"))
     line = {
         "row": row.number,
         "detector": row.setting.detector,
@@ -72,6 +72,9 @@ def columns_of(row: Row) -> dict[str, Any]:
         **_interval_columns("AP_without_copies", accuracy.ap_without_copies),
         "AP_max_detections": data.max_detections,
         "AR_max": accuracy.metrics.get(f"AR{data.max_detections}"),
+        "tile": tile,
+        "corruption": corruption,
+        **_interval_columns("AP_kept", accuracy.kept),
     }
     return {name: _plain(name, value) for name, value in line.items()}
 

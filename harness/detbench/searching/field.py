@@ -14,6 +14,7 @@ from detbench.searching.lab import Entrant, Lab, Reason, Refusal
 from detbench.searching.speed import GIVE_UP, SpeedLimits, estimated_ms
 
 ESTIMATE_ERROR = 1.3
+COSTLY_ESTIMATE_ERROR = 1.15  # where finding out takes a calibration
 START_S = 2.0  # for a process, about
 
 
@@ -59,11 +60,26 @@ class Field:
             ceiling = self.per_image(twin) * entrant.setting.batch if twin else math.inf
             is_new = not len(self.lab.timing(entrant).calls)
             estimate = estimated_ms(entrant, self.median_ms) if is_new else 0.0
-            if estimate > ESTIMATE_ERROR * most:
+            error = self._estimate_error(entrant)
+            if estimate * self._spread(entrant) > error * most:
                 self.out[entrant] = Reason("estimated", figure=Interval(estimate))
             elif estimate <= ESTIMATE_ERROR * ceiling:
                 ceilings[entrant] = min(self.speed.give_up_ms(entrant), GIVE_UP * ceiling)
         return self._measure(ceilings, self.accuracy.looks[0], self._seconds_to_spend())
+
+    def _estimate_error(self, entrant: Entrant) -> float:
+        """The benefit of the doubt. A calibration gets none if its network fits already."""
+        if not entrant.setting.is_int8:
+            return ESTIMATE_ERROR
+        has_fitted = any(map(self.lab.scored, self.still_in(self.networks[entrant.network])))
+        return 1.0 if has_fitted else COSTLY_ESTIMATE_ERROR
+
+    def _spread(self, entrant: Entrant) -> float:
+        """The least that its model's limited percentile has been over the median."""
+        alike = [other for other in self.median_ms if other.model == entrant.model]
+        calls = [self.lab.timing(other).calls for other in alike if self.lab.scored(other)]
+        ratios = (np.percentile(c, self.speed.percent(entrant)) / np.median(c) for c in calls)
+        return float(min(ratios, default=1.0))
 
     def extend(
         self, entrants: Sequence[Entrant], images: int, hurries: bool = True

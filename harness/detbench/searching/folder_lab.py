@@ -57,6 +57,7 @@ class FolderLab:
             for row in rows
             if not (row.plan.refusal or row.plan.setting.is_file or row.plan.setting.is_untrained)
             and row.plan.format_1_index is None
+            and not row.plan.setting.corruption
         ]
 
     def _entrant(self, row: StoredRow) -> Entrant:

@@ -30,7 +30,13 @@ class Entrant:
     @cached_property
     def model(self) -> tuple[object, ...]:
         setting = self.setting
-        return setting.detector, setting.weights, setting.nms, *sorted(setting.options.items())
+        return (
+            setting.detector,
+            setting.weights,
+            setting.nms,
+            setting.tile,
+            *sorted(setting.options.items()),
+        )
 
     @cached_property
     def network(self) -> tuple[object, ...]:
@@ -48,9 +54,9 @@ class Entrant:
 
     @property
     def order(self) -> tuple[object, ...]:
-        """Small before large, and exact before rounded."""
-        size = self.setting.size or math.inf
-        return size, self.rounding, not self.is_preferred, not self.exports, self.number
+        """Small before large, and exact before rounded; with a runtime's int8 forms together."""
+        size, rounding = self.setting.size or math.inf, min(self.rounding, ROUNDING["int8"])
+        return size, rounding, not self.is_preferred, not self.exports, self.rounding, self.number
 
 
 class Timing(NamedTuple):

@@ -1,11 +1,13 @@
 """Fill in the axes that a search was not given."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import product
 
 import numpy as np
 from msgspec.structs import replace
 
+from detbench.core.dataset import Dataset
 from detbench.datasets.image_files import image_sizes
 from detbench.measure.data import RunData
 from detbench.plugin.registry import Registry
@@ -14,13 +16,17 @@ from detbench.plugin.setting import Setting
 SIZES = (256, 320, 384, 448, 512, 640, 768, 896, 1024, 1280, 1536)
 MOST_ENLARGED, LEAST_REACH = 2, 640
 PROBED_IMAGES = 32
+USUAL_SIZE, SMALL_OBJECT = 640, 24  # pixels, once an image is shrunk to the former
+TILE_STEP, TILE_SHARES = 64, (0.56, 0.3, 0.16)  # 2, 4 and 8 across, with their overlap
 
 
 def filled_in(requests: Sequence[Setting], data: RunData, registry: Registry) -> list[Setting]:
     """Each request, and every way to fill what it leaves open."""
-    sizes, settings = _sizes_for(data), []
+    sizes = image_sizes(data.dataset, data.dataset.seeded_order()[:PROBED_IMAGES])
+    longer, settings = float(np.median(sizes.max(1))), []
+    tiles = [] if data.config.tile else _tiles_for(data.dataset, longer)
     for request in requests:
-        if request.is_file or request.is_untrained:
+        if request.is_file or request.is_untrained or request.corruption:
             settings.append(request)
             continue
         others = registry.detector(request.detector).alternatives
@@ -37,20 +43,37 @@ def filled_in(requests: Sequence[Setting], data: RunData, registry: Registry) ->
                 request,
                 options=request.options | dict(more),
                 size=size,
+                tile=tile,
                 runtime=runtime,
                 precision=precision,
             )
+            for tile in ([request.tile] if request.tile else [None, *tiles])
             for more, size, (runtime, precision) in product(
-                options, [request.size] if request.size else [*sizes, None], variants
+                options, [request.size] if request.size else _sizes_for(tile or longer), variants
             )
         ]
     return settings
 
 
-def _sizes_for(data: RunData) -> list[int]:
-    probed = data.dataset.seeded_order()[:PROBED_IMAGES]
-    longer = np.median(image_sizes(data.dataset, probed).max(1))
-    return [size for size in SIZES if size <= max(LEAST_REACH, MOST_ENLARGED * longer)]
+def _sizes_for(longer: float) -> list[int | None]:
+    return [*(size for size in SIZES if size <= max(LEAST_REACH, MOST_ENLARGED * longer)), None]
+
+
+def _tiles_for(dataset: Dataset, longer: float) -> list[int]:
+    """Ever smaller ones, for as long as the objects would be small in the last."""
+    side, tiles = np.sqrt(np.median(dataset.objects.xywh[:, 2:].prod(1))), list[int]()
+    for share in TILE_SHARES:
+        view, tile = (
+            tiles[-1] if tiles else longer,
+            TILE_STEP * math.ceil(share * longer / TILE_STEP),
+        )
+        if (
+            side * USUAL_SIZE / view < SMALL_OBJECT
+            and tile >= USUAL_SIZE / 2
+            and longer > USUAL_SIZE
+        ):
+            tiles.append(tile)
+    return tiles
 
 
 def _variants(request: Setting, registry: Registry) -> Iterator[tuple[str, str]]:

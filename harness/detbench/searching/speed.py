@@ -35,6 +35,11 @@ class SpeedLimits:
         """No typical call may take longer."""
         return min((_limit_ms(bound, entrant) for bound in self._on_time), default=math.inf)
 
+    def percent(self, entrant: Entrant) -> int:
+        """The percentile that `most_ms` is a limit on."""
+        tightest = min(self._on_time, key=lambda bound: _limit_ms(bound, entrant), default=None)
+        return (tightest and tightest.measure.percent) or 50
+
     def give_up_ms(self, entrant: Entrant) -> float:
         limits = (
             _limit_ms(b, entrant) * (1 if b.measure.percent else GIVE_UP) for b in self._on_time

@@ -18,11 +18,11 @@ from detbench.datasets.classes import merged_names
 from detbench.decide.sweep import Replay
 from detbench.plugin import bundle
 from detbench.plugin.bundle import Bundle, Threshold
-from detbench.plugin.detector import StagedDetector
+from detbench.plugin.detector import Detector, StagedDetector
 from detbench.plugin.fingerprint import Fingerprinter
-from detbench.plugin.loading import Loader
+from detbench.plugin.loading import Loaded, Loader
 from detbench.plugin.registry import Registry
-from detbench.plugin.setting import Task
+from detbench.plugin.setting import Setting, Task
 from detbench.results.row import Row
 from detbench.results.table import columns_of
 from detbench.shipping.agreement import require_agreement
@@ -41,6 +41,8 @@ def loader_of(row: Row, registry: Registry) -> Loader:
     if not row.is_scored or row.setting.is_file:
         what = "a file of predictions" if row.setting.is_file else row.status
         raise DetbenchError(f"{name} is {what}, so there is no measured model to export")
+    if row.setting.corruption:
+        raise DetbenchError(f"{name} was scored on spoilt images. Export its clean row.")
     weights = row.setting.weights_path
     if row.weights_have_changed() or (weights and not os.path.exists(weights)):
         raise DetbenchError(f"{name} was measured with weights that are no longer at {weights}")
@@ -57,7 +59,7 @@ def require_exportable(row: Row, cause: str) -> None:
 
 def write_bundle(row: Row, registry: Registry, out: Path) -> Bundle:
     """`out` appears only once it is whole and has passed its check."""
-    detector = loader_of(row, registry).load().detector
+    detector = loader_of(row, registry).load().untiled
     require_exportable(row, detector.cannot_export)
     assert isinstance(detector, StagedDetector)
     threshold, class_map = _threshold(row, registry), row.stored.run.task.class_map
@@ -79,6 +81,7 @@ def write_bundle(row: Row, registry: Registry, out: Path) -> Bundle:
             licence=row.plan.licence,
             runtime=row.setting.runtime,
             precision=row.setting.precision,
+            tile=row.setting.tile,
             threshold=threshold,
             measured={name: columns[name] for name in MEASURED}
             | {"versions": row.plan.fingerprint.versions},
@@ -86,8 +89,8 @@ def write_bundle(row: Row, registry: Registry, out: Path) -> Bundle:
         write_record(folder / bundle.FILE, record)
         del detector
         copy = _opened(folder, row, registry)
-        record.check = require_agreement(copy, row)
-        _write_test(copy, folder / "test")
+        record.check = require_agreement(copy.detector, row)
+        _write_test(copy.untiled, folder / "test")
         write_record(folder / bundle.FILE, record)
         if out.exists():
             out.rmdir()
@@ -95,17 +98,14 @@ def write_bundle(row: Row, registry: Registry, out: Path) -> Bundle:
     return record
 
 
-def _opened(folder: Path, row: Row, registry: Registry) -> StagedDetector:
+def _opened(folder: Path, row: Row, registry: Registry) -> Loaded:
     """As a user will open it: with none of the row's own weights, options or task."""
     name, weights = registry.read_entry(str(folder))
-    blank: dict[str, Any] = {"options": {}, "card": "", "size": None, "calibration": ()}
-    setting = replace(
-        row.setting.without_nms, detector=name, weights=weights, weights_path=weights, **blank
-    )
+    kept = ("device", "runtime", "precision", "threads", "batch", "tile")
+    how = {field: getattr(row.setting, field) for field in kept}
+    setting = Setting(detector=name, weights=weights, weights_path=weights, **how)
     task = Task()
-    loaded = Loader(setting, Fingerprinter(registry, task)(setting), task, registry).load()
-    assert isinstance(loaded.detector, StagedDetector)
-    return loaded.detector
+    return Loader(setting, Fingerprinter(registry, task)(setting), task, registry).load()
 
 
 def _threshold(row: Row, registry: Registry) -> Threshold | None:
@@ -135,8 +135,9 @@ def _threshold(row: Row, registry: Registry) -> Threshold | None:
     )
 
 
-def _write_test(detector: StagedDetector, folder: Path) -> None:
+def _write_test(detector: Detector, folder: Path) -> None:
     """A made-up image, and what the graphs and the recipe give for it."""
+    assert isinstance(detector, StagedDetector)
     blotches = np.random.default_rng(0).integers(
         0, 256, (*np.divide(TEST_SHAPE, BLOTCH).astype(int), 3)
     )

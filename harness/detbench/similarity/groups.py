@@ -1,6 +1,5 @@
 """Find the images that are not independent, so that they can be resampled and held out together."""
 
-import posixpath
 import re
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
@@ -14,6 +13,7 @@ from detbench.core.arrays import Ints
 from detbench.core.compiled import kernel
 from detbench.core.dataset import Dataset, Grouping
 from detbench.core.errors import DetbenchError, some_of, suggestion
+from detbench.datasets.slicing import folders
 from detbench.similarity import videos
 from detbench.similarity.neighbours import descriptors, nearest
 from detbench.similarity.scenes import NEAR_MISS, scene_distances
@@ -70,7 +70,7 @@ def _column(dataset: Dataset, name: str) -> Sequence[Any]:
     if name in dataset.fields:
         return dataset.fields[name]
     if name == FOLDER:
-        return [posixpath.dirname(file.replace("\\", "/")) for file in dataset.files]
+        return folders(dataset)
     choices = [*dataset.fields, FOLDER, TIME, NONE]
     hint = suggestion(name, choices) or f" Choose from {some_of(choices, 12)}."
     raise DetbenchError(f"--group {name}: the images of {dataset.name} have no such field.{hint}")

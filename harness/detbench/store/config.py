@@ -7,8 +7,8 @@ import msgspec
 Count = Annotated[int, msgspec.Meta(ge=1)]
 Side = Annotated[int, msgspec.Meta(ge=32, le=8192)]
 MOST_REPEATS = 100
-AXES = ("detector", "device", "runtime", "precision", "threads", "batch", "size", "nms")
-LISTS = (*AXES, "classes", "read_as", "plugin")
+AXES = ("detector", "device", "runtime", "precision", "threads", "batch", "size", "tile", "nms")
+LISTS = (*AXES, "corrupt", "by", "classes", "read_as", "plugin")
 DATA_FIELDS = ("data", "split", "images", "limit", "classes", "map")
 
 
@@ -32,7 +32,11 @@ class RunConfig(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     threads: list[Annotated[int, msgspec.Meta(ge=1, le=1024)]] = []
     batch: list[Annotated[int, msgspec.Meta(ge=1, le=1024)]] = []
     size: list[Side] = []
+    tile: list[Annotated[int, msgspec.Meta(ge=0)]] = []
     nms: list[str] = []
+    corrupt: list[str] = []
+    by: list[str] = []
+    metadata: str | None = None
     option: dict[str, list[str]] = {}
     repeats: Annotated[int, msgspec.Meta(ge=1, le=MOST_REPEATS)] = 1
     calibration: str | None = None

@@ -14,7 +14,7 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from detbench.core.arrays import Ints
-from detbench.core.dataset import Dataset, Grouping
+from detbench.core.dataset import Dataset, Grouping, Slicing
 from detbench.core.errors import DetbenchError
 from detbench.core.files import SCRATCH_PREFIX, read_record, write_file, write_record
 from detbench.datasets.formats.coco import read_coco, write_coco
@@ -55,13 +55,30 @@ class RunFolder:
         if len(labels) != data.images or any(c.label >= classes for c in data.categories):
             raise DetbenchError(f"{self.path}: dataset.json does not match manifest.json")
         dataset = replace(
-            labels, name=data.name, split=data.split, categories=tuple(data.categories)
+            labels,
+            name=data.name,
+            split=data.split,
+            categories=tuple(data.categories),
+            slices=self._slices(),
         )
         if self.relations is None:
             return dataset
         return replace(
             dataset, grouping=Grouping(np.array(self.relations.groups), data.group_sources)
         )
+
+    def _slices(self) -> dict[str, Slicing]:
+        path = self.path / "slices.json"
+        stored = read_record(path, dict[str, tuple[list[str], list[int]]]) if path.exists() else {}
+        for values, codes in stored.values():
+            if len(codes) != self.manifest.data.images or not set(codes) <= set(range(len(values))):
+                raise DetbenchError(f"{self.path}: slices.json does not match manifest.json")
+        return {name: Slicing(tuple(v), np.array(codes)) for name, (v, codes) in stored.items()}
+
+    def save_slices(self, dataset: Dataset) -> None:
+        stored = {name: (s.values, s.codes.tolist()) for name, s in dataset.slices.items()}
+        if stored:
+            write_file(self.path / "slices.json", msgspec.json.encode(stored))
 
     @cached_property
     def relations(self) -> ImageRelations | None:
@@ -112,6 +129,7 @@ class RunFolder:
         if not (self.path / "dataset.json").exists():
             write_coco(dataset, self.path / "dataset.json")
         write_file(self.path / "relations.json", msgspec.json.encode(relations))
+        self.save_slices(dataset)
         write_record(self.path / "manifest.json", manifest)  # last, since it makes this a run
         for row in self.rows():
             if row.plan.setting.calibration and not row.calibration_path.exists():

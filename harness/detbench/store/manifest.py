@@ -85,7 +85,7 @@ class PlannedRow(msgspec.Struct, kw_only=True, omit_defaults=True):
     def model(self) -> tuple[object, ...]:
         """Equal for rows that differ only in how the same network is run."""
         setting, contents = self.setting, (self.fingerprint.weights, self.fingerprint.options)
-        return setting.detector, setting.weights, setting.size, *contents
+        return setting.detector, setting.weights, setting.size, setting.tile, *contents
 
 
 class Invocation(msgspec.Struct, kw_only=True):

@@ -32,6 +32,8 @@ class Accuracy(msgspec.Struct, frozen=True, kw_only=True):
     """If some of the images are also in a split that training uses: on the rest."""
     change: Interval = NOT_MEASURED
     """In AP, from the same model in fp32 on the default runtime."""
+    kept: Interval = NOT_MEASURED
+    """Under a corruption: AP as a share of the clean row's."""
     mask_ap: float = math.nan
     cross_check_gap: float = math.nan
     """The largest difference from pycocotools."""

@@ -1,0 +1,141 @@
+"""AP on slices of the images: which are weak, and on which one row overtakes another."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from detbench.core.arrays import Floats, Ints
+from detbench.core.dataset import Dataset
+from detbench.core.interval import Interval
+from detbench.core.sorting import group_by
+from detbench.metrics.bootstrap import FEWEST_GROUPS, Resampled
+from detbench.metrics.credit import surplus_by_image
+from detbench.metrics.evaluation import Evaluation, evaluate
+
+RISK = 0.05  # of naming anything by chance, however many are looked at
+RESAMPLES = 128
+
+
+class Slice(NamedTuple):
+    field: str
+    value: str
+    images: Ints
+    """Positions in the dataset."""
+
+
+class SliceScore(NamedTuple):
+    """One row on one slice. Figures are fractions."""
+
+    field: str
+    value: str
+    images: int
+    ap: Interval
+    gap: Interval
+    """How much better its objects fare than those of the same classes in the other images."""
+    is_weak: bool
+    resampled: Resampled
+
+
+def slices_of(dataset: Dataset) -> list[Slice]:
+    """Those that have any images."""
+    found = []
+    for field, (values, codes) in dataset.slices.items():
+        rows = np.arange(len(codes), dtype=np.int32)
+        order, starts = group_by(codes.astype(np.int32), len(values), rows)
+        parts = zip(values, np.split(order, starts[1:-1]), strict=True)
+        found += [Slice(field, value, images) for value, images in parts if len(images)]
+    return found
+
+
+def on_slices(evaluation: Evaluation, slices: Sequence[Slice]) -> Iterator[Evaluation]:
+    dataset = replace(evaluation.dataset, grouping=evaluation.grouping, slices={}, fields={})
+    found, protocol = evaluation.predictions, evaluation.protocol
+    order, starts = group_by(found.image, len(dataset), np.arange(len(found), dtype=np.int32))
+    for images in (part.images for part in slices):
+        counts = starts[images + 1] - starts[images]
+        rows = np.arange(counts.sum()) + (starts[images] - np.cumsum(counts) + counts).repeat(
+            counts
+        )
+        image = np.arange(len(images), dtype=np.int32).repeat(counts)
+        subset = dataset.select(images)
+        yield evaluate(
+            subset,
+            replace(found.take(order[rows]), image=image, dataset=subset),
+            protocol=protocol.name,
+            iou_thresholds=protocol.thresholds,
+            max_detections=protocol.max_detections,
+            masks=evaluation.masks,
+        )
+
+
+def score_slices(evaluation: Evaluation, rows_looked_at: int = 1) -> list[SliceScore]:
+    slices, scores = slices_of(evaluation.dataset), []
+    gaps = Gaps(evaluation)
+    for part, scored in zip(slices, on_slices(evaluation, slices), strict=True):
+        resampled = scored.resampled(resamples=RESAMPLES)
+        gap, is_weak = gaps.of(part.images, len(slices) * rows_looked_at)
+        ap = resampled.ap_interval()
+        scores.append(SliceScore(*part[:2], len(part.images), ap, gap, is_weak, resampled))
+    return scores
+
+
+def widened(interval: Interval, freedom: float, looks: int) -> Interval:
+    """So that each end is wrong in `RISK` of cases over all these looks together."""
+    if not interval.has_bounds:
+        return interval
+    factor = special.stdtrit(freedom, 1 - RISK / looks) / special.stdtrit(freedom, 0.975)
+    half = float(factor) * max(interval.high - interval.value, interval.value - interval.low)
+    return Interval(interval.value, interval.value - half, interval.value + half)
+
+
+def change_on(before: SliceScore, after: SliceScore, looks: int) -> tuple[Interval, Interval]:
+    """The paired change in AP with its 95% interval, and with one for so many looks."""
+    paired = after.resampled - before.resampled
+    freedom = min(paired.groups.sum(), paired.all_groups, before.images) - 1
+    return paired.interval(), widened(paired.interval(), max(1, freedom), looks)
+
+
+class Gaps:
+    """How a slice's objects fare against those of the same classes in the other images."""
+
+    def __init__(self, evaluation: Evaluation) -> None:
+        dataset = evaluation.dataset
+        self._surplus, self._groups = surplus_by_image(evaluation), evaluation.grouping.groups
+        self._objects = dataset.objects.take(dataset.objects.required)
+        self._per_class = np.maximum(dataset.objects_per_class(), 1)
+        self._weight = 1.0 + np.bincount(self._objects.image, minlength=len(dataset))
+        totals, weights = (np.bincount(self._groups, v) for v in (self._surplus, self._weight))
+        self._variance = (totals**2).sum() / (weights**2).sum()
+
+    def of(self, images: Ints, looks: int) -> tuple[Interval, bool]:
+        """And whether it is clearly below 0. A class that lies wholly in the slice has no say."""
+        is_in = np.zeros(len(self._groups), bool)
+        is_in[images] = True
+        inside = np.bincount(
+            self._objects.label[is_in[self._objects.image]], None, len(self._per_class)
+        )
+        comparable = (inside * (1 - inside / self._per_class)).sum()
+        if comparable < 1:
+            return Interval(), False
+        share = self._weight[is_in].sum() / self._weight.sum()
+        totals, weights = (
+            np.bincount(self._groups, (is_in - share) * v) for v in (self._surplus, self._weight)
+        )
+        value = float(self._surplus[is_in].sum() / comparable)
+        groups = min(_effective(self._groups[side], self._weight[side]) for side in (is_in, ~is_in))
+        if groups < FEWEST_GROUPS - 0.5:
+            return Interval(value), False
+        # A few groups may agree by chance, so take their spread to be no less than the set's.
+        own = ((totals - totals.sum() * np.abs(weights) / np.abs(weights).sum()) ** 2).sum()
+        error = np.sqrt(max(own, self._variance * (weights**2).sum())) / comparable
+        half = float(special.stdtrit(groups - 1, 0.975) * error)
+        gap = Interval(value, value - half, value + half)
+        return gap, widened(gap, groups - 1, looks).high < 0
+
+
+def _effective(groups: Ints, weights: Floats) -> float:
+    totals = np.bincount(groups, weights)
+    return float(totals.sum() ** 2 / max((totals**2).sum(), 1e-12))
