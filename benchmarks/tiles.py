@@ -25,7 +25,7 @@ SAHI_MERGES = [("GREEDYNMM", "IOS"), ("NMM", "IOS"), ("NMS", "IOS"), ("NMS", "IO
 HUGE = """
 import numpy as np, detbench
 from detbench.plugin.tiled import TiledDetector
-image = np.ones((8_660, 11_550, 3), np.uint8)
+image = np.ones(({}, 10_000, 3), np.uint8)
 detector = detbench.load_detector({!r}, runtime={!r}, precision={!r}, size=256)
 TiledDetector(detector, 1024, 1).predict([image])
 """
@@ -103,7 +103,8 @@ def with_sahi(detector, tile, image, merge=SAHI_MERGES[0], floor=0.0):
                 found.labels.tolist(),
                 strict=True,
             )
-            place = {"shift_amount": shift_amount_list, "full_shape": full_shape_list}
+            shift, shape = (np.ravel(pair).tolist() for pair in (shift_amount_list, full_shape_list))
+            place = {"shift_amount": shift, "full_shape": shape}
             self._object_prediction_list_per_image = [
                 [
                     ObjectPrediction(box, label, str(label), score=score, **place)
@@ -170,10 +171,10 @@ def main():
     for merge in SAHI_MERGES[0], SAHI_MERGES[-1]:
         contenders["SAHI {} {}".format(*merge)] = partial(with_sahi, dense, 640, image, merge)
     show([{name: 1000 * seconds for name, seconds in median_seconds(contenders, 5).items()}])
-    seconds, peak = run_command(
-        [sys.executable, "-c", HUGE.format(arguments.detector, *how.values())]
-    )
-    show([{"megapixels": 100, "seconds": seconds, "peak_mb": peak}])
+    for megapixels in 10, 100:
+        script = HUGE.format(100 * megapixels, arguments.detector, *how.values())
+        seconds, peak = run_command([sys.executable, "-c", script])
+        show([{"megapixels": megapixels, "seconds": seconds, "peak_mb": peak}])
 
 
 if __name__ == "__main__":

@@ -41,7 +41,11 @@ def test_a_run_killed_at_twenty_points_ends_as_an_unbroken_one(run_cli, cli, tmp
     # Among the chunks, and then while it scores and reports.
     for point, stored in enumerate([*np.sort(rng.choice(28, 17, replace=False)), 30, 30, 30]):
         Path("run/results.csv").unlink(missing_ok=True)
-        process = subprocess.Popen([*BRIEF_DETBENCH, "run", *command], stderr=subprocess.DEVNULL)
+        process = subprocess.Popen(
+            [*BRIEF_DETBENCH, "run", *command],
+            stderr=subprocess.DEVNULL,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # `make test &` ignores it
+        )
         wait_for(
             lambda least=stored: (
                 Path("run/results.csv").exists() and len(chunk_files("run")) >= least
