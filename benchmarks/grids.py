@@ -95,6 +95,9 @@ class ReplayLab:
     def refusal(self, entrant):
         return None
 
+    def input_size(self, entrant):
+        return entrant.setting.size
+
     def better_recipe(self, entrant):
         return None
 

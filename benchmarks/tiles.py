@@ -103,7 +103,9 @@ def with_sahi(detector, tile, image, merge=SAHI_MERGES[0], floor=0.0):
                 found.labels.tolist(),
                 strict=True,
             )
-            shift, shape = (np.ravel(pair).tolist() for pair in (shift_amount_list, full_shape_list))
+            shift, shape = (
+                np.ravel(pair).tolist() for pair in (shift_amount_list, full_shape_list)
+            )
             place = {"shift_amount": shift, "full_shape": shape}
             self._object_prediction_list_per_image = [
                 [

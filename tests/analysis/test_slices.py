@@ -77,7 +77,8 @@ CLEAN = "filename,shift,speed\n" + "".join(
         CLEAN,
         "\ufeffShots\n\n" + CLEAN.replace(",", ";").replace(".", ",").replace(",png", ".png"),
         CLEAN.replace(".png", "").replace("filename", "Image Name").replace("\n", "\r\n"),
-        CLEAN.replace("night,0.25", " Night ,0.25") + "other.png,dusk,9\n",
+        CLEAN.replace("night,0.25", " Night ,0.25") + "other.png,dusk,n/a\n",
+        CLEAN.replace("night,0.25", "ｎｉｇｈｔ,０.２５"),
     ],
 )
 def test_metadata_as_people_save_it(painted, text):
@@ -93,6 +94,7 @@ def test_metadata_as_people_save_it(painted, text):
         (CLEAN, "shfit", "Did you mean 'shift'"),
         (CLEAN.replace("0-", "x"), "shift", "names none of the images"),
         (CLEAN + "0-0.png,night,0\n", "shift", "line 42: 0-0.png has shift night, but also day"),
+        (CLEAN.replace(",0.25", ",about 0.25"), "speed", "line 4: speed is 'about 0.25', not a"),
         ("a,b\n1,2\n", "b", "no line has a column such as filename"),
     ],
 )

@@ -44,7 +44,9 @@ def test_a_run_killed_at_twenty_points_ends_as_an_unbroken_one(run_cli, cli, tmp
         process = subprocess.Popen(
             [*BRIEF_DETBENCH, "run", *command],
             stderr=subprocess.DEVNULL,
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # `make test &` ignores it
+            preexec_fn=lambda: signal.signal(
+                signal.SIGINT, signal.SIG_DFL
+            ),  # `make test &` ignores it
         )
         wait_for(
             lambda least=stored: (

@@ -90,3 +90,15 @@ def test_from_an_onnx_file_to_a_bundle(cli, painted):
     outcome = cli("search", *common, "--runtime", "onnxruntime", "--budget", "p50<=1s,recall>=0.5")
     assert outcome.text.count("detbench export found --out shipped") == 1
     assert cli("export", "found", "--out", "shipped").code == 0
+
+
+def test_the_frontier_counts_a_detectors_own_size_once_and_only_it_is_spoilt(data):
+    found = detbench.search(
+        plugin=PLUGIN, detector="sized", data=data, device="cpu", corrupt="noise:1", out="run"
+    )
+    clean = [row for row in found.run.rows if not row.setting.corruption]
+    [own] = [row for row in clean if row.setting.size is None]
+    assert "Its own size is that of" in found.run.table.note[own.number - 1]
+    assert [row.setting.size for row in found.frontier] == [256, 320, 384]
+    spoilt = [row for row in found.run.rows if row.setting.corruption and row.is_scored]
+    assert {row.setting.size for row in spoilt} <= {256, 320, 384} and spoilt

@@ -1,7 +1,6 @@
 """A spreadsheet of facts about the images, such as their camera."""
 
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,8 @@ from detbench.datasets.ids import UNKNOWN, find_images
 from detbench.datasets.spreadsheets import FILE, Sheet
 
 IMAGE = (*FILE, "imageid", "id", "name")
+NO_NUMBER = ("n/a", "#n/a", "na", "nan", "null", "none", "-")
+FIGURES_PER_STRAY = 20  # distinct ones
 
 
 def read_metadata(path: Path, dataset: Dataset) -> dict[str, list[Any]]:
@@ -48,9 +49,15 @@ def read_metadata(path: Path, dataset: Dataset) -> dict[str, list[Any]]:
 
 
 def _cells(sheet: Sheet, key: str) -> list[Any]:
-    """Numbers if all are. Codes such as 007 stay text."""
-    texts = [" ".join(cell.split()) for cell in sheet.column(key).astype("string").fillna("")]
+    """Numbers if all are. Codes such as 007 stay text, and a stray word among measures is refused."""
+    column = sheet.column(key).astype("string").str.normalize("NFKC").str.strip()
+    texts = [" ".join(cell.split()) for cell in column.fillna("")]
     if not any(re.match(r"0\d", text) for text in texts):
-        with suppress(DetbenchError):
+        sheet.frame[sheet.names[key]] = column.mask(column.str.lower().isin(NO_NUMBER))
+        try:
             return [None if np.isnan(n) else n for n in sheet.numbers([key])[:, 0].tolist()]
+        except DetbenchError:
+            figures = {text for text in texts if re.fullmatch(r"-?\d+([.,]\d+)?", text)}
+            if len(figures) > FIGURES_PER_STRAY * len(set(texts) - figures - {""}):
+                raise
     return [text or None for text in texts]

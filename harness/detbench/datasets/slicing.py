@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 
@@ -121,7 +122,7 @@ def _by_value(values: Sequence[Any]) -> Slicing:
 def _by_text(values: Sequence[str | None]) -> Slicing:
     """`Night` and `night` are one slice, and `cam2` comes before `cam10`."""
     spelling: dict[str, str] = {}
-    keys = [" ".join((value or NO_VALUE).split()).casefold() for value in values]
+    keys = [" ".join(normalize("NFKC", value or NO_VALUE).split()).casefold() for value in values]
     for key, value in zip(keys, values, strict=True):
         spelling.setdefault(key, (value or NO_VALUE).strip())
     ordered = sorted(spelling, key=lambda key: re.sub(r"\d+", lambda n: n[0].zfill(20), key))

@@ -58,6 +58,7 @@ def reason_text(reason: Reason) -> str:
     return {
         "refused": f"It cannot run, as {other} showed.",
         "licence": "Its licence is barred, or not stated.",
+        "same": f"Its own size is that of {other}.",
         "over": f"Over the budget: {measured}.",
         "unproven": f"Too near the budget to prove: {measured}.",
         "larger": f"Over the budget, as {other} is at a smaller size.",

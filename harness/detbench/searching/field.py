@@ -123,6 +123,10 @@ class Field:
         timing, is_scored = self.lab.timing(entrant), self.lab.scored(entrant) >= images
         if not len(timing.calls):
             return
+        own_size = None if entrant.setting.size else self.lab.input_size(entrant)
+        if own_size and (named := self.networks.get((entrant.model, own_size))):
+            self.out |= dict.fromkeys(self.networks[entrant.network], Reason("same", named[0]))
+            return
         self.median_ms[entrant] = median = float(np.median(timing.calls))
         reason = self.speed.clearly_over(entrant, timing)
         if not is_scored and mostly_over(timing.calls, self.speed.give_up_ms(entrant)):

@@ -136,6 +136,9 @@ class FolderLab:
     def refusal(self, entrant: Entrant) -> Refusal | None:
         return self._refusals.get(entrant.number)
 
+    def input_size(self, entrant: Entrant) -> int | None:
+        return self.row(entrant).description().execution.size
+
     def time_afresh(self, entrant: Entrant, calls: int) -> Timing:
         plan = self.row(entrant).plan
         processes = max(FEWEST_REPEATS, self._folder.manifest.config.repeats)

@@ -78,6 +78,7 @@ class Reason(NamedTuple):
     kind: Literal[
         "refused",  # it cannot run, as `other` showed
         "licence",
+        "same",  # as `other`, which names the size that it has of itself
         "over",  # `figure` breaks the limit on `measure`
         "unproven",  # `figure` is too near that limit
         "larger",  # than `other`, which is over
@@ -114,6 +115,9 @@ class Lab(Protocol):
     def timing(self, entrant: Entrant) -> Timing: ...
 
     def refusal(self, entrant: Entrant) -> Refusal | None: ...
+
+    def input_size(self, entrant: Entrant) -> int | None:
+        """The longer side that one which has run gave every image."""
 
     def time_afresh(self, entrant: Entrant, calls: int) -> Timing:
         """At least this many calls, in several processes, that had no say in choosing it."""
