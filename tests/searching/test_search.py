@@ -101,4 +101,4 @@ def test_the_frontier_counts_a_detectors_own_size_once_and_only_it_is_spoilt(dat
     assert "Its own size is that of" in found.run.table.note[own.number - 1]
     assert [row.setting.size for row in found.frontier] == [256, 320, 384]
     spoilt = [row for row in found.run.rows if row.setting.corruption and row.is_scored]
-    assert {row.setting.size for row in spoilt} <= {256, 320, 384} and spoilt
+    assert {384} <= {row.setting.size for row in spoilt} <= {256, 320, 384}

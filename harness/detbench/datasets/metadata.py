@@ -49,7 +49,7 @@ def read_metadata(path: Path, dataset: Dataset) -> dict[str, list[Any]]:
 
 
 def _cells(sheet: Sheet, key: str) -> list[Any]:
-    """Numbers if all are. Codes such as 007 stay text, and a stray word among measures is refused."""
+    """Numbers if all are. Codes such as 007 stay text, and a word among measures is refused."""
     column = sheet.column(key).astype("string").str.normalize("NFKC").str.strip()
     texts = [" ".join(cell.split()) for cell in column.fillna("")]
     if not any(re.match(r"0\d", text) for text in texts):
