@@ -11,6 +11,7 @@ from detbench.cli.main import main
 from detbench.results import runner
 from helpers.scenes import COLOUR_PLUGIN, paint_dataset
 
+os.environ["OMP_NUM_THREADS"] = "1"  # before any test module imports torch
 FULL_TIMING = {"CALL_TARGETS": runner.CALL_TARGETS, "RETIMINGS": runner.RETIMINGS}
 
 
@@ -22,7 +23,6 @@ def isolated(tmp_path_factory):
     settings = {
         "DETBENCH_OFFLINE": "1",
         "DETBENCH_CACHE": str(tmp_path_factory.mktemp("cache")),
-        "OMP_NUM_THREADS": "1",
         "COLUMNS": "100",
     }
     # Tests share the machine, and most have no use for a tail latency.

@@ -15,6 +15,7 @@ class HubModel:
     """A repository's settings and weights, kept in the Hub's own cache. Never its code."""
 
     repository: str
+    needs_config: bool = True
 
     @property
     def address(self) -> str:
@@ -27,7 +28,9 @@ class HubModel:
         for name in ("model.safetensors", "pytorch_model.bin"):
             if isinstance(found := try_to_load_from_cache(self.repository, name), str):
                 folder = Path(found).parent
-                return folder if (folder / "config.json").is_file() else None
+                return (
+                    folder if (folder / "config.json").is_file() or not self.needs_config else None
+                )
         return None
 
     def fetch(self) -> Path:

@@ -7,6 +7,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 import detbench
 from detbench.datasets import built_in
@@ -99,7 +100,7 @@ def test_published_weights_load_from_their_host(host, monkeypatch):
     import torch
     from torchvision.models.detection._utils import overwrite_eps
 
-    from detbench_plugins import detectors
+    from detbench_plugins.detectors.catalogue import catalogue
     from helpers import vendors
 
     vendor = vendors.torchvision_model("retinanet_resnet50_fpn", frozen=True)
@@ -110,10 +111,12 @@ def test_published_weights_load_from_their_host(host, monkeypatch):
     torch.save(vendor.state_dict(), "made.pth")
     digest = hashlib.sha256(Path("made.pth").read_bytes()).hexdigest()[:8]
     shutil.copy("made.pth", f"served/retinanet_resnet50_fpn_coco-{digest}.pth")
-    monkeypatch.setattr(detectors, "TORCHVISION_HOST", host.address)
-    monkeypatch.setitem(
-        detectors.TORCHVISION, "retinanet-r50", ("RetinaNet", "retinanet_resnet50_fpn", digest, 0)
-    )
+
+    def serve(name, **changes):
+        moved = replace(catalogue()[name], host=host.address, **changes)
+        monkeypatch.setitem(catalogue(), name, moved)
+
+    serve("retinanet-r50", weights=f"retinanet_resnet50_fpn_coco-{digest}.pth")
     local, published = (
         detbench.load_detector("retinanet-r50", w, size=vendors.SIZE) for w in ("made.pth", None)
     )
@@ -123,5 +126,8 @@ def test_published_weights_load_from_their_host(host, monkeypatch):
     assert published.parameters == 34_014_999
 
     vendors.save_ultralytics("yolov8n", "served/yolov8n.pt")
-    monkeypatch.setattr(detectors, "ULTRALYTICS_HOST", host.address)
-    assert detbench.load_detector("yolov8n").class_names == vendors.NAMES
+    vendors.save_libreyolo("yolox-s", "served/LibreYOLOXs.pt")
+    serve("yolov8n")
+    serve("yolox-s", weights="LibreYOLOXs.pt")
+    for name in "yolov8n", "yolox-s":
+        assert detbench.load_detector(name).class_names == vendors.NAMES

@@ -11,6 +11,7 @@ from skimage import data
 from torch import nn
 
 import detbench
+from detbench_plugins.detectors.catalogue import catalogue
 
 SIZE = 160
 NAMES = ["cat", "dog", "fox", "owl", "elk"]
@@ -153,39 +154,64 @@ def ultralytics_validate(path, **settings):
         yield detbench.Detections(detbench.boxes.xywh_to_xyxy(xywh), scores, ids - 1)
 
 
+def save_libreyolo(name, path):
+    """Its smallest form. Gives the library's own wrapper."""
+    from detbench_plugins.detectors.libreyolo import as_trained, build
+
+    torch.manual_seed(0)
+    names = [f"thing {n}" for n in range(20)] if name == "yolov1" else NAMES
+    wrapper = build(name, len(names), {"yolov7": "b", "yolox-s": "n"}.get(name, "t"))
+    side = 448 if name == "yolov1" else SIZE
+    images = [as_tensor(np.array(Image.fromarray(each).resize((side, side)))) for each in IMAGES]
+    heads = (nn.Conv2d, nn.Linear)
+    last = [m for m in wrapper.model.modules() if isinstance(m, heads) and m.bias is not None]
+    layers = dict.fromkeys(last, (0.3, 0.15) if name == "yolov1" else (-0.5, 0.7))
+    enliven(wrapper.model, lambda: wrapper.model(as_trained(name, torch.stack(images))), layers)
+    torch.save({"model": wrapper.model.state_dict(), "names": dict(enumerate(names))}, path)
+    return wrapper
+
+
+def _small_config(kind):
+    """A config of this model type, and its processor."""
+    import transformers as hf
+
+    small = {"id2label": dict(enumerate(NAMES)), "d_model": 32, "num_queries": 40}
+    small |= {"decoder_ffn_dim": 32, "decoder_layers": 2}
+    square = {"size": {"height": SIZE, "width": SIZE}}
+    resnet = {"depths": [1] * 4, "hidden_sizes": [16, 16, 32, 32], "embedding_size": 16}
+    resnet["layer_type"] = "basic"
+    if kind == "detr":
+        small |= {"encoder_layers": 1, "encoder_ffn_dim": 32, "init_std": 0.2}
+        backbone = hf.ResNetConfig(**resnet, out_indices=[4])
+        processor = hf.DetrImageProcessor(size={"shortest_edge": 128, "longest_edge": 200})
+    elif kind in ("lw_detr", "rf_detr"):
+        vit = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+        vit |= {
+            "image_size": SIZE,
+            "patch_size": 8,
+            "out_indices": [1, 2],
+            "initializer_range": 0.1,
+        }
+        small |= {"group_detr": 2, "init_std": 0.15}
+        if kind == "lw_detr":
+            small["projector_scale_factors"] = [1.0]
+            backbone = hf.LwDetrViTConfig(**vit, window_block_indices=[0], num_windows=4)
+            processor = hf.DeformableDetrImageProcessor(**square)
+        else:
+            backbone, processor = hf.RfDetrDinov2Config(**vit), hf.RfDetrImageProcessor(**square)
+    else:
+        small |= {"encoder_in_channels": [16, 32, 32], "decoder_in_channels": [32] * 3}
+        small |= {"encoder_hidden_dim": 32, "encoder_ffn_dim": 32, "initializer_range": 0.15}
+        backbone = hf.RTDetrResNetConfig(**resnet, out_indices=[2, 3, 4])
+        processor = hf.RTDetrImageProcessor(**square)
+    return hf.AutoConfig.for_model(kind, backbone_config=backbone, **small), processor
+
+
 def save_transformers(kind, folder):
     import transformers as hf
 
     torch.manual_seed(0)
-    small = {
-        "id2label": dict(enumerate(NAMES)),
-        "d_model": 32,
-        "num_queries": 40,
-        "encoder_ffn_dim": 32,
-        "decoder_ffn_dim": 32,
-        "decoder_layers": 2,
-    }
-    trunk = {
-        "depths": [1] * 4,
-        "hidden_sizes": [16, 16, 32, 32],
-        "embedding_size": 16,
-        "layer_type": "basic",
-    }
-    if kind == "detr":
-        backbone = hf.ResNetConfig(**trunk, out_indices=[4])
-        config = hf.DetrConfig(backbone_config=backbone, encoder_layers=1, init_std=0.2, **small)
-        processor = hf.DetrImageProcessor(size={"shortest_edge": 128, "longest_edge": 200})
-    else:
-        backbone = hf.RTDetrResNetConfig(**trunk, out_indices=[2, 3, 4])
-        widths = {
-            "encoder_in_channels": [16, 32, 32],
-            "decoder_in_channels": [32] * 3,
-            "encoder_hidden_dim": 32,
-        }
-        config = hf.RTDetrConfig(
-            backbone_config=backbone, initializer_range=0.15, **widths, **small
-        )
-        processor = hf.RTDetrImageProcessor(size={"height": SIZE, "width": SIZE})
+    config, processor = _small_config(kind)
     model = hf.AutoModelForObjectDetection.from_config(config).eval()
     if kind == "detr":
         model.model.query_position_embeddings.weight.data.normal_(0, 3)
@@ -196,14 +222,15 @@ def save_transformers(kind, folder):
 
 def save_any(name):
     """Random weights for a detector of any library, in the working folder. Gives their path."""
-    from detbench_plugins.detectors import TORCHVISION
-
-    if name in TORCHVISION:
-        save_torchvision(TORCHVISION[name][1], path := "model.pth")
-    elif name.startswith("yolo"):
+    entry = catalogue()[name]
+    if entry.library == "torchvision":
+        save_torchvision(entry.model, path := "model.pth")
+    elif entry.library == "ultralytics":
         save_ultralytics(name, path := "model.pt")
+    elif entry.library == "libreyolo":
+        save_libreyolo(name, path := "model.pt")
     else:
-        save_transformers("detr", path := "model")
+        save_transformers(entry.model, path := "model")
     return path
 
 

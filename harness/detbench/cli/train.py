@@ -8,7 +8,7 @@ from typer import Option
 
 import detbench
 from detbench.cli import options
-from detbench.render.blocks import Table
+from detbench.render.blocks import Code, Table
 from detbench.render.formats import points
 from detbench.render.terminal import show_blocks
 
@@ -55,4 +55,5 @@ def train(
         for name, record in trained.records.items()
     ]
     table = Table(["detector", "start", "reached", "val AP"], lines, left=3)
-    show_blocks([table, f"Next: detbench run {shlex.quote(str(trained.config))}"])
+    command = f"detbench search {shlex.quote(str(trained.config))} --budget 'p95<=50ms'"
+    show_blocks([table, "To find what to ship, give your own budget to:", Code(command)])

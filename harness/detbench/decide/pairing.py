@@ -58,7 +58,11 @@ def _keys() -> Iterator[Key]:
     recipes: list[Key] = [_recipe_values, *_tails(lambda row: row.setting.nms)]
     weights: list[Key] = [*_tails(lambda row: row.setting.weights), lambda row: None]
     for parts in product(threads, recipes, weights):
-        yield _with_fixed_axes(parts)
+        yield _with_fixed_axes([lambda row: row.setting.detector, *parts])
+    # Names once said r50 whatever the backbone, so the same file in one family is the same model.
+    files = _tails(lambda row: row.setting.weights or row.setting.detector)
+    for parts in product(threads, recipes, files[:-1]):
+        yield _with_fixed_axes([lambda row: row.plan.family or row.setting.detector, *parts])
 
 
 def _with_fixed_axes(parts: Sequence[Key]) -> Key:
@@ -67,7 +71,6 @@ def _with_fixed_axes(parts: Sequence[Key]) -> Key:
         how = setting.device, setting.runtime, setting.precision, setting.batch, setting.size
         options = frozenset(setting.options.items())
         return (
-            setting.detector,
             options,
             *how,
             setting.tile,

@@ -21,6 +21,8 @@ class Entry(NamedTuple):
     """Their state, or what must be installed first."""
     trains: bool
     published_ap: float | None
+    published_by: str
+    weights_licence: str
 
 
 @dataclass(frozen=True)
@@ -36,10 +38,19 @@ class Catalogue(Tabular):
 
     @classmethod
     def of(cls, registry: Registry) -> Catalogue:
-        specs = sorted(registry.detectors.values(), key=lambda s: (s.family.lower(), s.name))
+        specs = registry.detectors.values()
         return cls(
             [
-                Entry(s.name, s.family, s.licence, _state(s), bool(s.train), s.published_ap)
+                Entry(
+                    s.name,
+                    s.family,
+                    s.licence,
+                    _state(s),
+                    bool(s.train),
+                    s.published_ap,
+                    s.published_by,
+                    s.weights_licence,
+                )
                 for s in specs
             ],
             {name: _needs(spec) for name, spec in registry.runtimes.items()},

@@ -12,7 +12,7 @@ from msgspec.structs import asdict, replace
 from detbench.core.digests import file_digest, value_digest
 from detbench.plugin.imports import versions_of
 from detbench.plugin.registry import Plugin, Registry
-from detbench.plugin.setting import NATIVE, Setting, Task
+from detbench.plugin.setting import NATIVE, PREDICTIONS, Setting, Task
 from detbench.plugin.weights import weight_files, weights_digest
 from detbench.suppression.recipe import Recipe
 
@@ -111,7 +111,7 @@ class Fingerprinter:
     def _hash_weights(self, detector: str, path: str) -> str:
         if not path:
             return ""
-        spec = self._registry.detectors.get(detector)
+        spec = None if detector == PREDICTIONS else self._registry.detector(detector)
         return weights_digest(Path(path), weight_files(Path(path), spec))
 
 

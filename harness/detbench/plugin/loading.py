@@ -145,6 +145,7 @@ class Loader:
             max_detections=self._task.max_detections,
             options=setting.options | secrets_in(setting.options),
             card=setting.card,
+            backbone=self._spec.backbone,
         )
 
     def _plain(self, detector: Detector) -> Loaded:

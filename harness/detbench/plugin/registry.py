@@ -7,6 +7,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -96,10 +97,21 @@ class Registry:
         return aliases | self.detectors
 
     def detector(self, name: str) -> DetectorSpec:
+        if "@" in name and name not in self._detectors_by_alias:
+            self._add_on_backbone(name)
         if name not in self._detectors_by_alias and re.search(r"[/\\]|\.\w+$", name):
             raise DetbenchError(f"{name}: no such file or folder, nor a detector's name")
         spec: DetectorSpec = self._find(self._detectors_by_alias, name, "detector")
         return spec
+
+    def _add_on_backbone(self, name: str) -> None:
+        backbone = name.partition("@")[2]
+        for spec in self.detectors.values():
+            if spec.on_backbone and spec.on_backbone(backbone) == name:
+                unpublished: Any = {"weights": None, "needs_weights": True, "published_ap": None}
+                made = replace(spec, name=name, backbone=backbone, **unpublished)
+                self._detectors_by_alias[name], self._origins[id(made)] = made, self.plugin_of(spec)
+                return
 
     def read_entry(self, entry: str) -> tuple[str, str]:
         """Split `NAME`, `NAME=WEIGHTS` or a bare path into a detector's name and its weights."""
@@ -111,7 +123,8 @@ class Registry:
         if len(openers) != 1:
             cause = f"could be for {' or '.join(openers)}" if openers else "is of no known kind"
             raise DetbenchError(f"{entry}: {cause}. Write NAME={entry}; see `detbench list`.")
-        return openers[0], str(path.absolute())
+        identify = self.detectors[openers[0]].identify
+        return identify(path.absolute()) if identify else openers[0], str(path.absolute())
 
     def runtime(self, name: str) -> RuntimeSpec:
         """The runtime of this name; with no name, the one that says it is the default."""

@@ -47,6 +47,8 @@ class LoadOptions:
     """From `--option KEY=VALUE`. A value `env:NAME` arrives as that variable's content."""
     card: str = ""
     """What the spec's `examine` settled."""
+    backbone: str | None = None
+    """The spec's own, for a model that is built without weights."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,6 +113,10 @@ class DetectorSpec(_Spec):
     licence: str = ""
     published_ap: float | None = None
     """On COCO val2017, in points."""
+    published_by: str = ""
+    """Where that figure stands."""
+    weights_licence: str = ""
+    """Of the published weights. Empty if they state none."""
     aliases: tuple[str, ...] = ()
     weights: WeightSource | None = None
     find_weights: Callable[[str], WeightSource | None] | None = None
@@ -137,6 +143,10 @@ class DetectorSpec(_Spec):
     """The runtime of a staged detector when none is asked for. Empty for the usual one."""
     train: Callable[[TrainingJob], Path] | None = None
     """Fine-tunes, and returns weights that `load` takes."""
+    backbone: str | None = None
+    """The timm model that it stands on, if it has no published weights."""
+    on_backbone: Callable[[str], str] | None = None
+    """Its name on another timm model: a detector's, or `STEM@BACKBONE`."""
 
     def takes(self, option: str) -> bool:
         return self.options is None or option in self.options

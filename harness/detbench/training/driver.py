@@ -23,6 +23,7 @@ from detbench.plugin.weights import find_weights
 from detbench.training.splits import Splits, find_splits
 
 TIMM, SCRATCH = "timm:", "scratch"
+RECORD = "training.json"
 
 
 class Budget(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -68,6 +69,18 @@ class Training(Tabular):
         return pd.DataFrame(lines, columns=["detector", "start", "weights", "val_AP"])
 
 
+def _named(registry: Registry, entry: str) -> tuple[str, DetectorSpec, str | None]:
+    """The name that the result will have, which says its backbone; the detector; and its start."""
+    name, _, start = entry.partition("=")
+    spec = registry.detector(name)
+    start = start or (f"{TIMM}{spec.backbone}" if spec.backbone else "")
+    if spec.on_backbone and start.startswith(TIMM):
+        return spec.on_backbone(start.removeprefix(TIMM)), spec, start
+    if spec.on_backbone and spec.identify and start and Path(start).exists():
+        return spec.identify(Path(start)), spec, start
+    return spec.name, spec, start or None
+
+
 def starting_point(spec: DetectorSpec, written: str | None) -> tuple[Path | None, str | None]:
     """The weights to start from, or else the timm backbone, if any."""
     if missing := spec.missing():
@@ -98,22 +111,22 @@ def train_all(
     """Train each in turn. The same call again skips those that are done and resumes the rest."""
     opt_out()
     registry = Registry(plugins)
-    named = [
-        (registry.detector(n), start or None)
-        for n, _, start in (d.partition("=") for d in detectors)
-    ]
+    named = [_named(registry, entry) for entry in detectors]
     if not named:
         raise DetbenchError("Name a detector to train")
-    if len({spec.name for spec, _ in named}) < len(named):
+    if len({name for name, *_ in named}) < len(named):
         raise DetbenchError("Name each detector once; give another --out for another start")
-    starts = [starting_point(spec, written) for spec, written in named]
+    starts = [starting_point(spec, written) for _, spec, written in named]
     splits = find_splits(Source(data, registry.label_formats), images)
     if splits.left_out:
         copies = counted(splits.left_out, "image")
         report("data", 1, f"left out {copies} with a copy in a split that chooses or is reported")
     digest = splits.train.labels_digest()
-    for (spec, written), (weights, backbone) in zip(named, starts, strict=True):
-        folder, wanted = out / spec.name, TrainingRecord(written or "published", budget, digest)
+    for (name, spec, written), (weights, backbone) in zip(named, starts, strict=True):
+        folder, wanted = out / name, TrainingRecord(written or "published", budget, digest)
+        earlier = out / spec.name / RECORD  # 0.1 named its folder as it was asked for
+        if earlier.exists() and read_record(earlier, TrainingRecord).start == wanted.start:
+            folder = earlier.parent
         record = _claim(folder, wanted)
         if not record.weights:
             start = LoadOptions(
@@ -123,11 +136,12 @@ def train_all(
                 threads=options.threads,
                 size=budget.size,
                 class_names=splits.train.class_names,
+                backbone=spec.backbone,
             )
             _train_one(spec, start, backbone, splits, folder, record, report)
         records = {
             path.parent.name: read_record(path, TrainingRecord)
-            for path in sorted(out.glob("*/training.json"))
+            for path in sorted(out.glob(f"*/{RECORD}"))
         }
         records = {name: done for name, done in records.items() if done.weights}
         config = {
@@ -143,7 +157,7 @@ def train_all(
 
 
 def _claim(folder: Path, wanted: TrainingRecord) -> TrainingRecord:
-    path = folder / "training.json"
+    path = folder / RECORD
     if not path.exists() or list(folder.iterdir()) == [path]:  # no work to lose
         write_record(path, wanted)
     found = read_record(path, TrainingRecord)
@@ -170,12 +184,12 @@ def _train_one(
             collector.add([image_id], detector.predict([read_image(dataset.path_of(image))]))
         ap = evaluate(dataset, collector.predictions()).metrics["AP"] or 0.0
         record.val_ap = max(ap, record.val_ap or 0.0)
-        write_record(folder / "training.json", record)
+        write_record(folder / RECORD, record)
         return ap
 
     def on_step(share: float, status: str) -> None:
         record.status, record.wall_minutes = status, (time.monotonic() - started) / 60
-        report(spec.name, share, status)
+        report(folder.name, share, status)
 
     assert spec.train is not None
     budget, started = record.budget, time.monotonic() - 60 * (record.wall_minutes or 0)
@@ -192,4 +206,4 @@ def _train_one(
         report=on_step,
     )
     record.weights = spec.train(job).relative_to(folder).as_posix()
-    write_record(folder / "training.json", record)
+    write_record(folder / RECORD, record)

@@ -11,8 +11,8 @@ from typing import IO, Any
 import detbench
 
 MOST_HEADER_BYTES = 64 << 20
-# Tensors that only one torchvision model has all of, among those that come later here.
-TORCHVISION_MARKS = {
+# Tensors that only one model has all of, among those that come later here.
+MARKS = {
     ("mask-rcnn-r50-v2",): ("roi_heads.mask_head", "rpn.head.conv.1."),
     ("mask-rcnn-r50",): ("roi_heads.mask_head",),
     ("faster-rcnn-r50-v2",): ("roi_heads.box_predictor", "rpn.head.conv.1."),
@@ -23,12 +23,11 @@ TORCHVISION_MARKS = {
     ("retinanet-r50",): ("head.classification_head.cls_logits",),
     ("ssd300",): ("backbone.scale_weight",),
     ("ssdlite320",): ("head.classification_head.module_list.0.0.0.",),
-}
-MODEL_TYPES = {
-    "detr": ("detr-r50",),
-    "rt_detr": ("rtdetr-r18", "rtdetr-r50"),
-    "owlvit": ("owlvit-b32",),
-    "grounding-dino": ("grounding-dino-tiny",),
+    ("yolov1",): ("yolo1.layers.",),
+    ("yolov2",): ("yolo2.layers.",),
+    ("yolov4",): ("yolo4.layers.",),
+    ("yolov7",): ("layers.105.heads.0.implicit_a",),
+    ("yolox-s",): ("head.stems.", "backbone.backbone.stem."),
 }
 _SCRIPT = "can run code, so it is not opened. Export the model to ONNX"
 UNREADABLE = {
@@ -88,14 +87,30 @@ def is_a_checkpoint(path: Path) -> bool:
     return is_safetensors or start.startswith(_OLD_TORCH_START) or zipfile.is_zipfile(path)
 
 
-def _in_safetensors(path: Path) -> Sequence[str]:
+def backbone_in(path: Path) -> str:
+    """The timm model that `detbench train` gave it, if any."""
+    try:
+        if path.is_dir():
+            config = json.loads((path / "config.json").read_bytes())["backbone_config"]
+            return str(config["backbone"]) if config["model_type"] == "timm_backbone" else ""
+        return str(_header(path)[1]["backbone"]) if path.suffix == ".safetensors" else ""
+    except (OSError, ValueError, LookupError, TypeError):
+        return ""
+
+
+def _header(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A safetensors file's tensors by name, and our card in it."""
     with open(path, "rb") as file:
         length = int.from_bytes(file.read(8), "little")
         header: dict[str, Any] = dict(json.loads(file.read(min(length, MOST_HEADER_BYTES))))
-    card = json.loads(header.get("__metadata__", {}).get("detbench", "{}"))
+    return header, json.loads(header.get("__metadata__", {}).get("detbench", "{}"))
+
+
+def _in_safetensors(path: Path) -> Sequence[str]:
+    header, card = _header(path)
     if architecture := card.get("architecture"):
         return [architecture]
-    return _torchvision(header) or (["transformers"] if model_type(path) else [])
+    return _by_marks(header) or (["transformers"] if model_type(path) else [])
 
 
 def _in_torch_file(path: Path, known: Collection[str]) -> Sequence[str]:
@@ -112,7 +127,7 @@ def _in_torch_file(path: Path, known: Collection[str]) -> Sequence[str]:
     if any(text.startswith("models.yolo ") for text in texts):
         raise detbench.DetbenchError(f"{path}: needs its own repository's code. Export it to ONNX.")
     if not any(text.startswith("ultralytics.") for text in texts):
-        return _torchvision(texts)
+        return _by_marks(texts)
     following = dict(reversed(list(pairwise(texts))))
     layout = PureWindowsPath(following.get("yaml_file", "")).stem.removesuffix("u")
     names = layout, layout + following.get("scale", "")
@@ -123,8 +138,8 @@ def _texts_in(pickle: IO[bytes]) -> list[str]:
     return [value for _, value, _ in pickletools.genops(pickle) if isinstance(value, str)]
 
 
-def _torchvision(tensor_names: Collection[str]) -> Sequence[str]:
-    for detectors, marks in TORCHVISION_MARKS.items():
+def _by_marks(tensor_names: Collection[str]) -> Sequence[str]:
+    for detectors, marks in MARKS.items():
         if all(any(mark in name for name in tensor_names) for mark in marks):
             return detectors
     return []

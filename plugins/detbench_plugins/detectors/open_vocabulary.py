@@ -12,12 +12,13 @@ from torch import Tensor
 import detbench
 from detbench_plugins.detectors.transformers import LAYOUT, TransformersDetector
 from detbench_plugins.detectors.transformers_models import tokenizer_of
+from detbench_plugins.portable.card import Layout
 
 KEPT = 300
 
 
 class Prompted(TransformersDetector):
-    """Each box takes its best class. The network gives logits per class, and boxes."""
+    """Its network gives a value for each class, and boxes."""
 
     def __init__(self, model: Any, processor: Any, options: detbench.LoadOptions) -> None:
         super().__init__(model, processor, options)
@@ -25,8 +26,8 @@ class Prompted(TransformersDetector):
         self.words = [re.sub(r"[\s_]+", " ", name).strip() for name in self.class_names]
         self._most = max(KEPT, options.max_detections or 0)
 
-    def use_network(self, network: Callable[..., Sequence[Tensor]]) -> None:
-        layout = replace(LAYOUT, activation="sigmoid", one_class_per_box=True, limit=self._most)
+    def use_network(self, network: Callable[..., Sequence[Tensor]], layout: Layout) -> None:
+        layout = replace(layout, limit=self._most)
         recipe = detbench.Recipe("none", score_floor=0.0, max_detections=KEPT)
         self.use_as_processed(list(self.class_names), layout, recipe, network)
 
@@ -55,7 +56,7 @@ class OwlVit(Prompted):
         model.register_buffer(
             "prompts", torch.nn.functional.normalize(clip.text_projection(pooled))
         )
-        self.use_network(_owl)
+        self.use_network(_owl, replace(LAYOUT, activation="sigmoid", one_class_per_box=True))
 
     def frames(self, made: Any, images: Sequence[detbench.Pixels]) -> list[tuple[float, float]]:
         if self.model.config.model_type == "owlv2":  # which pads each image to a square
@@ -67,21 +68,22 @@ def _dino(
     captions: list[tuple[Any, list[slice]]], model: Any, pixels: Tensor, mask: Tensor
 ) -> tuple[Tensor, ...]:
     """A caption holds 256 tokens, so a long list of classes takes several passes."""
-    logits, boxes, first = [], [], 0
+    scores, boxes, first = [], [], 0
     classes = sum(len(spans) for _, spans in captions)
     for tokens, spans in captions:
         text = {name: values.expand(len(pixels), -1) for name, values in tokens.items()}
         outputs = model(pixel_values=pixels, pixel_mask=mask, **text)
-        by_class = torch.stack([outputs.logits[..., span].amax(-1) for span in spans], -1)
+        chances = outputs.logits.sigmoid()
+        by_class = torch.stack([chances[..., span].mean(-1) for span in spans], -1)
         around = first, classes - first - len(spans)
-        logits.append(torch.nn.functional.pad(by_class, around, value=-1e4))
+        scores.append(torch.nn.functional.pad(by_class, around, value=-1))
         boxes.append(outputs.pred_boxes)
         first += len(spans)
-    return torch.cat(logits, 1), torch.cat(boxes, 1)
+    return torch.cat(scores, 1), torch.cat(boxes, 1)
 
 
 class GroundingDino(Prompted):
-    """A class scores as its best token does."""
+    """As behind its published AP: a class scores its tokens' mean, and a box may have several."""
 
     def __init__(self, model: Any, processor: Any, options: detbench.LoadOptions) -> None:
         super().__init__(model, processor, options)
@@ -103,4 +105,4 @@ class GroundingDino(Prompted):
             (tokenizer(" ".join(phrases), return_tensors="pt").to(self.device), spans)
             for phrases, spans in groups
         ]
-        self.use_network(partial(_dino, captions))
+        self.use_network(partial(_dino, captions), LAYOUT)

@@ -19,6 +19,7 @@ from detbench_plugins.pytorch.checkpoints import (
     Checkpoint,
     load_state,
     read_checkpoint,
+    require_names,
     timm_backbone,
 )
 from detbench_plugins.pytorch.detector import seeded
@@ -51,7 +52,7 @@ class TimmPyramid(nn.Module):
 
     def __init__(self, name: str, two_stage: bool, pretrained: bool) -> None:
         super().__init__()
-        self.body = timm_backbone(name, 4 if two_stage else 3, pretrained)
+        self.body = timm_backbone(name, range(-4 if two_stage else -3, 0), pretrained)
         top = LastLevelMaxPool() if two_stage else LastLevelP6P7(*[PYRAMID_CHANNELS] * 2)
         self.fpn = ops.FeaturePyramidNetwork(
             self.body.feature_info.channels(), PYRAMID_CHANNELS, top
@@ -89,7 +90,7 @@ def _mobilenet(is_full: bool, **settings: Any) -> Any:
 def restore(builder: str, options: detbench.LoadOptions) -> tuple[Any, Card, list[str]]:
     """The model in `options.weights`, or a seeded one with COCO's classes; and notes on it."""
     if options.weights is None:
-        card = Card(list(detbench.COCO_SLOTS))
+        card = Card(list(detbench.COCO_SLOTS), backbone=options.backbone)
         with seeded():
             model = build(builder, card)
             settle_batch_norms(model, model.backbone)
@@ -140,13 +141,10 @@ def _likely_eps(checkpoint: Checkpoint) -> float:
 def _slot_names(slots: int, names: list[str], path: Path) -> list[str]:
     if not names and slots == len(detbench.COCO_SLOTS):
         return list(detbench.COCO_SLOTS)
-    if names and len(names) in (slots, slots - 1):
-        return [""] * (slots - len(names)) + names  # slot 0 is the background
-    known = f"{len(names)} class names" if names else "no class names"
-    raise detbench.DetbenchError(
-        f"{path}: has {slots} class slots and {known}. Name them in label order, in "
-        f'{path.with_suffix(".toml")}, as class_names = ["cat", "dog"]'
-    )
+    if names and len(names) == slots - 1:
+        return ["", *names]  # slot 0 is the background
+    require_names(path, slots, names)
+    return names
 
 
 def set_input_size(model: Any, size: int | None) -> None:

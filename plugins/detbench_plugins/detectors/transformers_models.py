@@ -1,8 +1,10 @@
 """Open transformers models from a folder, contacting no host and running no code of theirs."""
 
 import inspect
+import tomllib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -10,12 +12,12 @@ import torch
 import transformers
 
 import detbench
-from detbench_plugins.pytorch.checkpoints import first_line
+from detbench_plugins.detectors.catalogue import catalogue
+from detbench_plugins.pytorch.checkpoints import first_line, timm_backbone
 from detbench_plugins.pytorch.detector import seeded
 
 PROMPTED = ("owlvit", "owlv2", "grounding-dino")
 _FROM_DISK = {"local_files_only": True, "trust_remote_code": False}
-_R18 = {"depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512], "layer_type": "basic"}
 
 
 @contextmanager
@@ -36,7 +38,7 @@ def restore(name: str, options: detbench.LoadOptions) -> tuple[Any, Any]:
     """The model and its processor."""
     with _offline_and_quiet():
         if options.weights is None:
-            return _seeded(name)
+            return _seeded(name, options.backbone)
         folder = options.weights if options.weights.is_dir() else options.weights.parent
         try:
             config = transformers.AutoConfig.from_pretrained(folder, **_FROM_DISK)
@@ -75,19 +77,38 @@ def from_config(config: Any, seed: int = 0) -> Any:
         return transformers.AutoModelForObjectDetection.from_config(config)
 
 
-def _seeded(name: str) -> tuple[Any, Any]:
-    if name == "detr-r50":
-        config = transformers.DetrConfig(id2label=dict(enumerate(detbench.COCO_SLOTS)))
-        return from_config(config), transformers.DetrImageProcessor()
-    if not name.startswith("rtdetr"):
+def _seeded(name: str, backbone: str | None) -> tuple[Any, Any]:
+    if not (entry := catalogue()[name]).layout:
         raise detbench.Unsupported(f"{name} has no untrained form")
-    smaller = {}
-    if name == "rtdetr-r18":
-        backbone = transformers.RTDetrResNetConfig(**_R18, out_indices=[2, 3, 4])
-        smaller = {"backbone_config": backbone, "encoder_in_channels": [128, 256, 512]}
-        smaller |= {"decoder_layers": 3, "hidden_expansion": 0.5}
-    config = transformers.RTDetrConfig(id2label=dict(enumerate(detbench.COCO_CLASSES)), **smaller)
-    return from_config(config), transformers.RTDetrImageProcessor()
+    layouts = tomllib.loads(Path(__file__).with_name("untrained.toml").read_text("utf-8"))
+    layout = layouts[entry.layout]
+    names = detbench.COCO_SLOTS if layout.get("has_coco_slots") else detbench.COCO_CLASSES
+    config = transformers.AutoConfig.for_model(
+        entry.model,
+        id2label=dict(enumerate(names)),
+        backbone_config=layout.get("backbone"),
+        **layout.get("config", {}),
+    )
+    if backbone:
+        put_on_backbone(name, config, backbone)
+    square = (
+        {"size": dict.fromkeys(("height", "width"), layout["size"])} if "size" in layout else {}
+    )
+    return from_config(config), getattr(transformers, layout["processor"])(**square)
+
+
+def put_on_backbone(name: str, config: Any, backbone: str, pretrained: bool = False) -> Any:
+    """Put a timm model into a config, and give that model."""
+    if not hasattr(config, "encoder_in_channels"):
+        raise detbench.DetbenchError(f"{name} takes no other backbone than its own")
+    levels = list(range(-len(config.encoder_in_channels), 0))
+    trunk = timm_backbone(backbone, levels, pretrained)
+    stages = len(trunk.feature_info.info)
+    config.backbone_config = transformers.TimmBackboneConfig(
+        backbone=backbone, out_indices=[stages + level for level in levels]
+    )
+    config.encoder_in_channels = trunk.feature_info.channels()
+    return trunk
 
 
 def set_input_size(model: Any, processor: Any, size: int | None) -> None:
@@ -104,11 +125,19 @@ def set_input_size(model: Any, processor: Any, size: int | None) -> None:
     elif model.config.model_type.startswith("owl") and size != processor.size["height"]:
         raise detbench.Unsupported(f"OWL-ViT is made for size {processor.size['height']} alone")
     else:
-        side = -(-size // 32) * 32
+        step = _size_step(model.config)
+        side = -(-size // step) * step
         processor.size = type(processor.size)(height=side, width=side)
     if pads_to_a_size(processor):
         side = max(size, processor.size.get("height") or 0)
         processor.pad_size = type(processor.size)(height=side, width=side)
+
+
+def _size_step(config: Any) -> int:
+    """RF-DETR's and LW-DETR's backbones cut their input into windows of whole patches."""
+    backbone = getattr(config, "backbone_config", None)
+    windows = getattr(backbone, "num_windows_side", None) or getattr(backbone, "num_windows", 0)
+    return int(windows * backbone.patch_size) if backbone and windows else 32
 
 
 def pads_to_a_size(processor: Any) -> bool:

@@ -27,7 +27,8 @@ from detbench_plugins.pytorch.detector import (
     rows_of,
     seeded,
 )
-from detbench_plugins.pytorch.training_loop import Example, Trainee, fit, take_what_fits
+from detbench_plugins.pytorch.examples import Example
+from detbench_plugins.pytorch.training_loop import Trainee, fit, take_what_fits
 
 STRIDES, PER_CELL, WIDTH = (8, 16, 32), 3, 96
 BACKBONE, SIZE = "resnet18.a1_in1k", 416
@@ -42,7 +43,9 @@ def _block(channels: int, kernel: int) -> nn.Module:
 class GridNetwork(nn.Module):
     def __init__(self, card: checkpoints.Card, pretrained: bool = False) -> None:
         super().__init__()
-        self.backbone = checkpoints.timm_backbone(card.backbone or BACKBONE, 3, pretrained)
+        self.backbone = checkpoints.timm_backbone(
+            card.backbone or BACKBONE, (-3, -2, -1), pretrained
+        )
         self.narrow = nn.ModuleList(_block(c, 1) for c in self.backbone.feature_info.channels())
         self.mix = nn.ModuleList(_block(WIDTH, 3) for _ in STRIDES)
         heads = [nn.Conv2d(WIDTH, PER_CELL * (5 + len(card.class_names)), 1) for _ in STRIDES]
@@ -113,11 +116,12 @@ class YoloGrid(TorchDetector):
         self.dynamic_axes = {"model": [[2, 3]]}
 
 
-def load(options: detbench.LoadOptions) -> YoloGrid:
+def load(name: str, options: detbench.LoadOptions) -> YoloGrid:
     with seeded():
         if options.weights is None:
             anchors = [[side, side] for side in np.geomspace(16, 256, 9).tolist()]
             card = checkpoints.Card(list(detbench.COCO_CLASSES), layout={"anchors": anchors})
+            card.backbone = options.backbone
             model = GridNetwork(card)
             settle_batch_norms(model, model)
         else:
@@ -164,14 +168,15 @@ def _loss(model: nn.Module, anchors: Any, size: int, examples: Sequence[Example]
     return torch.stack(terms).sum() / max(1, int(fits.sum()))
 
 
-def train(job: detbench.TrainingJob) -> Path:
+def train(name: str, job: detbench.TrainingJob) -> Path:
     size, data = job.start.size or SIZE, job.train
     longer = np.array([max(detbench.photo_size(data.path_of(i))) for i in range(len(data))])
     sizes = data.objects.xywh[:, 2:] * size / longer[data.objects.image, None]
     anchors = np.resize(grid.cluster_anchors(sizes, seed=job.seed), (len(STRIDES) * PER_CELL, 2))
     start, before = _restore(job.start.weights) if job.start.weights else (None, checkpoints.Card())
     card = checkpoints.Card(list(job.start.class_names), "yolo-grid", size)
-    card.backbone, card.layout = job.backbone or before.backbone, {"anchors": anchors.tolist()}
+    card.layout = {"anchors": anchors.tolist()}
+    card.backbone = job.backbone or before.backbone or job.start.backbone
     with seeded(job.seed):
         model = GridNetwork(card, pretrained=job.backbone is not None)
     if start is not None:
@@ -180,7 +185,8 @@ def train(job: detbench.TrainingJob) -> Path:
         model=model,
         loss=partial(_loss, model, anchors, size),
         save=partial(checkpoints.save_checkpoint, model, card),
-        load=load,
+        reduced=[model.backbone, *model.narrow, *model.mix],
+        load=partial(load, name),
         learning_rate=1e-3,
     )
     return fit(job, trainee)

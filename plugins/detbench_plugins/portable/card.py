@@ -11,7 +11,7 @@ FORMAT = 1
 FILE = "card.json"
 Triple: TypeAlias = tuple[float, float, float]
 Side: TypeAlias = Annotated[int, msgspec.Meta(ge=1, le=8192)]
-Role: TypeAlias = Literal["canvas_wh", "canvas_hw", "resized_wh", "ones", "mask"]
+Role: TypeAlias = Literal["canvas_wh", "canvas_hw", "resized_wh", "ones", "mask", "proposals"]
 BoxFormat: TypeAlias = Literal["xyxy", "cxcywh", "xywh", "yolox", "distances"]
 Stored: TypeAlias = Literal["fp32", "fp16", "int8"]
 
@@ -68,6 +68,8 @@ class ExtraInput(Part, frozen=True, kw_only=True):
     name: str
     role: Role
     dtype: Literal["uint8", "int32", "int64", "float16", "float32"] = "float32"
+    rows: Side | None = None
+    """For `proposals`: how many an image has."""
 
 
 class Graph(Part, frozen=True, kw_only=True):

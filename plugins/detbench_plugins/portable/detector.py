@@ -52,8 +52,8 @@ class CardDetector(detbench.StagedDetector):
     def feed(self, images: Sequence[detbench.Pixels]) -> tuple[Feed, list[detbench.Transform]]:
         card = self.card
         placed = pixels.place(card.resize, images, card.layout.clip)
-        image = pixels.as_input(card.image, pixels.draw(card.resize, images, placed))
-        extras = {port.name: pixels.extra_input(port, placed) for port in card.extra_inputs}
+        image = pixels.as_input(card.image, canvas := pixels.draw(card.resize, images, placed))
+        extras = {port.name: pixels.extra_input(port, placed, canvas) for port in card.extra_inputs}
         return Feed({card.image.name: image, **extras}, placed.canvas), placed.transforms
 
     def forward(self, batch: detbench.Batch) -> list[dict[str, Any]]:

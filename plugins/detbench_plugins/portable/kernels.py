@@ -9,11 +9,11 @@ import numpy as np
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def _kernel(function: Function) -> Function:
+def kernel(function: Function) -> Function:
     return cast(Function, numba.njit(cache=True, nogil=True)(function))
 
 
-@_kernel
+@kernel
 def bilinear(
     image: Any, rows: Any, row_weights: Any, columns: Any, weights: Any, out: Any, left: int
 ) -> None:
@@ -41,7 +41,7 @@ def bilinear(
                 target[at] = above * upper[at] + below * lower[at]
 
 
-@_kernel
+@kernel
 def _across(line: Any, columns: Any, weights: Any, out: Any) -> None:
     one, two, three = np.uint64(1), np.uint64(2), np.uint64(3)  # unsigned, so never wrapped round
     for column in range(np.uint64(len(columns))):
@@ -52,7 +52,7 @@ def _across(line: Any, columns: Any, weights: Any, out: Any) -> None:
         out[to + two] = near * line[first + two] + far * line[second + two]
 
 
-@_kernel
+@kernel
 def look_up(canvas: Any, table: Any, reverses: bool, planes: Any) -> None:
     """Turn (images, height, width, 3) bytes into planes, through a table for each plane."""
     for image, plane, row in np.ndindex(planes.shape[:3]):
@@ -62,7 +62,7 @@ def look_up(canvas: Any, table: Any, reverses: bool, planes: Any) -> None:
             target[column] = values[line[column, channel]]
 
 
-@_kernel
+@kernel
 def sum_rows(table: Any, rows: Any, weights: Any, sums: Any) -> None:
     """Each sum is of some weighted rows of the table, four at a time."""
     for at in range(len(rows)):

@@ -122,8 +122,16 @@ def _value_table(port: ImageInput) -> Any:
     return ((np.arange(256, dtype=np.float32) - mean) / std).astype(port.dtype)
 
 
-def extra_input(port: ExtraInput, placed: Placed) -> Any:
+def extra_input(port: ExtraInput, placed: Placed, canvas: Any = None) -> Any:
     count, (rows, columns) = len(placed.spans), placed.canvas
+    if port.role == "proposals":
+        from detbench_plugins.portable.proposals import selective_search
+
+        images = (
+            sheet[:height, :width]
+            for sheet, (*_, height, width) in zip(canvas, placed.spans, strict=True)
+        )
+        return np.stack([selective_search(image, port.rows or 1) for image in images])
     if port.role == "mask":
         mask = np.zeros((count, rows, columns), port.dtype)
         for sheet, (top, left, height, width) in zip(mask, placed.spans, strict=True):

@@ -1,6 +1,7 @@
 """Checkpoints: tensors, and the card that says how to rebuild their model. No pickle runs code."""
 
 import textwrap
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -75,7 +76,19 @@ def _read(path: Path) -> tuple[dict[str, Any], Card]:
             card = msgspec.json.decode((file.metadata() or {}).get("detbench", "{}"), type=Card)
         return safetensors.torch.load_file(path), card
     saved = read_pickle(path)
-    return saved, Card(msgspec.convert(saved.get("class_names", []), list[str]))
+    names = saved.get("class_names") or saved.get("names", [])
+    if isinstance(names, dict):
+        names = [names[label] for label in sorted(names, key=int)]
+    return saved, Card(msgspec.convert(names, list[str]))
+
+
+def require_names(path: Path, slots: int, names: Sequence[str]) -> None:
+    if len(names) != slots:
+        known = f"{len(names)} class names" if names else "no class names"
+        raise detbench.DetbenchError(
+            f"{path}: has {slots} class slots and {known}. Name them in label order, in "
+            f'{path.with_suffix(".toml")}, as class_names = ["cat", "dog"]'
+        )
 
 
 def load_state(model: nn.Module, state: State, source: object, architecture: str) -> None:
@@ -92,8 +105,8 @@ def first_line(message: str) -> str:
     return textwrap.shorten(message.strip().partition("\n")[0], 200, placeholder=" ...")
 
 
-def timm_backbone(name: str, levels: int, pretrained: bool = False) -> Any:
-    """The last feature maps of a timm model, by its plain name."""
+def timm_backbone(name: str, levels: Sequence[int], pretrained: bool = False) -> Any:
+    """Some feature maps of a timm model, by its plain name. The last is -1."""
     import timm
 
     from detbench_plugins.hub import HubModel
@@ -106,7 +119,8 @@ def timm_backbone(name: str, levels: int, pretrained: bool = False) -> Any:
         repository = timm.get_pretrained_cfg(name).hf_hub_id
         tag = timm.get_pretrained_cfg(name).tag
         folder = HubModel(
-            f"timm/{name.partition('.')[0]}.{tag}" if repository == "timm/" else repository
+            f"timm/{name.partition('.')[0]}.{tag}" if repository == "timm/" else repository,
+            needs_config=False,  # timm's own download leaves it out
         )
         source = {"file": str(folder.fetch() / "model.safetensors")}
     return timm.create_model(
@@ -114,5 +128,5 @@ def timm_backbone(name: str, levels: int, pretrained: bool = False) -> Any:
         pretrained=pretrained,
         pretrained_cfg_overlay=source,
         features_only=True,
-        out_indices=tuple(range(-levels, 0)),
+        out_indices=tuple(levels),
     )

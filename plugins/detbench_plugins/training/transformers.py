@@ -12,25 +12,30 @@ from detbench_plugins.detectors.transformers_loading import load
 from detbench_plugins.detectors.transformers_models import (
     box_frames,
     from_config,
+    put_on_backbone,
     restore,
     set_input_size,
 )
 from detbench_plugins.pytorch.detector import as_planes
-from detbench_plugins.pytorch.training_loop import Example, Trainee, fit, take_what_fits
+from detbench_plugins.pytorch.examples import Example
+from detbench_plugins.pytorch.training_loop import Trainee, fit, take_what_fits
 
 CLASS_LAYERS = ("class_labels_classifier", "class_embed", "enc_score_head")
 
 
 def train(name: str, job: detbench.TrainingJob) -> Path:
-    if job.backbone:
-        raise detbench.DetbenchError(f"{name} takes no other backbone than its own")
     start, processor = restore(name, job.start)
     set_input_size(start, processor, job.start.size)
     config = deepcopy(start.config)
     config.id2label = dict(enumerate(job.start.class_names))
     config.label2id = {class_name: label for label, class_name in config.id2label.items()}
     config.auxiliary_loss = True  # a loss at every decoder layer, as in the papers
+    trunk = put_on_backbone(name, config, job.backbone, True) if job.backbone else None
+    if not job.start.weights and hasattr(config, "freeze_backbone_batch_norms"):
+        config.freeze_backbone_batch_norms = False
     model = from_config(config, job.seed)
+    if trunk is not None:
+        model.model.backbone.model._backbone.load_state_dict(trunk.state_dict())
     if job.start.weights:
         take_what_fits(model, start, CLASS_LAYERS)
     device = torch.device(job.start.device)
@@ -61,9 +66,10 @@ def train(name: str, job: detbench.TrainingJob) -> Path:
     trainee = Trainee(
         model=model,
         loss=loss,
+        reduced=[model.model.backbone, *filter(None, [getattr(model.model, "encoder", None)])],
         save=save,
         load=partial(load, name),
-        learning_rate=1e-4,
+        learning_rate=1e-4 if job.start.weights else 4e-4,
         slower=backbone if job.start.weights else (),
         clip_norm=0.1,
         suffix="",

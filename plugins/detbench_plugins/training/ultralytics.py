@@ -1,5 +1,6 @@
 """Fine-tune ultralytics' YOLO models."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,8 @@ from detbench_plugins.detectors.ultralytics import letterbox, load
 from detbench_plugins.detectors.ultralytics_models import DEFAULT_SIZE, build, restore
 from detbench_plugins.pytorch.checkpoints import Card, save_checkpoint
 from detbench_plugins.pytorch.detector import letterboxed, seeded
-from detbench_plugins.pytorch.training_loop import Example, Trainee, fit, take_what_fits
+from detbench_plugins.pytorch.examples import Example
+from detbench_plugins.pytorch.training_loop import Trainee, fit, take_what_fits
 
 
 def train(name: str, job: detbench.TrainingJob) -> Path:
@@ -27,7 +29,7 @@ def train(name: str, job: detbench.TrainingJob) -> Path:
         take_what_fits(model, restore(name, job.start)[0], last_layers)
     model.args = get_cfg()  # the weights of the loss's three terms
     stride, device = int(model.stride.max()), torch.device(job.start.device)
-    rule = letterbox(card.size or DEFAULT_SIZE, stride)
+    rule = letterbox(card.size or DEFAULT_SIZE, stride, is_tight=True)  # less padding to pay for
 
     def loss(examples: Sequence[Example]) -> torch.Tensor:
         batch = letterboxed(rule, [example.image for example in examples], device)
@@ -42,12 +44,20 @@ def train(name: str, job: detbench.TrainingJob) -> Path:
             "bboxes": detbench.boxes.xyxy_to_cxcywh(xyxy) / torch.tensor([width, height] * 2),
         }
         on_device = {key: values.float().to(device) for key, values in targets.items()}
-        total: torch.Tensor = model.loss({"img": batch.inputs[0], **on_device})[0].sum()
+        total: torch.Tensor = model.loss(on_device, model(batch.inputs[0]))[0].sum()
         return total / len(examples)
+
+    def on_progress(spent: float) -> None:
+        """YOLO26's loss shifts from one head to the other, in as many steps as there are epochs."""
+        criterion = getattr(model, "criterion", None)
+        while getattr(criterion, "updates", math.inf) < spent * (model.args.epochs - 1):
+            criterion.update()  # type: ignore[union-attr]
 
     trainee = Trainee(
         model=model,
         loss=loss,
+        reduced=[model],
+        on_progress=on_progress,
         save=partial(save_checkpoint, model, card),
         load=partial(load, name),
         learning_rate=1e-3 if job.start.weights else 3e-3,

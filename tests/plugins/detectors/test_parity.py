@@ -12,21 +12,25 @@ from PIL import Image
 import detbench
 from detbench import Detections
 from detbench.plugin.registry import Registry
-from detbench_plugins.detectors import TORCHVISION, TRANSFORMERS
+from detbench_plugins.detectors.catalogue import catalogue
 from detbench_plugins.hub import HubModel
 from helpers import vendors
 from helpers.vendors import IMAGES, NAMES, SIZE, assert_matches
 
 
 def published(name):
-    return HubModel(TRANSFORMERS[name][1]).cached() or pytest.skip(f"run `detbench fetch {name}`")
+    return HubModel(catalogue()[name].weights).cached() or pytest.skip(
+        f"run `detbench fetch {name}`"
+    )
 
 
-@pytest.mark.parametrize("name", TORCHVISION)
+@pytest.mark.parametrize(
+    "name", [n for n, e in catalogue().items() if e.library == "torchvision" and e.weights]
+)
 def test_torchvision(name):
     from torchvision import models
 
-    builder = TORCHVISION[name][1]
+    builder = catalogue()[name].model
     vendor = vendors.save_torchvision(builder, "model.pth")
     detector = detbench.load_detector(builder, "model.pth", size=None if "ssd" in name else SIZE)
     assert detector.class_names == ["", *NAMES]
@@ -43,13 +47,14 @@ def test_torchvision(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["yolov8n", "yolov8s", "yolov3-tiny", "yolov5n", "yolov10n", "yolo11n"]
+    "name",
+    ["yolov8n", "yolov8s", "yolov3-tiny", "yolov5n", "yolov9t", "yolov10n", "yolo11n", "yolo26n"],
 )
 def test_ultralytics_under_its_validation_recipe(name):
     vendors.save_ultralytics(name, "model.pt")
     assert Registry().read_entry("model.pt")[0] == name
     detector = detbench.load_detector("model.pt")
-    nms_free = name == "yolov10n"
+    nms_free = name in ("yolov10n", "yolo26n")
     assert (detector.recipe.method == "none") == nms_free
     assert_matches(
         detector, vendors.ultralytics_validate("model.pt", **({"nms": False} if nms_free else {}))
@@ -80,7 +85,29 @@ def test_ultralytics_rt_detr():
     )
 
 
-@pytest.mark.parametrize("kind", ["detr", "rt_detr"])
+@pytest.mark.parametrize("name", ["yolov1", "yolov2", "yolov4", "yolov7", "yolox-s"])
+def test_libreyolo(name):
+    wrapper, side = vendors.save_libreyolo(name, "model.pt"), 448 if name == "yolov1" else SIZE
+    assert Registry().read_entry("model.pt")[0] == name
+    detector = detbench.load_detector("model.pt", size=side)
+    images = [np.array(Image.fromarray(each).resize((side, side * 3 // 4))) for each in IMAGES]
+    settings = {"conf": 0.001, "iou": 0.6, "max_det": 300, "imgsz": side}
+    results = [wrapper.predict(Image.fromarray(each), **settings).boxes for each in images]
+    expected = [Detections(each.xyxy, each.conf, each.cls) for each in results]
+    assert_matches(detector, expected, images)
+
+
+@pytest.mark.parametrize(
+    ("name", "millions"), [("d-fine-n", 3.8), ("rf-detr-n", 30.5), ("fcos-r18", 19.3)]
+)
+def test_an_untrained_model_is_as_large_as_its_name_says(name, millions):
+    detector = detbench.load_detector(name, "untrained")
+    assert detector.parameters / 1e6 == pytest.approx(millions, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    "kind", ["detr", "rt_detr", "rt_detr_v2", "d_fine", "deimv2", "lw_detr", "rf_detr"]
+)
 def test_transformers(kind):
     vendors.save_transformers(kind, "model")
     detector = detbench.load_detector("model")
@@ -166,32 +193,64 @@ def test_grounding_dino():
     )
     model.save_pretrained("model")
     processor.save_pretrained("model")
+    names, spans = ["cat_dog", "fox", "owl elk"], [slice(1, 3), slice(4, 5), slice(6, 8)]
     expected = []
     for image in IMAGES:
         with torch.no_grad():
             outputs = model(
                 **processor(
                     images=Image.fromarray(image),
-                    text="cat. dog. fox. owl. elk.",
+                    text="cat dog. fox. owl elk.",
                     return_tensors="pt",
                 )
             )
-        outputs.logits[..., ::2] = outputs.logits[..., 11:] = -torch.inf  # marks are no class
-        [found] = processor.post_process_grounded_object_detection(
-            outputs, threshold=0, target_sizes=[image.shape[:2]]
+        chances = outputs.logits[0].sigmoid()
+        by_class = torch.stack([chances[:, span].mean(1) for span in spans], 1)
+        xyxy = detbench.boxes.cxcywh_to_xyxy(outputs.pred_boxes[0].numpy()) * (
+            image.shape[1::-1] * 2
         )
-        expected.append(
-            Detections(found["boxes"], found["scores"], outputs.logits[0].argmax(1) // 2)
-        )
+        expected.append(Detections(xyxy.repeat(3, 0), by_class.flatten(), np.tile(range(3), 40)))
     assert_matches(
-        detbench.load_detector("grounding-dino-tiny", "model", class_names=NAMES), expected
+        detbench.load_detector("grounding-dino-tiny", "model", class_names=names), expected
     )
 
     many = [f"w{n}" for n in range(1, 15)]  # two captions
     [found] = detbench.load_detector("grounding-dino-tiny", "model", class_names=many).predict(
         IMAGES[:1]
     )
-    assert (len(found), int((found.labels < 7).sum())) == (80, 40)
+    assert (len(found), {label // 7 for label in found.labels}) == (300, {0, 1})
+
+
+def test_owlv2_whose_boxes_are_of_a_padded_square():
+    import transformers as hf
+
+    torch.manual_seed(0)
+    tower = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    tower["num_attention_heads"] = 2
+    config = hf.Owlv2Config(
+        text_config=tower,
+        vision_config=tower | {"image_size": 96, "patch_size": 16},
+        projection_dim=32,
+    )
+    model = hf.Owlv2ForObjectDetection(config).eval()
+    for head in model.class_head, model.box_head:
+        for parameter in head.parameters():
+            parameter.data.normal_(0, 0.1)
+    letters = [letter + end for letter in "abcdefghijklmnopqrstuvwxyz" for end in ("", "</w>")]
+    words = ["!", *letters, "<|startoftext|>", "<|endoftext|>"]
+    tokenizer = hf.CLIPTokenizer({word: at for at, word in enumerate(words)}, [], pad_token="!")
+    tokenizer.model_max_length = 16
+    images = hf.Owlv2ImageProcessor(size={"height": 96, "width": 96})
+    processor = hf.Owlv2Processor(images, tokenizer)
+    model.save_pretrained("model")
+    processor.save_pretrained("model")
+    prompts, expected = [[f"a photo of a {name}" for name in NAMES]], []
+    for image in IMAGES:
+        with torch.no_grad():
+            outputs = model(**processor(Image.fromarray(image), prompts, return_tensors="pt"))
+        [found] = processor.post_process_grounded_object_detection(outputs, 0, [image.shape[:2]])
+        expected.append(Detections(found["boxes"], found["scores"], found["labels"]))
+    assert_matches(detbench.load_detector("owlv2-b16", "model", class_names=NAMES), expected)
 
 
 WATCHED = """
@@ -203,7 +262,7 @@ def refuse(event, arguments):
 sys.addaudithook(refuse)
 import detbench, numpy, torch, PIL.Image
 before = PIL.Image.open, torch.save
-for name in ("yolov8n", "ssdlite320", "detr-r50"):
+for name in ("yolov8n", "ssdlite320", "detr-r50", "yolox-s"):
     detector = detbench.load_detector(name, "untrained", threads=2, size=320)
     detector.predict([numpy.zeros((40, 60, 3), "u1")])
 import detbench_plugins.runtimes.openvino, detbench_plugins.runtimes.onnxruntime, nncf

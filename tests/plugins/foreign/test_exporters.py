@@ -12,7 +12,7 @@ from PIL import Image
 
 import detbench
 from detbench import Detections
-from detbench_plugins.detectors import TRANSFORMERS
+from detbench_plugins.detectors.catalogue import catalogue
 from detbench_plugins.foreign.inference import examine
 from detbench_plugins.hub import HubModel
 from helpers import vendors
@@ -125,7 +125,7 @@ def wrapped(detr, layout):
 def test_a_real_detr_in_three_signatures(test_data):
     import transformers as hf
 
-    folder = HubModel(TRANSFORMERS["detr-r50"][1]).cached() or pytest.skip("fetch detr-r50")
+    folder = HubModel(catalogue()["detr-r50"].weights).cached() or pytest.skip("fetch detr-r50")
     model = hf.DetrForObjectDetection.from_pretrained(folder)
     processor = hf.DetrImageProcessor(size={"height": DETR_SIDE, "width": DETR_SIDE})
     dataset = detbench.load_dataset(test_data / "coco-val-150", limit=4)
