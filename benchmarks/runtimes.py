@@ -22,6 +22,7 @@ from detbench.core.machine import default_threads
 from detbench.datasets.image_files import list_files
 from detbench.plugin.registry import Registry
 from detbench.plugin.weights import find_weights
+from detbench_plugins.detectors.catalogue import catalogue
 
 SETTINGS = [
     "torch/fp32",
@@ -40,13 +41,13 @@ def stock_torchvision(spec, options, whole):
 
     from detbench_plugins.detectors.torchvision_models import restore, set_input_size
 
-    model, card, _ = restore(spec.aliases[0], options)
-    set_input_size(model.eval(), options.size or card.size)
+    model, card, _ = restore(catalogue()[spec.name].model, options)
+    set_input_size(model.eval().to(options.device), options.size or card.size)
     if not whole:
         getattr(model, "roi_heads", model).postprocess_detections = lambda *_: (
             ([], [], []) if hasattr(model, "rpn") else []
         )
-    return lambda image: model([to_tensor(image)])
+    return lambda image: model([to_tensor(image).to(options.device)])
 
 
 def stock_ultralytics(spec, options, whole):
@@ -67,7 +68,12 @@ def stock_ultralytics(spec, options, whole):
             -(-int(side / max(image.shape) * size + 16) // 32) * 32 for side in image.shape[:2]
         ]
         [result] = yolo.predict(
-            image, imgsz=canvas, rect=False, conf=0.001 if whole else 1.0, verbose=False
+            image,
+            imgsz=canvas,
+            rect=False,
+            conf=0.001 if whole else 1.0,
+            verbose=False,
+            device=options.device,
         )
         torch.set_num_threads(default_threads())  # its first call takes one away
         return result
@@ -82,10 +88,11 @@ def stock_transformers(spec, options, whole):
     from detbench_plugins.detectors.transformers_models import restore, set_input_size
 
     model, processor = restore(spec.name, options)
-    set_input_size(model.eval(), processor, options.size)
+    set_input_size(model.eval().to(options.device), processor, options.size)
 
     def call(image):
-        outputs = model(**processor(images=Image.fromarray(image), return_tensors="pt"))
+        inputs = processor(images=Image.fromarray(image), return_tensors="pt")
+        outputs = model(**inputs.to(options.device))
         return processor.post_process_object_detection(outputs, 0, [image.shape[:2]])
 
     return call
@@ -98,12 +105,15 @@ def median_ms(entry, setting, arguments):
     if setting == "stock":
         spec = Registry().detector(name)
         weights, published = find_weights(spec, written), not written
-        options = detbench.LoadOptions(weights=weights, published=published, size=arguments.size)
+        options = detbench.LoadOptions(
+            weights=weights, published=published, size=arguments.size, device=arguments.device
+        )
         call = globals()[f"stock_{spec.extra}"](spec, options, whole)
     else:
         detbench.keep_freed_memory()
         runtime, precision, *size = setting.split("/")
         settings = {
+            "device": arguments.device,
             "runtime": runtime,
             "precision": precision,
             "size": int(size[0]) if size else arguments.size,
@@ -130,6 +140,8 @@ def median_ms(entry, setting, arguments):
         for image in images[:3] + images:
             start = time.perf_counter()
             call(image)
+            if torch and arguments.device != "cpu":
+                torch.cuda.synchronize()
             times.append(time.perf_counter() - start)
     return 1000 * statistics.median(times[3:])
 
@@ -144,6 +156,7 @@ def main():
     parser.add_argument("images", type=Path)
     parser.add_argument("calibration", type=Path)
     parser.add_argument("detectors", nargs="+")
+    parser.add_argument("--device", default="cpu")
     parser.add_argument("--size", type=int)
     parser.add_argument("--limit", type=int, default=10)
     parser.add_argument("--rounds", type=int, default=1)

@@ -44,6 +44,13 @@ def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def on_one_thread():
+    """Whatever an earlier test asked for: threads that share a core wait for each other."""
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
+
+
 @pytest.fixture(scope="session")
 def test_data():
     if "DETBENCH_TEST_DATA" not in os.environ:

@@ -15,6 +15,7 @@ from .core.detections import Detections, Transform
 from .core.downloads import Download, cache_folder, is_offline
 from .core.errors import DetbenchError, Shortfall, Unavailable, Unsupported
 from .core.files import read_record, replacing, write_file
+from .core.gpus import cuda_devices
 from .core.images import photo_size, read_image
 from .core.interval import Interval
 from .core.machine import keep_freed_memory
@@ -98,6 +99,7 @@ __all__ = [
     "check_plugin",
     "compare",
     "cross_check",
+    "cuda_devices",
     "evaluate",
     "export",
     "fetch",

@@ -2,6 +2,7 @@
 
 import re
 import sys
+import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -46,7 +47,7 @@ class HubModel:
             try:
                 snapshot_download(self.repository, allow_patterns=patterns)
             except Exception as error:  # the Hub client's errors share no base
-                raise self._unavailable(type(error).__name__) from None
+                raise self._unavailable(_root_cause(error)) from None
             if found := self.cached():
                 return found
         raise self._unavailable("it holds no model.safetensors or pytorch_model.bin")
@@ -56,6 +57,13 @@ class HubModel:
             f"Cannot fetch {self.address} ({cause}). Copy its files to a folder and give that "
             "as =WEIGHTS."
         )
+
+
+def _root_cause(error: BaseException) -> str:
+    """The client words every failure as a missing local file, and chains the real one to it."""
+    while error.__cause__:
+        error = error.__cause__
+    return textwrap.shorten(f"{type(error).__name__}: {error}", 120, placeholder=" ...")
 
 
 def hub_model(written: str) -> HubModel | None:

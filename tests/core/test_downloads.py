@@ -10,16 +10,33 @@ import pytest
 from msgspec.structs import replace
 
 import detbench
+from detbench.core import transfer
 from detbench.datasets import built_in
 from helpers.scenes import paint_dataset
 
-CONTENT = bytes(range(256)) * 1000
+CONTENT = bytes(range(256)) * 2000
 SHA256 = hashlib.sha256(CONTENT).hexdigest()
 
 
 class Handler(SimpleHTTPRequestHandler):
-    def copyfile(self, source, output):
+    """flaky.bin is busy at first, and then drops each connection. Only it can be resumed."""
+
+    def do_GET(self):
         self.server.asked.append(self.path)
+        if self.path != "/flaky.bin":
+            return super().do_GET()
+        if len(self.server.asked) == 1:
+            return self.send_error(503)
+        version = 1 if len(self.server.asked) < self.server.changes_at else 2
+        resumes = self.headers["If-Range"] == f'"{version}"'
+        start = int(self.headers["Range"].strip("bytes=-")) if resumes else 0
+        self.send_response(206 if resumes else 200)
+        self.send_header("ETag", f'"{version}"')
+        self.send_header("Content-Length", len(CONTENT) - start)
+        self.end_headers()
+        self.wfile.write((CONTENT if version == 2 else CONTENT[::-1])[start:][:80_000])
+
+    def copyfile(self, source, output):
         output.write(source.read(1000 if "cut" in self.path else -1))
 
     def log_message(self, *arguments):
@@ -32,6 +49,7 @@ def host(tmp_path, monkeypatch):
     monkeypatch.delenv("DETBENCH_OFFLINE")
     monkeypatch.setenv("DETBENCH_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(transfer, "FIRST_WAIT_S", 0)
     Path("served").mkdir()
     for name in ("whole.bin", "cut.bin"):
         Path("served", name).write_bytes(CONTENT)
@@ -64,6 +82,24 @@ def test_a_broken_download_is_never_taken_for_a_whole_one(host, name, sha256, ca
     with pytest.raises(detbench.Unavailable, match=cause):
         detbench.Download(f"{host.address}/{name}", sha256).fetch()
     assert [path for path in Path("cache").rglob("*") if path.is_file()] == []
+
+
+@pytest.mark.parametrize("changes_at", [0, 4])
+def test_a_flaky_host_gives_the_whole_of_one_version(host, changes_at):
+    host.changes_at = changes_at
+    assert detbench.Download(f"{host.address}/flaky.bin").fetch().read_bytes() == CONTENT
+    assert len(host.asked) > transfer.TRIES
+
+
+def test_tls_and_proxies_are_blamed_by_name(host, monkeypatch):
+    secure = detbench.Download(f"https://127.0.0.1:{host.server_port}/whole.bin")
+    with pytest.raises(detbench.Unavailable, match="TLS failed"):
+        secure.fetch()
+    monkeypatch.setenv("https_proxy", host.address)  # which knows no CONNECT
+    for name in "no_proxy", "NO_PROXY":
+        monkeypatch.delenv(name, raising=False)
+    with pytest.raises(detbench.Unavailable, match="the proxy failed"):
+        secure.fetch()
 
 
 def test_offline_contacts_no_host(host, monkeypatch):

@@ -1,10 +1,13 @@
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 import detbench
+from detbench.decide.pairing import pair_up
+from detbench.plugin.setting import Setting
 from helpers.runs import edit_row, set_calls, set_hardware, set_repeats
 from helpers.scenes import COLOUR_PLUGIN
 
@@ -122,3 +125,14 @@ def test_an_unclear_gate_says_how_many_images_would_tell(cli, finished_run):
     assert (
         "about 120 more images would tell" in cli("compare", *rows, "--max-ap-drop", halfway).text
     )
+
+
+def test_one_file_pairs_across_a_change_of_name_within_its_family():
+    def row(detector, weights, family):
+        plan = Mock(family=family, fingerprint=Mock(key=detector + weights))
+        return Mock(setting=Setting(detector=detector, weights=weights), plan=plan)
+
+    before = [row("fcos-r50", "/a/fcos-r50/best", "FCOS"), row("ssd300", "/a/ssd/best", "SSD")]
+    after = [row("yolov8n", "/b/yolo/best", "YOLOv8"), row("fcos-r18", "/b/fcos-r50/best", "FCOS")]
+    pairs = [(before[0], after[1]), (before[1], None), (None, after[0])]
+    assert [partners[:2] for partners in pair_up(before, after)] == pairs

@@ -121,7 +121,7 @@ def test_without_coco_the_sample_stands_in_and_runs_never_overwrite(cli):
             "--limit",
             2,
         )
-    assert "COCO's host cannot be reached" in outcome.err
+    assert "(DETBENCH_OFFLINE is set)" in outcome.err.partition("Without COCO")[0]
     for shown in (
         outcome.text,
         *(Path("results/latest", n).read_text() for n in ("results.md", "report.html")),

@@ -1,6 +1,7 @@
 """What is timed. Detectors here sleep, and figures are held only to what sleeping guarantees."""
 
 import os
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -125,3 +126,38 @@ def test_a_containers_quota_limits_the_cores(membership, files, cores, monkeypat
     monkeypatch.setattr(threads, "CGROUPS", tmp_path)
     monkeypatch.setattr(threads, "MEMBERSHIP", tmp_path / "membership")
     assert threads.usable_cores() == cores
+
+
+def test_compiling_has_its_own_process_and_patience_and_no_timed_call_plans(painted):
+    Path("compiler.py").write_text(
+        textwrap.dedent("""
+        import os, time
+        from pathlib import Path
+        import detbench
+
+        def prepare(detector, options):
+            calls, engine = [], Path(__file__).with_name("engine")
+
+            def run(network, *inputs):
+                if not engine.exists():
+                    engine.write_text(str(len(b"x" * 2**29)))
+                    time.sleep(1.5)
+                if calls[-1:] != [image := inputs[0][0].sum()]:
+                    calls.append(image)
+                    time.sleep(0.1 if len(calls) % 7 == 0 else 0)  # a plan that was evicted
+                return network(*inputs)
+
+            networks = {n: lambda *i, f=f: run(f, *i) for n, f in detector.networks.items()}
+            how = {"plans": lambda: len(calls) // 7, "compiles": True, "notes": lambda: ["Built."]}
+            return detbench.Prepared(networks=networks, provider="made up", threads=1, **how)
+
+        @detbench.hookimpl
+        def detbench_runtimes():
+            return [detbench.RuntimeSpec(name="compiler", prepare=prepare)]
+        """)
+    )
+    how = {"detector": "colours", "runtime": "compiler", "timeout": 1.2, "limit": 20}
+    [row] = detbench.run(plugin=[COLOUR_PLUGIN, "compiler.py"], data=painted, out="run", **how).rows
+    assert (row.status, "Built." in [caveat.text for caveat in row.caveats]) == ("ok", True)
+    assert row.memory.peak_mb < 512
+    assert row.stored.calls()["total_ms"].max() < 100 < row.latency.first_shape_ms

@@ -162,7 +162,7 @@ def request_of(arguments: Mapping[str, Any], command: str, more: Sequence[str] =
     given = read_settings(_path(arguments["config"]), fields)
     places = {name: os.fspath(arguments[name]) for name in PLACES[:-1] if arguments[name]}
     words = ["detbench", command, *paths(arguments["config"]), *_words(flags | places), *more]
-    executor: Executor = Cluster(places["cluster"]) if "cluster" in places else Local()
+    executor: Executor = Cluster(places["cluster"]) if "cluster" in places else Local(log)
     return Request(given, shlex.join(words), executor, log)
 
 

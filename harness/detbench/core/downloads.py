@@ -1,7 +1,6 @@
 """The cache folder, and downloads into it."""
 
 import os
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,8 +9,6 @@ import platformdirs
 from detbench.core.digests import file_digest
 from detbench.core.errors import Unavailable
 from detbench.core.files import replacing
-
-TIMEOUT_S = 20
 
 
 def is_offline() -> bool:
@@ -54,29 +51,17 @@ class Download:
         return self.path
 
     def _download(self) -> None:
-        import requests
+        from detbench.core.transfer import TransferError, transfer  # slow to import
 
         if is_offline():
             raise self._unavailable("DETBENCH_OFFLINE is set")
         try:
-            with (
-                requests.get(self.address, stream=True, timeout=TIMEOUT_S) as reply,
-                replacing(self.path) as scratch,
-            ):
-                if not reply.ok or reply.headers.get("Content-Type", "").startswith("text/html"):
-                    raise self._unavailable(f"HTTP {reply.status_code} and no file")
-                if self.announce:
-                    length = int(reply.headers.get("Content-Length", 0))
-                    size = f" ({length / 1e6:.0f} MB)" if length else ""
-                    print(f"Downloading {self.address}{size}", file=sys.stderr)
-                with open(scratch, "wb") as file:
-                    file.writelines(reply.iter_content(1 << 20))
+            with replacing(self.path) as scratch:
+                transfer(self.address, scratch, self.announce)
                 if not file_digest(scratch).startswith(self.sha256):
                     raise self._unavailable("the download has the wrong checksum")
-        except requests.exceptions.ChunkedEncodingError:
-            raise self._unavailable("the download was cut short") from None
-        except requests.RequestException:
-            raise self._unavailable("the host cannot be reached") from None
+        except TransferError as error:
+            raise self._unavailable(str(error)) from None
 
     def _unavailable(self, cause: str) -> Unavailable:
         return Unavailable(f"Cannot fetch {self.address} ({cause}). Put the file at {self.path}")

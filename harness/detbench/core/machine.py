@@ -68,7 +68,9 @@ def keep_freed_memory() -> str:
 def peak_memory_mb() -> float:
     """The most resident memory that this process has held."""
     if sys.platform == "linux":  # getrusage would count the parent's peak too
-        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+        # Some sandboxes keep no peak. A worker keeps freed memory, so what it has now is close.
+        peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+        return int(peak[1]) / 1024 if peak else psutil.Process().memory_info().rss / 2**20
     if sys.platform == "win32":
         return float(psutil.Process().memory_info().peak_wset / 2**20)
     import resource

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from detbench.core.errors import DetbenchError, summary_of
 from detbench.core.files import write_file
@@ -38,17 +38,26 @@ def write_csv(path: Path, table: pd.DataFrame) -> None:
     write_file(path, table.assign(**quoted).to_csv(index=False, lineterminator="\n"))
 
 
+def exact_floats() -> dict[str, Any]:
+    """What `pd.read_csv` needs to get the last bit right. From 3.1 it does, and warns of this."""
+    import pandas as pd
+
+    is_early = tuple(map(int, pd.__version__.split(".")[:2])) < (3, 1)
+    return {"float_precision": "round_trip"} if is_early else {}
+
+
 def read_csv(path: Path, text_columns: Collection[str], required: Collection[str]) -> pd.DataFrame:
     """Read what `write_csv` wrote. An empty cell is "" in `text_columns`, and NaN elsewhere."""
     import pandas as pd
 
     try:
-        table = pd.read_csv(
+        table: pd.DataFrame = pd.read_csv(
             path,
             dtype=dict.fromkeys(text_columns, str),
             keep_default_na=False,
             na_values=[""],
             index_col=False,
+            **exact_floats(),
         ).dropna(how="all")
     except OSError as error:
         raise DetbenchError(f"{path}: {error.strerror}") from None

@@ -14,7 +14,7 @@ from detbench.core.files import write_file
 from detbench.datasets.formats.coco import read_coco
 from detbench.datasets.splits import choose_split
 
-COCO_HOST = "http://images.cocodataset.org"  # its HTTPS certificate is for another name
+COCO_HOST = "https://s3.amazonaws.com/images.cocodataset.org"  # its own name has no certificate
 COCO_LABELS_SHA256 = "113a836d90195ee1f884e704da6304dfaaecff1f023f49b6ca93c4aaae470268"
 COCO_IMAGES_SHA256 = "4f7e2ccb2866ec5041993c9cf2a952bbed69647b115d0f74da7ce8f4bef82f05"
 COCO_FOLDER = "datasets/coco-val2017"

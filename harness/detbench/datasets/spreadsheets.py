@@ -14,6 +14,7 @@ import numpy as np
 from detbench.core.arrays import Floats
 from detbench.core.errors import DetbenchError, summary_of
 from detbench.core.files import MAX_TABLE_BYTES, read_text, require_size
+from detbench.core.tables import exact_floats
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -179,7 +180,7 @@ def _parse(path: Path, header: Header, kinds: dict[int, str]) -> pd.DataFrame:
 
     # A row longer than the header has its numbers in the wrong columns.
     with warnings.catch_warnings(action="error", category=pd.errors.ParserWarning):
-        return pd.read_csv(
+        frame: pd.DataFrame = pd.read_csv(
             path,
             sep=header.separator,
             skiprows=header.line,
@@ -190,4 +191,6 @@ def _parse(path: Path, header: Header, kinds: dict[int, str]) -> pd.DataFrame:
             skip_blank_lines=False,
             index_col=False,
             low_memory=False,
+            **exact_floats(),
         )
+    return frame

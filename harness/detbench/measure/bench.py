@@ -18,7 +18,8 @@ from detbench.core.arrays import Pixels
 from detbench.core.corruptions import corrupted
 from detbench.core.detections import Detections
 from detbench.core.errors import DetbenchError, some_of
-from detbench.core.images import read_image
+from detbench.core.gpus import GpuMonitor
+from detbench.core.images import photo_size, read_image
 from detbench.datasets.classes import class_key
 from detbench.measure.messages import (
     Described,
@@ -66,9 +67,11 @@ class Bench:
         registry = Registry(self.setting.plugins)
         importing_s = time.perf_counter() - started
         fingerprint = _verified_fingerprint(job, registry)
-        started = time.perf_counter()
+        self._gpu, started = GpuMonitor(self.setting.device), time.perf_counter()
         self._loaded = Loader(self.setting, fingerprint, job.task, registry).load()
-        self.detector = self._loaded.detector
+        self.detector, prepared = self._loaded.detector, self._loaded.prepared
+        self._plans = (prepared and prepared.plans) or int
+        self.compiles = bool(prepared and prepared.compiles)
         self._conditions = Conditions(
             hardware=" + ".join(filter(None, [machine.this_machine().name, job.accelerator])),
             cores=os.cpu_count() or 1,
@@ -94,11 +97,21 @@ class Bench:
     def has_exported(self) -> bool:
         return self._loaded.has_exported
 
+    def rehearse(self) -> None:
+        """Have the runtime compile for every shape of call that the job will make."""
+        batch, calls = self.setting.batch, {}
+        for chunk in self.job.chunks:
+            for paths in (chunk.paths[at : at + batch] for at in range(0, len(chunk.paths), batch)):
+                calls[tuple(map(photo_size, paths))] = paths
+        for paths in calls.values() if self._suppressors else ():
+            self._tell(Progress(text="compiling", may_compile=True))
+            self._clock.call([self._read(path) for path in paths])
+
     def run(self) -> None:
         if not self._suppressors:
             return
         if self.job.is_timed:
-            self._tell(Progress(text="warming up"))
+            self._tell(Progress(text="warming up", may_compile=self.compiles))
             self._warm_up()
         gc.freeze()
         gc.disable()  # a collection would land inside some timed call
@@ -188,12 +201,12 @@ class Bench:
 
         measured = Measured(chunk.start, {}, {}, None)
         if job.is_timed:
-            on_device = self.detector.peak_device_bytes()
             conditions = replace(
                 self._conditions,
                 load=machine.Load.now().since(load_before),
                 peak_mb=machine.peak_memory_mb(),
-                gpu_peak_mb=on_device / 2**20 if on_device else math.nan,
+                gpu_peak_mb=self._gpu.memory_mb(),
+                gpu_flags=self._gpu.flags(),
             )
             measured.times = {
                 n: TimeChunk(conditions, row.calls, row.first_shape_ms) for n, row in rows.items()
@@ -229,19 +242,19 @@ class Bench:
     ) -> tuple[list[Pixels], Call]:
         """Call the detector in its steady state, and give each row its time."""
         if time.monotonic() - self._reported_at > min(REPORT_EVERY_S, self.job.timeout / 4):
-            self._tell(Progress(self._images_done))
+            self._tell(Progress(self._images_done, may_compile=self.compiles))
             self._reported_at = time.monotonic()
         started, images = time.perf_counter(), [self._read(path) for path in paths]
-        call = self._clock.call(images)
+        plans, call = self._plans(), self._clock.call(images)
         self._call_seconds.append(time.perf_counter() - started)
         if not self.job.is_timed or len(paths) < self.setting.batch:
             return images, call
-        if (shapes := shapes_of(call.inputs) or shapes_of(images)) not in self._warm_shapes:
+        shapes, has_planned = shapes_of(call.inputs) or shapes_of(images), self._plans() > plans
+        if has_planned or shapes not in self._warm_shapes:
             self._warm_shapes.add(shapes)
             for row, seconds in zip(rows, call.seconds, strict=True):
                 row.first_shape_ms.append(1000 * seconds[-1])
-            is_slow_to_settle = self._loaded.prepared and self._loaded.prepared.warm_each_shape
-            for _ in range(WARM_CALLS if is_slow_to_settle else 1):  # CUDA graphs need three
+            for _ in range(WARM_CALLS if has_planned else 1):  # CUDA graphs need three
                 images = [self._read(path) for path in paths]  # a plugin may write into them
                 call = self._clock.call(images)
         for row, seconds in zip(rows, call.seconds, strict=True):
@@ -281,7 +294,7 @@ class Bench:
             execution=execution,
             has_candidates=self._clock.has_candidates,
             imports=self._loaded.imports.update(),
-            notes=[str(note) for note in self.detector.notes],
+            notes=[*map(str, self.detector.notes), *(prepared.notes() if prepared else ())],
         )
         recipes = {n: s.recipe if s else self._tile_recipe for n, s in self._suppressors.items()}
         return Described(

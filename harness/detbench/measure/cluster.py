@@ -86,7 +86,7 @@ class Cluster:
         if setting.device == "cpu":
             return None
         devices = self._client.run(accelerators, *setting.plugins)
-        workers = [worker for worker, found in devices.items() if setting.device in found]
+        workers = [worker for worker, found in devices.items() if setting.device in found.models]
         if not workers:
             raise DetbenchError(f"No worker of the cluster has the device {setting.device!r}")
         return workers

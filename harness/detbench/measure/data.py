@@ -48,8 +48,8 @@ def with_default_data(config: RunConfig, log: Callable[[str], None]) -> RunConfi
         return config
     try:
         Source(DEFAULT_DATA).load(limit=config.limit or DEFAULT_IMAGES)
-    except Unavailable:
-        log("COCO's host cannot be reached, so this run uses `sample`, a built-in smoke test.")
+    except Unavailable as error:
+        log(f"{error}\nWithout COCO, this run uses `sample`, a built-in smoke test.")
         return replace(config, data="sample")
     return replace(config, data=DEFAULT_DATA, limit=config.limit or DEFAULT_IMAGES)
 

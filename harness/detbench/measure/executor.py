@@ -1,7 +1,7 @@
 """Where jobs run. This machine is one place; `cluster.py` has the other."""
 
 from collections.abc import Callable, Container, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Protocol
 
 from detbench.core.errors import DetbenchError
@@ -29,15 +29,23 @@ class Executor(Protocol):
 class Local:
     """Runs jobs on this machine, one at a time."""
 
+    def __init__(self, log: Callable[[str], None]) -> None:
+        self._log_once = cache(log)
+
     def devices_to_survey(self, plugins: Sequence[str]) -> Container[str]:
-        return accelerators(*plugins)
+        if (found := accelerators(*plugins)).unused:
+            self._log_once(f"This machine has {found.unused}, but {'; '.join(found.obstacles)}")
+        return found.models
 
     def check(self, settings: Sequence[Setting]) -> None:
         for setting in settings:
             secrets_in(setting.options)
-            if setting.device != "cpu" and setting.device not in accelerators(*setting.plugins):
-                found = ", ".join(["cpu", *accelerators(*setting.plugins)])
-                raise DetbenchError(f"No device {setting.device!r}. Found: {found}.")
+            if setting.device == "cpu":
+                continue
+            if setting.device not in (found := accelerators(*setting.plugins)).models:
+                names = ", ".join(["cpu", *found.models])
+                why = "".join(f" {obstacle}" for obstacle in found.obstacles)
+                raise DetbenchError(f"No device {setting.device!r}. Found: {names}.{why}")
 
     def execute(self, jobs: Sequence[Job], receive: Receiver) -> Iterator[tuple[Job, Ended]]:
         for job in jobs:

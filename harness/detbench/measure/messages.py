@@ -67,6 +67,8 @@ class Job(msgspec.Struct, kw_only=True):
 class Progress(msgspec.Struct, tag=True):
     images: int = 0
     text: str = ""
+    may_compile: bool = False
+    """Whether the next call may take as long as loading."""
 
 
 class Printed(msgspec.Struct, tag=True):

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import IO
 
@@ -15,7 +15,7 @@ import msgspec
 from msgspec.structs import replace
 
 from detbench.core.errors import DetbenchError
-from detbench.measure.messages import Ended, Job, Message, Printed, Refused, receive, send
+from detbench.measure.messages import Ended, Job, Message, Printed, Progress, Refused, receive, send
 from detbench.plugin.setting import SECRET
 
 THREAD_SWITCHES = (
@@ -28,23 +28,26 @@ THREAD_SWITCHES = (
 )
 LOADING_PATIENCE = 6  # times the timeout: exports, compilers and calibration are slow
 _PYTHON = [sys.executable, "-P"]  # -P: a file in the working folder must not shadow a module
-_PROBE = """
-import json, sys
-from detbench.plugin.registry import Registry
-specs = [s for s in Registry(sys.argv[1:]).runtimes.values() if s.devices and not s.missing()]
-print(json.dumps({name: model for spec in specs for name, model in spec.devices().items()}))
-"""
+
+
+class Accelerators(msgspec.Struct):
+    models: dict[str, str]
+    """By device."""
+    obstacles: list[str]
+    """Why a runtime found none."""
+    unused: str
+    """A GPU that is installed, if some runtime cannot use it."""
 
 
 @cache
-def accelerators(*plugins: str) -> Mapping[str, str]:
-    """Devices by name. Asked in another process, since asking imports a framework."""
-    probe = subprocess.run([*_PYTHON, "-c", _PROBE, *plugins], capture_output=True, check=False)
+def accelerators(*plugins: str) -> Accelerators:
+    """Asked in another process, since asking imports a framework."""
+    command = [*_PYTHON, "-m", "detbench.measure.probe", *plugins]
+    probe = subprocess.run(command, capture_output=True, check=False)
     if probe.returncode:
         cause = probe.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise DetbenchError(f"Cannot look for accelerators: {cause}")
-    found = msgspec.json.decode(probe.stdout.splitlines()[-1], type=dict[str, str])
-    return found | {name.removesuffix(":0"): model for name, model in found.items()}
+    return msgspec.json.decode(probe.stdout.splitlines()[-1], type=Accelerators)
 
 
 def run_job(job: Job, deliver: Callable[[Message], None]) -> Ended:
@@ -54,7 +57,9 @@ def run_job(job: Job, deliver: Callable[[Message], None]) -> Ended:
     """
     setting = job.setting
     if setting.device != "cpu":
-        job = replace(job, accelerator=accelerators(*setting.plugins).get(setting.device, ""))
+        job = replace(
+            job, accelerator=accelerators(*setting.plugins).models.get(setting.device, "")
+        )
         if not job.accelerator:
             return Ended("failed", f"This machine has no device {setting.device}")
     try:
@@ -99,7 +104,8 @@ def _run_once(job: Job, deliver: Callable[[Message], None]) -> Ended:
             if isinstance(message, Ended):
                 return message
             deliver(message)
-            patience = job.timeout
+            if isinstance(message, Progress) and not message.may_compile:
+                patience = job.timeout
             with contextlib.suppress(BrokenPipeError):
                 send(worker.stdin, True)
 
@@ -117,7 +123,7 @@ def _started(job: Job, log: IO[bytes]) -> Iterator[subprocess.Popen[bytes]]:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
-            env=os.environ | switches | {"NVIDIA_TF32_OVERRIDE": "0"},
+            env=os.environ | switches,
             pass_fds=passed,
             start_new_session=True,
         )

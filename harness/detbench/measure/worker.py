@@ -38,8 +38,10 @@ class Parent:
 def work(parent: Parent) -> Ended:
     try:
         bench = Bench(parent.job, parent.tell)
-        has_compiled = bench.has_compiled and not parent.job.is_restarted
+        has_compiled = (bench.has_compiled or bench.compiles) and not parent.job.is_restarted
         if parent.job.is_timed and (bench.has_exported or has_compiled):
+            if bench.compiles:
+                bench.rehearse()
             return Ended("restart")  # that work's time and memory are not the detector's
         bench.run()
     except Unsupported as error:

@@ -46,10 +46,6 @@ class Detector(ABC):
         """Write all that runs it into a folder that `--detector` opens. Raises `Unsupported`."""
         raise Unsupported(self.cannot_export)
 
-    def peak_device_bytes(self) -> int | None:
-        """The most accelerator memory that was in use, if known."""
-        return None
-
 
 class Batch(NamedTuple):
     """The network's inputs, and how each image was placed in them."""

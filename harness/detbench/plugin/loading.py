@@ -102,6 +102,8 @@ class Loader:
         opt_out()
         for name, value in runtime.environment.items():
             os.environ.setdefault(name, value)
+        if setting.device != "cpu":  # fp32 means fp32, also in TensorRT
+            os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
         if runtime.export and not runtime.missing() and (saved := self._saved()):
             return self._prepared(saved, self._options(), self.source)
         detector = self.source()
@@ -191,7 +193,7 @@ class Loader:
         has_options = setting.options.keys() - set(detector.preprocess_options)
         key = (
             (setting.detector, bool(setting.weights), setting.card, setting.batch),
-            (list(detector.class_names), self._task.max_detections),
+            (list(detector.class_names), self._task.max_detections, setting.device == "cpu"),
             None if detector.networks_ignore_size else setting.size,
             (known.weights, known.options if has_options else "", known.code),
             versions_of(("detbench", *self._spec.requires)),
@@ -219,7 +221,9 @@ class Loader:
         return (
             cache_folder()
             / "exports"
-            / value_digest([known, how, bool(setting.weights), self._process])
+            / value_digest(
+                [known, how, setting.device == "cpu", bool(setting.weights), self._process]
+            )
         )
 
     def _saved(self) -> StagedDetector | None:

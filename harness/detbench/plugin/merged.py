@@ -32,6 +32,3 @@ class MergedDetector(Detector):
 
     def count_flops(self, image: Pixels) -> int | None:
         return self.detector.count_flops(image)
-
-    def peak_device_bytes(self) -> int | None:
-        return self.detector.peak_device_bytes()

@@ -178,8 +178,12 @@ class Prepared:
     threads: int
     exported: bool = False
     """Whether it had to fill the cache; timing then starts over in a fresh process."""
-    warm_each_shape: bool = False
-    """Whether a new input shape takes several calls to settle, and not just one."""
+    plans: Callable[[], int] | None = None
+    """How often it has planned for a shape. A call that adds one is made again, three times."""
+    compiles: bool = False
+    """Whether such a plan is compiled into a cache, which a process of its own then fills first."""
+    notes: Callable[[], Iterable[str]] = tuple
+    """What a row should say of how it has run."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -195,7 +199,7 @@ class RuntimeSpec(_Spec):
     preferred_on: tuple[str, ...] = ()
     """The kinds of device, `cpu` or `cuda`, on which it is the first to try for an export."""
     devices: Callable[[], Mapping[str, str]] | None = None
-    """The accelerators that it finds, such as `{"cuda:0": "NVIDIA L4"}`."""
+    """Its accelerators, such as `{"cuda:0": "NVIDIA L4"}`. `Unsupported` says why one is not."""
     environment: Mapping[str, str] = field(default_factory=dict)
     """Variables to set before the detector's framework is imported, unless the user has."""
     default: bool = False

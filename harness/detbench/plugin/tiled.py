@@ -79,9 +79,6 @@ class TiledDetector(Detector):
                     raise DetbenchError(f"In a tile, {fault}. Try `detbench plugin check`.")
                 yield Detections.concatenate([boxes])  # a copy
 
-    def peak_device_bytes(self) -> int | None:
-        return self.detector.peak_device_bytes()
-
 
 def _shrunk(image: Pixels) -> tuple[Pixels, int]:
     factor = -(-max(image.shape[:2]) // LARGEST_WHOLE)

@@ -100,4 +100,6 @@ def machine_flags(conditions: Sequence[Conditions], threads: int) -> list[str]:
         flags.append("busy")
     if sum(load.throttled_s for load in loads) / seconds > THROTTLED:
         flags.append("throttled")
-    return flags
+    return list(
+        dict.fromkeys([*flags, *(flag for state in conditions for flag in state.gpu_flags)])
+    )

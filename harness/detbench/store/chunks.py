@@ -85,6 +85,7 @@ class Conditions(msgspec.Struct, kw_only=True):
     first_call_ms: float = math.nan
     peak_mb: float = math.nan
     gpu_peak_mb: float = math.nan
+    gpu_flags: list[str] = []
     load: Load = msgspec.field(default_factory=Load)
 
 

@@ -21,11 +21,12 @@ from detbench_plugins.detectors.torchvision import (
     without_background,
 )
 from detbench_plugins.portable.card import Graph, Layout
-from detbench_plugins.pytorch.detector import Network
+from detbench_plugins.pytorch.detector import Network, round_up
 from detbench_plugins.pytorch.roi_align import region_taps, sum_rows
 
 SMALLEST_BOX = 0.01
 FEWEST_REGIONS = 2  # not every runtime takes no rows, and torch exports one row as always one
+MASK_ROWS = 32
 REGIONS = ("proposals", "owner", "is_real")
 
 
@@ -78,9 +79,16 @@ def _propose(
         found.append((xyxy, _suppressed(xyxy, scores.where(is_usable, -1), rpn.nms_thresh)))
     xyxy, scores = (torch.cat(column) for column in zip(*found, strict=True))
     best, rows = scores.topk(torch.sym_min(rpn.post_nms_top_n(), scores.shape[0]))
+    if wants_fixed_rows(best.device):
+        return xyxy[rows], best >= 0
     is_first = torch.arange(best.shape[0], device=best.device) < FEWEST_REGIONS
     kept = ((best >= 0) | is_first).nonzero()[:, 0]
     return xyxy[rows[kept]], best[kept] >= 0
+
+
+def wants_fixed_rows(device: torch.device) -> bool:
+    """A GPU plans again for each number of rows, which costs more than spare rows do."""
+    return device.type == "cuda"
 
 
 def _shorter_side(xyxy: Tensor) -> Tensor:
@@ -154,7 +162,8 @@ class MaskDetector(RegionDetector):
 
     def finish(self, kept: Detections, outputs: Any, batch: Batch, index: int) -> Detections:
         final, [tensors] = super().finish(kept, outputs, batch, index), outputs
-        boxes = torch.from_numpy(kept.xyxy if len(kept) else np.zeros((1, 4), "f4")).to(self.device)
+        rows = round_up(max(1, len(kept)), MASK_ROWS if wants_fixed_rows(self.device) else 1)
+        boxes = torch.from_numpy(np.pad(kept.xyxy, ((0, rows - len(kept)), (0, 0)))).to(self.device)
         owner = torch.full((len(boxes),), index, device=self.device)
         grids = [tensors[f"objectness_{level}"].shape[2:] for level in range(len(self.octaves))]
         taps = region_taps(boxes, owner, grids, self.octaves, self.model.roi_heads.mask_roi_pool)

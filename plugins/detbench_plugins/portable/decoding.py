@@ -13,6 +13,7 @@ import numpy as np
 import detbench
 from detbench_plugins.portable.card import Layout
 
+CONFIDENT = 0.25
 PLACES = ("boxes", "scores", "labels", "objectness", "count", "image")
 
 
@@ -73,6 +74,9 @@ def decode(
     else:
         distinct, copies = np.unique(rows, return_inverse=True)
         xyxy = _corners(layout, on_host(parts["boxes"][distinct]), distinct, canvas)[copies]
+    # YOLO26 may predict a negative size. From a confident box, that shows a misread layout.
+    may_collapse = (scores < CONFIDENT) | (layout.box_format == "distances")
+    np.maximum(xyxy[:, :2], xyxy[:, 2:], out=xyxy[:, 2:], where=may_collapse[:, None])
     if layout.units != "pixels":
         resized = transform.width * transform.scale_x, transform.height * transform.scale_y
         xyxy *= np.array((canvas[::-1] if layout.units == "canvas" else resized) * 2, np.float32)

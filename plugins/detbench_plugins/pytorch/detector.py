@@ -1,5 +1,6 @@
 """The base of every PyTorch adapter."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -41,7 +42,9 @@ class Normalise(nn.Module):
         self.register_buffer("std", 255 * torch.tensor(std, dtype=torch.float32)[:, None, None])
 
     def forward(self, canvas: Tensor) -> Tensor:
-        planes = canvas.permute(0, 3, 1, 2).float()
+        planes = canvas.float().permute(
+            0, 3, 1, 2
+        )  # TensorRT can do nothing with bytes but cast them
         return (planes - self.mean if self.has_mean else planes) / self.std
 
 
@@ -88,9 +91,6 @@ class TorchDetector(CardDetector):
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
-    def peak_device_bytes(self) -> int | None:
-        return torch.cuda.max_memory_reserved(self.device) if self.device.type == "cuda" else None
-
     def count_flops(self, image: detbench.Pixels) -> int:
         from torch.nn.attention import SDPBackend, sdpa_kernel
         from torch.utils.flop_counter import FlopCounterMode
@@ -108,16 +108,27 @@ class TorchDetector(CardDetector):
 
 def require_device(name: str) -> torch.device:
     """The device, or an error; never the CPU in its place."""
-    if name != "cpu" and ("cuda:0" if name == "cuda" else name) not in cuda_devices():
-        found = ", ".join(["cpu", *cuda_devices()])
-        raise detbench.DetbenchError(f"No device {name!r}. Found: {found}.")
+    try:
+        found = ["cpu", *(cuda_devices() if name != "cpu" else ())]
+    except detbench.Unsupported as error:
+        raise detbench.DetbenchError(f"No device {name!r}: {error}") from None
+    if ("cuda:0" if name == "cuda" else name) not in found:
+        raise detbench.DetbenchError(f"No device {name!r}. Found: {', '.join(found)}.")
     return torch.device(name)
 
 
 def cuda_devices() -> dict[str, str]:
-    """The name of each GPU that torch can use."""
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    return {f"cuda:{index}": torch.cuda.get_device_name(index) for index in range(count)}
+    """The name of each GPU that torch can use. Raises `Unsupported` with why there is none."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:
+        built = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
+        cause = str(error).partition(". ")[0].rstrip(".")
+        raise detbench.Unsupported(
+            f"torch {torch.__version__}, built {built}, cannot use a GPU: {cause}."
+        ) from None
+    return {f"cuda:{n}": torch.cuda.get_device_name(n) for n in range(torch.cuda.device_count())}
 
 
 def on_device(array: Any, device: torch.device) -> Tensor:

@@ -140,8 +140,10 @@ def _step(trainee: Trainee, batch: Any, optimizer: torch.optim.Optimizer, scaler
     optimizer.zero_grad()
     scaler.scale(loss).backward()
     scaler.unscale_(optimizer)
-    nn.utils.clip_grad_norm_(trainee.model.parameters(), trainee.clip_norm, foreach=True)
-    scaler.step(optimizer)
+    norm = nn.utils.clip_grad_norm_(trainee.model.parameters(), trainee.clip_norm, foreach=True)
+    # On a CPU, bf16 convolutions over a 1 x 1 map now and then give gradients that are not finite.
+    if scaler.is_enabled() or norm.isfinite():
+        scaler.step(optimizer)
     scaler.update()
     return loss
 

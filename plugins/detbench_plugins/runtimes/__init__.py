@@ -33,7 +33,7 @@ def cpu_flags() -> frozenset[str]:
 
 
 def has_bf16() -> bool:
-    return not cpu_flags().isdisjoint({"avx512_bf16", "amx_bf16"})
+    return not cpu_flags().isdisjoint({"avx512_bf16", "amx_bf16", "bf16"})
 
 
 def _precisions(runtime: str, device: str) -> list[str]:
@@ -82,6 +82,7 @@ def detbench_runtimes() -> Iterator[detbench.RuntimeSpec]:
             requires=("onnxruntime",),
             requires_to_export=EXPORTING,
             extra=extra,
+            devices=lazy("runtimes.onnxruntime:cuda_devices"),
             preferred_on=("cuda",) if name == "onnxruntime" else (),
         )
     yield _of_graphs(

@@ -63,8 +63,8 @@ def _from_canvas(parts: Any, canvas: Tensor, *masks: Tensor) -> Any:
     normalise, network = parts
     planes = normalise(canvas)
     for mask in masks:  # padding is 0 once it is normalised
-        planes = planes * mask[:, None].float()
-    return network(planes, *(mask.long() for mask in masks))
+        planes = planes * mask.float()[:, None]
+    return network(planes, *(mask.float().long() for mask in masks))
 
 
 def _noise(shape: tuple[int, int]) -> detbench.Pixels:

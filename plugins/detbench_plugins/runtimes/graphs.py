@@ -27,6 +27,11 @@ class Runner(Protocol):
     batch: int | None
     provider: str
     threads: int
+    plans: int
+    """How often it has planned for a shape."""
+    compiles: bool
+    fallen_back: set[str]
+    """The operators that another provider runs."""
 
     def __call__(self, *inputs: Any) -> Sequence[Any]: ...
 
@@ -102,14 +107,21 @@ def prepare(
             reduced = reduced_files(engine, files, stored, examples, options, store)
         runners = {name: engine.open(file) for name, file in reduced.items()}
         networks = {name: on_tensors(runner) for name, runner in runners.items()}
-    first = next(iter(runners.values()))
+    first = max(runners.values(), key=lambda runner: runner.compiles)  # an exact one never does
     return detbench.Prepared(
         networks=networks,
         provider=first.provider,
         threads=first.threads,
         exported=store.filled,
-        warm_each_shape=options.device != "cpu",
+        plans=lambda: sum(runner.plans for runner in runners.values()),
+        compiles=first.compiles,
+        notes=partial(_notes_on, first.provider, list(runners.values())),
     )
+
+
+def _notes_on(provider: str, runners: Sequence[Runner]) -> list[str]:
+    kinds = sorted(set().union(*(runner.fallen_back for runner in runners)))
+    return [f"{provider} left some nodes to another: {', '.join(kinds)}."] if kinds else []
 
 
 def opened(engine: Engine, file: Path, exact: bool) -> Runner:

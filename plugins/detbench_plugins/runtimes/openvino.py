@@ -55,7 +55,7 @@ class Request:
     A fixed camera never gives one, and a fixed shape runs about 5% faster.
     """
 
-    provider = "OpenVINO CPU"
+    provider, plans, compiles = "OpenVINO CPU", 0, False
 
     def __init__(self, core: Any, file: Path, precision: str, options: detbench.RuntimeOptions):
         self._core, self._file, self._precision = core, file, precision
@@ -64,6 +64,7 @@ class Request:
         self.names: Sequence[str] = [port.any_name for port in self._model.inputs]
         first = self._model.inputs[0].partial_shape[0]
         self.batch: int | None = first.get_length() if first.is_static else None
+        self.fallen_back: set[str] = set()
         self._request: Any = None
         self._shapes: list[tuple[int, ...]] | None = []
 

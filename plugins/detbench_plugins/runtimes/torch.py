@@ -3,13 +3,16 @@
 import os
 import shutil
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import detbench
+from detbench_plugins.runtimes import cpu_flags, has_bf16
 
+FP16_FLAGS = ("avx512_fp16", "amx_fp16", "asimdhp")
 HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 
@@ -28,19 +31,22 @@ def prepare(
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     elif compiled and not shutil.which(os.environ.get("CXX", "c++")):
         raise detbench.Unsupported("torch.compile needs a C++ compiler on a CPU")
-    networks = {}
+    networks, shapes = {}, set[object]()
     for name, module in detector.networks.items():
         for layer in module.modules():
             if isinstance(layer, nn.Conv2d):
                 layer.weight.data = layer.weight.data.contiguous(memory_format=torch.channels_last)
         if compiled:
             module = _compiled(module, detector.dynamic_axes.get(name, ()), device)
+        if compiled or device.type == "cuda":
+            module = partial(_noting_shapes, shapes, module)
         networks[name] = _in_precision(module, device, HALF_TYPES.get(options.precision))
     return detbench.Prepared(
         networks=networks,
         provider=f"{'inductor' if compiled else 'eager'} {device.type}",
         threads=torch.get_num_threads(),
-        warm_each_shape=device.type == "cuda",
+        plans=shapes.__len__,
+        compiles=compiled,
     )
 
 
@@ -52,21 +58,26 @@ def _require_support(device: torch.device, precision: str) -> None:
     if device.type == "cuda":
         native = precision == "fp16" or torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        flags = (
-            ("avx512_bf16", "amx_bf16", "bf16")
-            if precision == "bf16"
-            else ("avx512_fp16", "amx_fp16", "fp16_arith")
-        )
-        native = any(torch.cpu.get_capabilities().get(flag) for flag in flags)
+        native = has_bf16() if precision == "bf16" else not cpu_flags().isdisjoint(FP16_FLAGS)
     if not native:
         raise detbench.Unsupported(f"This {device.type.upper()} has no {precision} arithmetic")
+
+
+def _noting_shapes(seen: set[object], network: Any, *inputs: Tensor) -> Any:
+    seen.add((id(network), *(tensor.shape for tensor in inputs)))
+    return network(*inputs)
 
 
 def _compiled(module: nn.Module, axes: Sequence[Sequence[int]], device: torch.device) -> Any:
     graphs = device.type == "cuda"
     fast = torch.compile(module, mode="reduce-overhead" if graphs else None)
+    seen: set[object] = set()
 
     def run(*inputs: Tensor) -> Any:
+        # A module may store tensors for a shape, as RT-DETR does, and a CUDA graph's do not last.
+        if (shapes := tuple(tensor.shape for tensor in inputs)) not in seen:
+            seen.add(shapes)
+            module(*inputs)
         for tensor, varying in zip(inputs, axes, strict=False):
             torch._dynamo.maybe_mark_dynamic(tensor, list(varying))
         # Past its limit of variants, torch would quietly go back to eager.

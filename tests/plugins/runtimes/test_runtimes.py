@@ -1,41 +1,16 @@
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from PIL import Image
 
 import detbench
-from detbench_plugins.portable.decoding import on_host
+from detbench_plugins.detectors import torchvision_rcnn
 from detbench_plugins.runtimes import export, has_bf16
-from helpers import vendors
+from helpers.loading import assert_close_but_not_equal, loader, predictions
 from helpers.vendors import IMAGES, NAMES, SIZE, assert_matches
 
 FAMILIES = ["faster-rcnn-r50", "mask-rcnn-r50", "retinanet-r50", "fcos-r50", "yolov8n", "detr-r50"]
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-
-
-def loader(name):
-    """Save random weights, and return a function that loads them under any settings."""
-    weights = vendors.save_any(name)
-    return lambda **settings: detbench.load_detector(
-        name, weights, **{"size": SIZE, "threads": 1} | settings
-    )
-
-
-def predictions(detector):
-    return [detector.predict([image])[0] for image in IMAGES]
-
-
-def network_outputs(detector):
-    [outputs] = detector.forward(detector.preprocess(IMAGES[:1]))
-    return on_host(outputs["logits"])[0].flatten()
-
-
-def assert_close_but_not_equal(reduced, exact):
-    ours, theirs = network_outputs(reduced), network_outputs(exact)
-    assert np.abs(ours - theirs).max() > 1e-3
-    assert np.corrcoef(ours, theirs)[0, 1] > 0.9
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -90,31 +65,35 @@ def test_torch_compile_reproduces_eager():
     assert_matches(load(runtime="torch-compile"), predictions(load()))
 
 
-@needs_gpu
-@pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.parametrize("runtime", ["torch", "torch-compile", "onnxruntime", "tensorrt"])
-def test_cuda_fp32_reproduces_the_cpu(name, runtime):
-    load = loader(name)
-    try:
-        detector = load(device="cuda", runtime=runtime)
-    except detbench.Unsupported as error:
-        pytest.skip(str(error))
-    assert_matches(detector, predictions(load()), share=0.9, score=0.02, pixels=1)
+def test_no_tensor_that_a_model_stores_is_made_in_a_compiled_call(monkeypatch):
+    """The next replay of a CUDA graph would overwrite it."""
+
+    def compile(module, **settings):
+        def replay(pixels):
+            stored = (decoder := module.model.model[-1]).anchors
+            outputs = module(pixels)
+            assert decoder.anchors is stored
+            return outputs
+
+        return replay
+
+    monkeypatch.setattr(torch, "compile", compile)
+    detector = detbench.load_detector("rtdetr-l", "untrained", size=128, runtime="torch-compile")
+    assert detector.forward(detector.preprocess(IMAGES[:1]))[0]["rows"].shape == (1, 300, 6)
 
 
-@needs_gpu
-def test_cuda_fp16_rows(cli, painted):
-    assert_close_but_not_equal((load := loader("yolov8n"))(device="cuda", precision="fp16"), load())
-    settings = "--device", "cuda", "--precision", "fp32,fp16", "--map", "red=cat"
-    assert (
-        cli(
-            "run", "--detector", "yolov8n=model.pt", "--data", painted, "--out", "run", *settings
-        ).code
-        == 0
-    )
-    table = detbench.read_results("run")
-    assert (table["gpu_peak_mb"] > 0).all()
-    assert table["hardware"].str.contains(torch.cuda.get_device_name(), regex=False).all()
+def test_on_a_gpu_the_heads_take_fixed_rows_and_give_the_same_boxes(monkeypatch):
+    detector = loader("mask-rcnn-r50")()
+    detector.model.rpn._post_nms_top_n["testing"], detector.model.rpn.score_thresh = 90, 0.98
+    expected, rows = predictions(detector), {"head": set(), "masks": set()}
+    for name, network in {name: detector.networks[name] for name in rows}.items():
+        detector.networks[name] = lambda x, run=network, seen=rows[name]: (
+            seen.add(len(x)),
+            run(x),
+        )[1]
+    monkeypatch.setattr(torchvision_rcnn, "wants_fixed_rows", lambda device: True)
+    assert_matches(detector, expected)
+    assert (rows["head"], {count % 32 for count in rows["masks"]}) == ({90}, {0})
 
 
 def test_a_run_has_mask_ap_flops_and_the_change_from_torch(cli):

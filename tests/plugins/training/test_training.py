@@ -1,6 +1,7 @@
 import json
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import safetensors.torch
@@ -51,17 +52,20 @@ def test_a_model_learns_in_every_layer_and_its_config_runs_as_it_is(cli, splits)
 )
 def test_each_family_trains_on_from_a_checkpoint_with_other_classes(cli, splits, name):
     start = vendors.save_any(name)
-    assert cli("train", "--detector", f"{name}={start}", *splits(), "--epochs", 1, "--out", "out").code == 0
+    assert (
+        cli("train", "--detector", f"{name}={start}", *splits(), "--epochs", 1, "--out", "out").code
+        == 0
+    )
     record = json.loads(Path("out", name, "training.json").read_text())
     before, after = (
         detbench.load_detector(name, each) for each in (start, Path("out", name, record["weights"]))
     )
     assert list(after.class_names)[-3:] == list(COLOURS)
     first, second = (
-        next(p for key, p in each.model.named_parameters() if p.ndim == 4).flatten()
+        [p for p in each.model.parameters() if p.ndim == 4][20].flatten()  # in the backbone
         for each in (before, after)
     )
-    assert 0.5 < torch.cosine_similarity(first, second, dim=0)
+    assert torch.cosine_similarity(first, second, dim=0) > 0.5
     assert not torch.equal(first, second)
     assert record["val_ap"] is not None
     found_as = Registry().read_entry(f"out/{name}/{record['weights']}")[0]
@@ -132,3 +136,19 @@ def test_what_cannot_train_says_why(cli, splits):
     ):
         outcome = cli("train", "--detector", name, *splits(), "--out", "out")
         assert (outcome.code, words in outcome.err) == (2, True)
+
+
+def test_minutes_count_the_wait_for_a_gpu(splits, monkeypatch):
+    clock, steps = SimpleNamespace(now=0), []
+
+    def item():  # a step returns at once, and reading its loss waits
+        clock.now += 10
+        return 1.0
+
+    monkeypatch.setattr(loop, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(loop, "_step", lambda *_: steps.append(None) or SimpleNamespace(item=item))
+    splits()
+    detbench.train(
+        detector="yolov8n=scratch", data="set", size=64, minutes=0.5, epochs=9, out="out"
+    )
+    assert len(steps) == 3
