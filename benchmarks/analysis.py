@@ -12,7 +12,7 @@ import hotcoco
 
 import detbench
 from common import median_seconds, scratch, show, synthetic_pair
-from detbench.analysis.error_types import find_errors
+from detbench.analysis.diagnosis import diagnose
 from detbench.metrics.bootstrap import RESAMPLES
 
 PEER_RESAMPLES = 20
@@ -32,7 +32,7 @@ def measure(folder):
 
     def errors():
         vars(ours[0]).pop("partners", None)  # nothing is kept from the last round
-        return find_errors(ours[0])
+        return diagnose(ours[0])
 
     seconds = median_seconds(
         {
@@ -49,7 +49,7 @@ def measure(folder):
     ) / PEER_RESAMPLES
     pairs = {
         "one paired resample": (seconds["bootstrap"] / RESAMPLES, peer_resample),
-        "error types": (seconds["errors"], seconds["their errors"]),
+        "AP lost, by cause": (seconds["errors"], seconds["their errors"]),
     }
     show(
         [

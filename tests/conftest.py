@@ -11,7 +11,8 @@ from detbench.cli.main import main
 from detbench.results import runner
 from helpers.scenes import COLOUR_PLUGIN, paint_dataset
 
-os.environ["OMP_NUM_THREADS"] = "1"  # before any test module imports torch
+# Tests share the cores. This comes before any test module imports torch.
+os.environ |= {"OMP_NUM_THREADS": "1", "GOMP_SPINCOUNT": "1000"}
 FULL_TIMING = {"CALL_TARGETS": runner.CALL_TARGETS, "RETIMINGS": runner.RETIMINGS}
 
 
@@ -45,8 +46,9 @@ def in_scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def on_one_thread():
-    """Whatever an earlier test asked for: threads that share a core wait for each other."""
+def on_one_thread(monkeypatch):
+    """Unless a test asks for more: threads that share a core wait for each other."""
+    monkeypatch.setattr("detbench.plugin.loading.default_threads", lambda: 1)
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
 

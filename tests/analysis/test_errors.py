@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 import detbench
-from detbench.analysis.error_types import NOTHING, confusions, find_errors
+from detbench.analysis.diagnosis import diagnose
+from detbench.analysis.error_types import classify
 from detbench.analysis.thresholds import Outcomes, parse_goal
+from failures import scene
 from helpers.scenes import loaded, one_image
 
 
@@ -24,24 +26,39 @@ def test_one_error_of_each_type():
         ("dog", at(5), 0.3),
     ]
     evaluation = detbench.evaluate(*one_image(objects, predictions))
-    errors = find_errors(evaluation)
-    assert errors.counts == {
-        "class": 1,
-        "location": 1,
-        "both": 1,
-        "duplicate": 1,
-        "background": 1,
-        "missed": 2,
-    }
-    assert errors.gain["both"] == pytest.approx((1 / 2 - 1 / 3) / 2)
-    assert errors.gain["missed"] == pytest.approx((34 - 21) / 101 / 2)
-    assert confusions(evaluation, errors, 0.65) == {
-        (0, 0): 1,
-        (0, 1): 1,
-        (0, NOTHING): 3,
-        (1, NOTHING): 1,
-        (NOTHING, 0): 1,
-    }
+    assert classify(evaluation)[0].tolist() == [5, 3, 0, 1, 2, 4, 5]
+    found = diagnose(evaluation, threshold=0.2)
+    cat = (1 - 21 / 101) / 4 / 2  # each of the four that are lost; the dog is worth a third
+    expected = {"class": cat + 1 / 6, "location": cat, "missed": 2 * cat, "both": 1 / 6}
+    assert {k: v for k, v in found.by_cause.items() if v > 1e-9} == pytest.approx(expected)
+    assert found.confusions == {(0, 1): 1}
+    unsure = diagnose(evaluation, threshold=0.75)
+    assert (unsure.by_cause["class"], unsure.confusions) == (0, {})
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_causes_add_up_to_the_lost_ap_and_confusions_bear_theirs_out(seed):
+    evaluation = scene(seed, 30, 1 + 3 * seed)
+    found = diagnose(evaluation)
+    assert found.lost.sum() == pytest.approx(1 - evaluation.metrics["AP"])
+    assert found.lost.min() > -1e-12
+    assert found.by_cause["class"] == 0 or found.confusions
+
+
+def test_a_class_that_is_never_found_is_the_largest_cause():
+    objects = [
+        (name, [60 * at, 60 * row, 50, 50]) for row, name in enumerate("abc") for at in range(9)
+    ]
+    junk = [("c", [60 * at + 30, 125, 40, 40], 0.01) for at in range(9)]
+    stray = [("a", [900, 900, 50, 50], 0.99)]
+    dataset, found = one_image(
+        objects, [*((*each, 0.9) for each in objects[:18]), *junk, *stray], "abc"
+    )
+    causes = diagnose(detbench.evaluate(dataset, found)).by_cause
+    assert list(causes.items())[:2] == [
+        ("never found", pytest.approx(1 / 3)),
+        ("background", pytest.approx(0.1 / 3)),
+    ]
 
 
 def test_error_types_agree_with_hotcoco(test_data):
@@ -51,15 +68,13 @@ def test_error_types_agree_with_hotcoco(test_data):
     plain = json.loads(labels.read_text())
     # hotcoco lets a box be a near miss of a crowd region, which is no object to find.
     plain["annotations"] = [each for each in plain["annotations"] if not each["iscrowd"]]
-    ours = find_errors(detbench.evaluate(*loaded(plain, json.loads(results.read_text()))))
+    ours, _ = classify(detbench.evaluate(*loaded(plain, json.loads(results.read_text()))))
     truth = hotcoco.COCO("truth.json")
     scorer = hotcoco.COCOeval(truth, truth.loadRes(str(results)), "bbox")
     scorer.evaluate()
     theirs = scorer.tide_errors(pos_thr=0.5, bg_thr=0.1)
-    for name, short in zip(ours.gain, ("Cls", "Loc", "Both", "Dupe", "Bkg", "Miss"), strict=True):
-        assert (ours.counts[name], ours.gain[name]) == pytest.approx(
-            (theirs["counts"][short], theirs["delta_ap"][short]), abs=1e-6
-        )
+    names = "Cls", "Loc", "Both", "Dupe", "Bkg"
+    assert np.bincount(ours)[:5].tolist() == [theirs["counts"][name] for name in names]
 
 
 def test_thresholds_and_calibration():

@@ -99,11 +99,11 @@ def loaded(truth, results):
     return dataset, detbench.load_predictions(results, dataset)
 
 
-def one_image(objects, predictions):
-    """From (class, xywh) objects and (class, xywh, score) predictions, of cats and dogs."""
+def one_image(objects, predictions, names=("cat", "dog")):
+    """From (class, xywh) objects and (class, xywh, score) predictions."""
     truth = {
         "images": [{"id": 1, "file_name": "1.jpg"}],
-        "categories": [{"id": name, "name": name} for name in ("cat", "dog")],
+        "categories": [{"id": name, "name": name} for name in names],
         "annotations": [{"image_id": 1, "category_id": name, "bbox": box} for name, box in objects],
     }
     results = [{"image_id": 1, "category_id": n, "bbox": b, "score": s} for n, b, s in predictions]

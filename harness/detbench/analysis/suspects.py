@@ -109,9 +109,8 @@ def _chances(evaluation: Evaluation) -> Floats:
     if not len(rows):
         return np.zeros(len(scores))
     steps = isotonic_regression((partners[rows] >= 0).astype(float))
-    middles = (
-        steps.blocks[:-1] + steps.blocks[1:] - 1
-    ) // 2  # joined up, so that scores still rank
+    # The steps are joined up, so that scores still rank.
+    middles = (steps.blocks[:-1] + steps.blocks[1:] - 1) // 2
     chances: Floats = np.interp(scores, scores[rows[middles]], steps.x[middles])
     return chances
 

@@ -151,10 +151,10 @@ def search(
 @_taking_settings
 def run(settings: dict[str, Any]) -> None:
     """Measure detectors' accuracy and latency, under every combination of the settings."""
-    from detbench.render.summary import summary
+    from detbench.render.runs import terminal_blocks
 
     finished = detbench.run(**settings)
-    show_blocks([*summary(finished), f"Open {finished.folder / 'report.html'}"])
+    show_blocks([*terminal_blocks(finished), f"Open {finished.folder / 'report.html'}"])
     asked_for = finished.manifest.invocations[-1].requested
     if any(finished.rows[number - 1].status == "failed" for number in asked_for):
         raise Exit(FAILED)

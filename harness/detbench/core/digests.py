@@ -2,25 +2,15 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
-
-from detbench.core.threads import in_blocks
-
-FILES_PER_THREAD = 64
 
 
 def file_digest(path: Path | str) -> str:
     """The SHA-256 of a file."""
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def file_digests(paths: Sequence[Path | str]) -> list[str]:
-    """The SHA-256 of many files, on all cores."""
-    return in_blocks(file_digest, paths, FILES_PER_THREAD)
 
 
 def value_digest(value: object) -> str:

@@ -119,8 +119,16 @@ def sweep_row(
     ranked = sorted(range(len(trials)), key=lambda index: -(trials[index].tuning_ap or 0))
     record, shipped = replay.choose(recipes[ranked[0]], goal, per_class)
     record.trials = [trials[index] for index in ranked]
+    record.flags = _flags(grid, goal, per_class)
     row.stored.save_sweep(record, shipped)
     return Sweep(row, record)
+
+
+def _flags(grid: Grid, goal: Goal, per_class: bool) -> list[str]:
+    given = dict(zip(("method", "iou", "floor", "cap"), grid, strict=True))
+    given["goal"] = [] if goal == Goal() else [f"{goal.measure}>={goal.least:g}"]
+    flags = [f"--{name}={','.join(map(str, values))}" for name, values in given.items() if values]
+    return [*flags, "--per-class"] if per_class else flags
 
 
 class Half(NamedTuple):

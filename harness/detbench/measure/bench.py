@@ -284,7 +284,6 @@ class Bench:
             hardware=self._conditions.hardware,
             provider=prepared.provider if prepared else "",
             threads=threads,
-            is_portable=self._loaded.is_portable,
             size=int(self.detector.input_size or 0) or None,
             parameters=None if parameters is None else int(parameters),
             gflops=self._gflops,

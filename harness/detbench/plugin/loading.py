@@ -47,7 +47,6 @@ class Loaded:
     source: Callable[[], Detector]
     """Gives the detector as its plugin loads it, which for an export means loading that again."""
     has_exported: bool = False
-    is_portable: bool = False
     in_each_tile: Detector | None = None
 
     @property
@@ -169,8 +168,7 @@ class Loader:
             detector.merged_labels = merged_labels(detector.class_names, task.class_map)
         recipe = detector.recipe.with_room_for(task.max_detections)
         detector.recipe = self._setting.recipe_for(recipe)
-        is_portable = bool(self._runtime.export) and not detector.cannot_export
-        return Loaded(detector, prepared, self._imports, source, prepared.exported, is_portable)
+        return Loaded(detector, prepared, self._imports, source, prepared.exported)
 
     def _options(self, source: StagedDetector | None = None) -> RuntimeOptions:
         setting, calibration = self._setting, self._setting.calibration

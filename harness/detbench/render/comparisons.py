@@ -11,13 +11,13 @@ from detbench.decide.differences import Difference
 from detbench.render.blocks import Block, Code, Table
 from detbench.render.data import data_line, data_notes
 from detbench.render.formats import change, figure, points, roughly
+from detbench.render.repeating import measuring_commands, without
 from detbench.render.summary import row_notes
 from detbench.results.comparability import Obstacle
 from detbench.results.row import Row
 
 CLASSES_SHOWN = 8
 OUTDATED = {Obstacle.OTHER_SAMPLE, Obstacle.OTHER_CAP}
-REPLACED_FLAGS = ("--out", "--add-to", "--max-detections")
 OBSTACLES = {
     None: "",
     Obstacle.OTHER_IMAGES: "the images differ",
@@ -124,21 +124,14 @@ def _baseline_command(comparison: Comparison) -> str | None:
         obstacles = {pair.accuracy_obstacle, pair.latency_obstacle}
         if not pair.before or not pair.after or not obstacles & OUTDATED:
             continue
-        out = f"{pair.before.run_folder}-new"
-        commands: list[str] = []
-        for invocation in pair.before.manifest.invocations:
-            words = _without_flags(shlex.split(invocation.command), REPLACED_FLAGS)
-            if cap := pair.after.manifest.config.max_detections:
-                words += ["--max-detections", str(cap)]
-            commands.append(shlex.join([*words, "--add-to" if commands else "--out", out]))
-        return " && ".join(commands)
+        cap = pair.after.manifest.config.max_detections
+        more = ["--max-detections", str(cap)] if cap else []
+        commands = measuring_commands(pair.before.manifest, f"{pair.before.run_folder}-new")
+        return " && ".join(
+            shlex.join([*without(words[:-2], "--max-detections")[0], *more, *words[-2:]])
+            for words in commands
+        )
     return None
-
-
-def _without_flags(words: list[str], flags: tuple[str, ...]) -> list[str]:
-    """A command less these flags and their values."""
-    pairs = zip(["", *words], words, strict=False)
-    return [word for last, word in pairs if last not in flags and word.split("=")[0] not in flags]
 
 
 def _caveats(pair: Pair) -> list[str]:

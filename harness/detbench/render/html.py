@@ -1,158 +1,186 @@
 """report.html: one file that works offline."""
 
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
 import msgspec
+import numpy as np
 
+from detbench.analysis.thresholds import Outcomes
 from detbench.core.files import write_file
-from detbench.decide.ranking import (
-    TIE,
-    ap_change,
-    by_accuracy,
-    frontier,
-    per_image,
-    plotted,
-    slowness,
-    tied_best,
-)
+from detbench.decide.ranking import TIE, per_image, plotted, slowness
+from detbench.decide.recommendation import Recommendation, recommend
 from detbench.decide.suspects import suspects_in
-from detbench.render import details, summary
+from detbench.render import charts, details, summary
 from detbench.render.blocks import Table
-from detbench.render.data import data_line
-from detbench.render.formats import change, figure, points, with_bounds
-from detbench.render.frontier import COLOURS, draw_frontier
+from detbench.render.data import data_line, data_notes
+from detbench.render.diagnoses import RowDiagnosis
+from detbench.render.formats import figure, points, with_bounds
+from detbench.render.picks import doubts
+from detbench.render.repeating import commands_to_repeat
 from detbench.render.slices import failure_blocks
 from detbench.render.suspects import SHOWN, suspect_crops
 from detbench.render.sweeps import sweep_blocks
+from detbench.render.verdict import verdict_on
 from detbench.results.basis import on_one_basis
 from detbench.results.comparability import require_same_data
 from detbench.results.row import Row
-from detbench.results.table import columns_of
 
 PAGE = Path(__file__).with_name("page")
-SCRIPTS = ("charts.js", "images.js", "report.js")
-MOST_DETAILED, MOST_EXPLORED = 60, 6  # rows, the most accurate first
-NOTABLY_FASTER = 1.05
-CHARTED = ("row", "status", "hardware")
+SCRIPTS = ("images.js", "report.js")
+FIRST_COLUMNS = ("AP", "p50 ms", "p95 ms")  # which a phone has room for
+MOST_UNFOLDED, AS_FAST = 15, 1.1
 
 
 def write_page(rows: Sequence[Row], page: Path, picture: Path, with_images: bool) -> None:
     require_same_data(rows, "share a report")
-    manifests = {row.run_folder.resolve(): row.manifest for row in rows}
-    dropped = summary.dropped_table(rows)
-    settings, rows = summary.shared_settings(rows), on_one_basis(rows)
-    failures, rows = failure_blocks(rows, wide=True), summary.listed(rows) or rows
-    ranked = by_accuracy([row for row in rows if row.can_ship])
-    suspects = suspects_in(ranked[0].dataset, ranked, SHOWN) if ranked else []
+    everything = on_one_basis(rows)
+    found, about_data = recommend(everything), data_line(rows[0].manifest)
+    shown = sorted(summary.listed(everything) or everything, key=_best_first)
+    if found:
+        shown = list(dict.fromkeys([found.pick.nearest, *shown]))
+    drawings = Drawings(found, with_images)
+    analysed = {row: drawings.analyse(row) for row in (found.shortlist if found else ())}
+    suspects = suspects_in(shown[0].dataset, shown, SHOWN) if found else []
+    runs = {row.run_folder: [r for r in rows if r.run_folder == row.run_folder] for row in rows}
+    chart = charts.frontier_chart(shown, shown[0])
+    content = (
+        _templates()
+        .get_template("report.html")
+        .render(
+            title=rows[0].manifest.data.name,
+            about=f"{about_data} {summary.shared_settings(rows)}",
+            verdict=verdict_on(everything, found),
+            best=found and found.pick.nearest,
+            doubts=doubts(found.pick) if found else data_notes(rows),
+            rows=shown,
+            table=_table(shown),
+            folded=_folded(shown, found),
+            legend=summary.legend(shown),
+            notes=summary.notes_by_row(shown),
+            left_out=summary.left_out_table(everything),
+            has_frontier=chart is not None,
+            analysed=analysed,
+            classes=drawings.class_names,
+            failures=failure_blocks(everything, wide=True),
+            suspects=suspect_crops(suspects, shown[0].dataset, with_images),
+            runs=[
+                (commands_to_repeat(own), own[0].manifest.invocations[-1]) for own in runs.values()
+            ],
+            data=_as_script(drawings.data(shown) | {"frontier": chart}),
+            style=(PAGE / "report.css").read_text("utf-8"),
+            library=charts.chart_library() if found else "",
+            script="\n".join((PAGE / name).read_text("utf-8") for name in SCRIPTS),
+        )
+    )
+    write_file(page, content)
+    if chart:
+        hardware = "; ".join(sorted({row.execution.hardware for row in plotted(shown)}))
+        charts.write_picture(chart, f"{about_data} {hardware}", picture)
+
+
+def _templates() -> jinja2.Environment:
     pages = jinja2.Environment(
         loader=jinja2.FileSystemLoader(PAGE), autoescape=True, trim_blocks=True
     )
     pages.tests["table"] = lambda block: isinstance(block, Table)
-    data = msgspec.json.encode(_page_data(rows, ranked, with_images)).decode()
-    about_data = data_line(rows[0].manifest)
-    content = pages.get_template("report.html").render(
-        title=rows[0].manifest.data.name,
-        data_line=about_data,
-        settings=settings,
-        dropped=dropped,
-        failures=failures,
-        suspects=suspect_crops(suspects, rows[0].dataset, with_images),
-        verdict=verdict(ranked),
-        table=summary.results_table(rows, wide=True),
-        legend=summary.legend(rows),
-        notes=summary.notes(rows),
-        sweeps=[(row.name, sweep_blocks(found)) for row in ranked if (found := row.stored.sweep())],
-        invocations=[
-            (folder.name, invocation)
-            for folder, manifest in manifests.items()
-            for invocation in manifest.invocations
-        ],
-        data=data.replace("<", "\\u003c"),  # so that no name can end its script element
-        style=(PAGE / "report.css").read_text("utf-8"),
-        script="\n".join((PAGE / name).read_text("utf-8") for name in SCRIPTS),
+    helpers = points, figure, with_bounds, per_image, _report_command
+    pages.filters |= {helper.__name__.lstrip("_"): helper for helper in helpers}
+    return pages
+
+
+def _report_command(row: Row) -> str:
+    return shlex.join(["detbench", "report", f"{row.run_folder}:{row.number}", "--out", "row.html"])
+
+
+def _as_script(data: object) -> str:
+    """JSON in which no name can end its script element."""
+    return msgspec.json.encode(data).decode().replace("<", "\\u003c")
+
+
+def _best_first(row: Row) -> tuple[float, float]:
+    return -row.judged.ap.value if row.can_ship else 1, row.latency.stages.get("network", np.inf)
+
+
+def _table(rows: Sequence[Row]) -> Table:
+    headers, lines, left = summary.results_table(rows, wide=True)
+    figures = list(range(left, len(headers)))
+    figures.sort(key=lambda at: headers[at] not in FIRST_COLUMNS)
+    headers = [header.replace("±", "AP ±") for header in headers]
+    return Table([headers[at] for at in figures], [[line[at] for at in figures] for line in lines])
+
+
+def _folded(rows: Sequence[Row], found: Recommendation | None) -> set[Row]:
+    """Those that are all but the same as a row above, and those far down. Never a failed one."""
+    kept: list[Row] = []
+    for row in (*(found.shortlist if found else ()), *rows):
+        is_new = not any(other is row or _are_alike(row, other) for other in kept)
+        if row.status == "failed" or (is_new and len(kept) < MOST_UNFOLDED):
+            kept.append(row)
+    return set(rows) - set(kept)
+
+
+def _are_alike(row: Row, other: Row) -> bool:
+    quicker, slower = sorted((slowness(row), slowness(other)))
+    return (
+        row.label.detector == other.label.detector
+        and abs(row.judged.ap.value - other.judged.ap.value) <= TIE
+        and slower <= AS_FAST * quicker
     )
-    write_file(page, content)
-    if plotted(rows):
-        hardware = "; ".join(sorted({row.execution.hardware for row in plotted(rows)}))
-        draw_frontier(rows, f"{about_data} {hardware}", picture)
 
 
-def verdict(ranked: Sequence[Row]) -> list[str]:
-    """The most accurate row, the fastest that is as good, and the fastest of all."""
-    if not ranked:
-        return ["No row has an accuracy, so there is nothing to choose by."]
-    best, *others = ranked
-    heading = "Most accurate"
-    if len(tied := tied_best(ranked)) > 1 and best.latency.p50.is_known:
-        heading += f" (the fastest of {len(tied)} within {points(TIE)} of the best AP)"
-    ap = "AP" if len(best.basis) == len(best.dataset) else "clean AP"
-    lines = [f"{heading}: {best.name}, with {ap} {with_bounds(best.judged.ap)}{_speed(best)}."]
-    faster = [
-        row
-        for row in sorted(plotted(others), key=slowness)
-        if row.execution.hardware == best.execution.hardware
-        and slowness(row) < slowness(best) / NOTABLY_FASTER
-    ]
-    headings = dict.fromkeys(faster[:1], "Fastest")
-    if equal := next((row for row in faster if not ap_change(best, row).excludes_zero), None):
-        headings[equal] = "Fastest that these images cannot tell from it"
-    for row, heading in reversed(headings.items()):
-        lines.append(
-            f"{heading}: {row.name}{_speed(row)}, {slowness(best) / slowness(row):.1f} times as "
-            f"fast, for AP {change(ap_change(best, row))}."
-        )
-    if others and not headings:
-        row = others[0]
-        lines.append(f"Next: {row.name}{_speed(row)}, for AP {change(ap_change(best, row))}.")
-    return lines
+class Drawings:
+    """Gathers what the script draws, row by row, so that one evaluation is in memory at a time."""
 
+    def __init__(self, found: Recommendation | None, with_images: bool) -> None:
+        self._shortlist, self._with_images = found.shortlist if found else (), with_images
+        self._drawn: dict[Row, dict[str, Any]] = {}
+        self._boxes: dict[Row, details.Confident] = {}
+        basis = self._shortlist[0].basis if found else None
+        labels = details.commonest_classes(basis) if basis else ()
+        self.class_names = [basis.class_names[label] for label in labels] if basis else []
 
-def _speed(row: Row) -> str:
-    return f" at {figure(per_image(row).value)} ms an image" if row.latency.p50.is_known else ""
+    def analyse(self, row: Row) -> dict[str, Any]:
+        """Gives what the template writes."""
+        diagnosis = RowDiagnosis(row)
+        threshold, outcomes = diagnosis.found.threshold, Outcomes.of(diagnosis.evaluation)
+        self._drawn[row] = details.curves_of(diagnosis.evaluation, outcomes)
+        self._boxes[row] = details.Confident.of(diagnosis.evaluation, threshold)
+        return {
+            "findings": diagnosis.findings(),
+            "losses": diagnosis.losses(),
+            "classes": diagnosis.class_table(),
+            "confusions": diagnosis.confusion_table(),
+            "threshold": threshold if len(outcomes.scores) and threshold > -1e9 else None,
+            "operating": outcomes.at(threshold),
+            "is_swept": diagnosis.is_swept,
+            "sweep": sweep_blocks(diagnosis.sweep) if diagnosis.sweep else [],
+        }
 
-
-def _best_of_each_detector(ranked: Sequence[Row]) -> list[Row]:
-    best: dict[str, Row] = {}
-    for row in ranked:
-        best.setdefault(row.label.detector, row)
-    return list(best.values())
-
-
-def _page_data(rows: Sequence[Row], ranked: Sequence[Row], with_images: bool) -> dict[str, Any]:
-    dataset, unbeaten = rows[0].dataset, set(frontier(rows))
-    thumbnails = details.Thumbnails(dataset, with_images)
-    rivals = _best_of_each_detector(ranked)[:2]
-    if len(rivals) == 1 and len(ranked) > 1:
-        rivals.append(ranked[-1])
-    analysed, shown = {}, []
-    for row in dict.fromkeys([*rivals, *ranked[:MOST_DETAILED]]):
-        analysed[row], boxes = details.analyse(row)
-        if row in rivals:
-            shown.append(boxes)
-    explored = _best_of_each_detector([row for row in ranked if row.has_candidates])
-    commonest = details.commonest_classes(dataset, details.CURVE_CLASSES)
-    return {
-        "colours": COLOURS,
-        "classes": [dataset.class_names[label] for label in commonest],
-        "other_classes": int((dataset.objects_per_class() > 0).sum()) > details.CONFUSION_CLASSES,
-        "rows": [_row_data(row, row in unbeaten, analysed.get(row)) for row in rows],
-        "rivals": [row.name for row in rivals],
-        "disagreements": details.disagreements(shown[0], shown[1], thumbnails) if shown[1:] else [],
-        "explorers": [details.explorer(row, thumbnails) for row in explored[:MOST_EXPLORED]],
-        "images": thumbnails.embedded,
-    }
-
-
-def _row_data(row: Row, is_unbeaten: bool, analysis: dict[str, Any] | None) -> dict[str, Any]:
-    columns = columns_of(row)
-    return {name: columns[name] for name in columns if name in CHARTED or name.endswith("_ms")} | {
-        **dict(zip(("AP", "AP_low", "AP_high"), row.judged.ap, strict=True)),
-        **dict(zip(("p50_ms", "p50_low_ms", "p50_high_ms"), per_image(row), strict=True)),
-        "name": row.name,
-        "detector": row.label.detector,
-        "frontier": is_unbeaten,
-        "details": analysis,
-    }
+    def data(self, rows: Sequence[Row]) -> dict[str, Any]:
+        described: list[dict[str, Any]] = [{"name": row.name, "key": row.reference} for row in rows]
+        if not self._shortlist:
+            return {"rows": described}
+        best, *others = self._shortlist
+        rival = max(others, key=lambda r: r.label.detector != best.label.detector, default=None)
+        examples = details.telling_images(self._boxes[best], self._boxes[rival] if rival else None)
+        explored = details.image_to_explore(best)
+        for row, drawn in self._drawn.items():
+            other = rival if row is best else best
+            described[rows.index(row)] |= drawn | {
+                "other": rows.index(other) if other else None,
+                "boxes": [self._boxes[row].drawn(image) for image in examples],
+                "candidates": details.candidates_of(row, explored) if row.has_candidates else None,
+                "threshold": self._boxes[row].boxes.scores.min(initial=1).item(),
+            }
+        return {
+            "rows": described,
+            "examples": [details.thumbnail(best.basis, at, self._with_images) for at in examples],
+            "explored": details.thumbnail(best.dataset, explored, self._with_images)
+            | {"at": explored},
+            "curves": charts.curve_chart("recall", "precision"),
+            "calibration": charts.curve_chart("score", "share that are right", has_diagonal=True),
+        }

@@ -11,7 +11,7 @@ from detbench.decide.slices import stored_slices
 from detbench.decide.sweep import Sweep
 from detbench.render.blocks import to_markdown
 from detbench.render.html import write_page
-from detbench.render.summary import summary
+from detbench.render.runs import markdown_blocks
 from detbench.results.run import Run
 from detbench.store.folder import RunFolder
 from detbench.store.stored_row import StoredRow
@@ -62,7 +62,7 @@ def write_sweep(sweep: Sweep) -> None:
 
 def write_tables(run: Run) -> None:
     """results.md, and slices.csv if there are any."""
-    write_file(run.folder / "results.md", to_markdown(summary(run, wide=True)))
+    write_file(run.folder / "results.md", to_markdown(markdown_blocks(run)))
     if found := stored_slices(run.rows):
         write_csv(run.folder / "slices.csv", found.table)
 

@@ -33,12 +33,12 @@ def pick_blocks(pick: Pick) -> list[Block]:
     row, data = pick.nearest, data_line(pick.nearest.manifest)
     if pick.row is None:
         why = ", and ".join(missed(limit, row) for limit in pick.misses)
-        nearest = f"Nothing fits. The nearest is row {row.number}, {row.name}: {why}."
+        nearest = f"Nothing fits. The nearest is row {row.reference}, {row.name}: {why}."
         return [data, nearest, results_table([row]), _caveats(row)]
     ap = "AP" if len(row.basis) == len(row.dataset) else "Clean AP"
     blocks: list[Block] = [
         data,
-        f"Pick row {row.number}, {row.name}: {_rule(pick)}. {ap} {with_bounds(row.judged.ap)}.",
+        f"Pick row {row.reference}, {row.name}: {_rule(pick)}. {ap} {with_bounds(row.judged.ap)}.",
         results_table([row, *(rival.row for rival in pick.rivals)]),
         [*doubts(pick), *(_rival(rival, pick.by_speed) for rival in pick.rivals)],
         _threshold(pick),
@@ -116,7 +116,7 @@ def missed(limit: Limit, row: Row) -> str:
 
 
 def _rival(rival: Rival, by_speed: bool) -> str:
-    opening = f"Row {rival.row.number}, {rival.row.name}, cannot be told from it in"
+    opening = f"Row {rival.row.reference}, {rival.row.name}, cannot be told from it in"
     if by_speed:
         return f"{opening} speed."
     text = f"{opening} AP: {change(rival.ap_change)}"
@@ -135,11 +135,11 @@ def doubts(pick: Pick) -> list[str]:
     row = pick.nearest
     texts = [_unproven(unproven, row) for unproven in pick.unproven]
     if proven := pick.best_proven:
-        texts.append(f"The best row whose tail is proven is {proven.number}, {proven.name}.")
+        texts.append(f"The best row whose tail is proven is {proven.reference}, {proven.name}.")
     if pick.weights_have_changed:
         texts.append(
-            f"{row.setting.weights_path} has changed since this was measured, so the code below "
-            "loads another model. Measure that one with `detbench run --add-to`."
+            f"{row.setting.weights_path} has changed since this was measured, and is now "
+            "another model. Measure that one with `detbench run --add-to`."
         )
     for bound in pick.narrow_fits:
         reach = _amount(bound.measure, bound.worst_case(row))

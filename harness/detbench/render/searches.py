@@ -9,8 +9,9 @@ from typing import Any
 from detbench.core.errors import counted, some_of
 from detbench.render.blocks import Block, Code
 from detbench.render.data import data_line
+from detbench.render.diagnoses import RowDiagnosis
 from detbench.render.formats import change, figure, with_bounds
-from detbench.render.picks import UNITS, doubts, export_command, missed, pick_json
+from detbench.render.picks import NOTABLY_FASTER, UNITS, doubts, export_command, missed, pick_json
 from detbench.render.slices import failure_blocks
 from detbench.render.summary import notes_by_row, results_table, shared_settings
 from detbench.render.terminal import log
@@ -20,7 +21,6 @@ from detbench.searching.lab import Entrant, Reason
 from detbench.searching.outcome import Compared, Search
 
 MOST_RIVALS = 5
-NOTABLY_FASTER = 1.1
 
 
 class SearchProgress:
@@ -79,7 +79,8 @@ def search_blocks(found: Search) -> list[Block]:
     failed = [other for other in run.rows if other.status == "failed" or other.plan.refusal]
     blocks: list[Block] = [f"{data_line(run.manifest)} {shared_settings(run.rows)}".rstrip()]
     blocks += [_verdict(found), results_table(found.frontier or scored) if scored else ""]
-    blocks.append([*_remarks(found), *notes_by_row(failed)])
+    causes = RowDiagnosis(row).findings() if row else []
+    blocks.append([*causes[:1], *_remarks(found), *notes_by_row(failed)])
     blocks += failure_blocks(
         [other for other in run.rows if other.setting.corruption or other in (row, *found.frontier)]
     )

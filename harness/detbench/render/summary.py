@@ -1,22 +1,23 @@
-"""A run's table for people: the terminal's last word, and results.md."""
+"""The tables of a run's rows, and the notes under them."""
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from detbench.analysis.latency import FEWEST_CALLS
-from detbench.core.errors import counted
+from detbench.core.errors import counted, some_of
 from detbench.plugin.setting import DEPLOY, NATIVE
-from detbench.render.blocks import Block, Code, Table
-from detbench.render.data import data_line, data_notes
+from detbench.render.blocks import Table
+from detbench.render.data import data_line
 from detbench.render.formats import EMPTY, figure, points
-from detbench.render.slices import failure_blocks
 from detbench.results.baselines import clean_twin
 from detbench.results.labels import AXES, axis_values, axis_words, varying_axes
 from detbench.results.row import Row
 from detbench.results.run import Run
+from detbench.suppression.recipe import DEPLOY_FLOOR
 
 NOTABLY_SLOWER = 1.5
+LEFT_OUT = ("skipped", "dropped")
 FLAGS = {
     "busy": "other processes used the processor",
     "throttled": "the processor was throttled",
@@ -78,36 +79,39 @@ def results_table(rows: Sequence[Row], wide: bool = False) -> Table:
     cells = {header: [show(row) for row in rows] for header, show in columns.items()}
     filled = {header: column for header, column in cells.items() if set(column) != {EMPTY}}
     lines = [
-        [row.number, row.name, f"{row.status}*" if row.latency.flags else row.status, *figures]
+        [row.reference, row.name, f"{row.status}*" if row.latency.flags else row.status, *figures]
         for row, *figures in zip(rows, *filled.values(), strict=True)
     ]
     return Table(["#", "detector", "status", *filled], lines, left=3)
 
 
 def listed(rows: Sequence[Row]) -> list[Row]:
-    """Those of the main table. Dropped and corrupted rows have tables of their own."""
+    """Those of the main table. Skipped, dropped and corrupted rows have tables of their own."""
     return [
         row
         for row in rows
-        if row.status != "dropped"
+        if row.status not in LEFT_OUT
         and not (row.setting.corruption and row.is_scored and clean_twin(row, rows))
     ]
 
 
-def dropped_table(rows: Sequence[Row]) -> Table:
+def left_out_table(rows: Sequence[Row]) -> Table:
     lines = [
-        [row.number, row.name, " ".join(row_notes(row)), figure(row.latency.p50.value)]
+        [f"{row.reference}. {row.name}", " ".join(row_notes(row)), figure(row.latency.p50.value)]
         for row in rows
-        if row.status == "dropped"
+        if row.status in LEFT_OUT
     ]
-    return Table(["#", "detector", "why it was dropped", "p50 ms"], lines, left=3)
+    return Table(["row", "why", "p50 ms"], lines, left=2)
 
 
 def row_notes(row: Row) -> list[str]:
     """All that limits a row."""
     texts = [caveat.text for caveat in row.caveats]
     if row.setting.nms == DEPLOY and row.is_scored:
-        texts.append("deploy drops low scores, so its AP is below the one that papers give.")
+        texts.append(
+            f"The recipe deploy keeps scores from {DEPLOY_FLOOR}, as an application would, "
+            "so its AP is lower."
+        )
     if row.latency.flags:
         causes = " and ".join(FLAGS.get(flag, flag) for flag in row.latency.flags)
         texts.append(f"* While timing, {causes}.")
@@ -118,18 +122,14 @@ def row_notes(row: Row) -> list[str]:
     return texts
 
 
-def notes(rows: Sequence[Row]) -> list[str]:
-    return data_notes(rows) + notes_by_row(rows)
-
-
 def notes_by_row(rows: Sequence[Row]) -> list[str]:
     """Each distinct note once, with the rows that it is about."""
     about: dict[str, list[str]] = defaultdict(list)
     for row in rows:
         for text in row_notes(row):
-            about[text].append(str(row.number))
+            about[text].append(row.reference)
     return [
-        f"{'Row' if len(numbers) == 1 else 'Rows'} {', '.join(numbers)}: {text}"
+        f"{'Row' if len(numbers) == 1 else 'Rows'} {some_of(numbers, 12)}: {text}"
         for text, numbers in about.items()
     ]
 
@@ -153,17 +153,3 @@ def legend(rows: Sequence[Row]) -> str:
     if any(row.status == "untrained" for row in rows):
         sentences.append("Untrained rows time random weights, and only as far as the network.")
     return " ".join(sentences)
-
-
-def summary(run: Run, wide: bool = False) -> list[Block]:
-    blocks: list[Block] = [f"{data_line(run.manifest)} {shared_settings(run.rows)}".rstrip()]
-    kept, dropped = listed(run.rows), dropped_table(run.rows)
-    blocks += [results_table(kept, wide) if kept else "", legend(kept), notes(kept) if kept else []]
-    blocks += failure_blocks(run.rows, wide)
-    if dropped.rows:
-        blocks.append(f"A search dropped {counted(len(dropped.rows), 'other setting')}.")
-        blocks.append(dropped if wide else "")
-    for invocation in run.manifest.invocations if wide else ():
-        versions = ", ".join(f"{name} {number}" for name, number in invocation.versions.items())
-        blocks += [f"Run on {invocation.created[:10]} with {versions}:", Code(invocation.command)]
-    return blocks

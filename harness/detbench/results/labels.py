@@ -67,10 +67,10 @@ def labelled(rows: Sequence[Row]) -> list[Row]:
     axes, labels = varying_axes(rows), []
     for row in rows:
         words = axis_words(row, axes)
-        if len(runs) > 1:
-            words.append(f"({runs[str(row.run_folder.resolve())]})")
+        if run := runs[str(row.run_folder.resolve())] if len(runs) > 1 else "":
+            words.append(f"({run})")
         detector = _detector_name(row, tails[row.setting.detector])
-        labels.append(Label(detector, " ".join(words), row.label.nms))
+        labels.append(Label(detector, " ".join(words), row.label.nms, run))
     # What is left is one setting measured again, after its weights, recipe or code changed.
     uses = Counter(labels)
     return [

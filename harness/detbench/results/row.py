@@ -24,6 +24,8 @@ class Label(NamedTuple):
     detector: str = ""
     setting: str = ""
     nms: str = ""
+    run: str = ""
+    """Set among rows of several runs."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -76,6 +78,11 @@ class Row:
     @property
     def name(self) -> str:
         return f"{self.label.detector} {self.label.setting}".strip()
+
+    @property
+    def reference(self) -> str:
+        """Its number; among rows of several runs, with its run."""
+        return f"{self.label.run}:{self.number}" if self.label.run else str(self.number)
 
     @property
     def run_folder(self) -> Path:

@@ -55,9 +55,7 @@ class Frames:
         import av
 
         if self._stream is None:
-            self._open(
-                *(side + side % 2 for side in picture.size)
-            )  # H.264's colours need even sides
+            self._open(*(side + side % 2 for side in picture.size))  # H.264 needs even sides
         frame: Any = av.VideoFrame.from_ndarray(np.asarray(picture), "rgb24")
         self._last_tick = max(self._last_tick + 1, round(self._seconds / CLOCK))
         frame.pts, frame.time_base = self._last_tick, CLOCK

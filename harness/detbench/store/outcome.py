@@ -89,8 +89,6 @@ class Execution(msgspec.Struct, frozen=True, kw_only=True):
     """`None` for a plain detector."""
     size: int | None = None
     """The longer side of the network's input, if the detector gives it."""
-    is_portable: bool = False
-    """Whether it ran from the very files that `export` would write."""
     parameters: int | None = None
     gflops: float = math.nan
 

@@ -44,3 +44,5 @@ class SweepRecord(msgspec.Struct, kw_only=True):
     """How many tuned, and how many were held out."""
     trials: list[Trial] = []
     """The best on the tuning images first."""
+    flags: list[str] | None = None
+    """Those of the command that repeats it. Format 1 kept none."""

@@ -30,9 +30,7 @@ def detbench_detectors() -> Iterator[detbench.DetectorSpec]:
     held_by = cache(partial(architectures, known=by_name.keys()))
     for spec in specs:
         entry = catalogue().get(spec.name)
-        own = (
-            by_name.get(entry.key, spec) if entry else spec
-        )  # fcos-r18's files are fcos-r50's kind
+        own = by_name.get(entry.key, spec) if entry else spec  # fcos-r18 opens as fcos-r50
         yield replace(
             spec,
             opens=partial(_opens, {spec.name, *spec.aliases}, held_by),

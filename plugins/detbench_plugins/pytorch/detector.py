@@ -42,9 +42,7 @@ class Normalise(nn.Module):
         self.register_buffer("std", 255 * torch.tensor(std, dtype=torch.float32)[:, None, None])
 
     def forward(self, canvas: Tensor) -> Tensor:
-        planes = canvas.float().permute(
-            0, 3, 1, 2
-        )  # TensorRT can do nothing with bytes but cast them
+        planes = canvas.float().permute(0, 3, 1, 2)  # TensorRT can only cast bytes
         return (planes - self.mean if self.has_mean else planes) / self.std
 
 

@@ -3,16 +3,19 @@
 import contextlib
 import io
 import logging
+import os
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
+from torch.export import Dim
 from torch.utils.dlpack import from_dlpack
 
 import detbench
@@ -52,7 +55,8 @@ def exported_with_card(detector: Any, batch: int, store: Cache) -> CardDetector:
     def export(graph: Any, path: Path) -> None:
         example = [tensors_at(TRACED_SHAPE)[name] for name in graph.takes]
         axes = [axes_of(name) for name in graph.takes]
-        _export(modules[graph.name], example, axes, graph.takes, graph.gives, path)
+        step = card.resize.size_step if graph.name == first else 1
+        _export(modules[graph.name], example, axes, graph.takes, graph.gives, path, step)
 
     graphs = tuple(replace(graph, file=f"{graph.name}.onnx") for graph in card.graphs)
     files = {graph.file: store.get(graph.file, partial(export, graph)) for graph in graphs}
@@ -162,11 +166,21 @@ def _export(
     takes: Sequence[str],
     gives: Sequence[str] | None,
     path: Path,
+    step: int = 1,
 ) -> None:
-    shapes = tuple(dict.fromkeys(varying, torch.export.Dim.DYNAMIC) for varying in axes)
+    """The lengths that vary are multiples of `step`. Only that shows YOLOv9's levels to fit."""
+
+    def length(axis: int) -> Any:
+        return step * Dim(f"steps_{axis}", min=2) if step > 1 else Dim.DYNAMIC
+
+    shapes = tuple({axis: length(axis) for axis in varying} for varying in axes)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+        with (
+            warnings.catch_warnings(action="ignore"),
+            contextlib.redirect_stderr(io.StringIO()),
+            mock.patch.dict(os.environ, TRANSFORMERS_DISABLE_TORCH_CHECK="1"),  # ONNX has no assert
+        ):
             program = torch.onnx.export(
                 module,
                 tuple(example),

@@ -36,9 +36,7 @@ def train(name: str, job: detbench.TrainingJob) -> Path:
     (model.init_weights if is_yolox else model.initialize_biases)()
     if start:
         take_what_fits(model, start.model, CLASS_LAYERS)
-    rule = replace(
-        resize_rule(name, wrapper, card.size), multiple=STRIDE
-    )  # less padding to pay for
+    rule = replace(resize_rule(name, wrapper, card.size), multiple=STRIDE)  # less padding
     device = torch.device(job.start.device)
 
     def loss(examples: Sequence[Example]) -> torch.Tensor:

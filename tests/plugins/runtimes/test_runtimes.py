@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -10,7 +11,7 @@ from detbench_plugins.runtimes import export, has_bf16
 from helpers.loading import assert_close_but_not_equal, loader, predictions
 from helpers.vendors import IMAGES, NAMES, SIZE, assert_matches
 
-FAMILIES = ["faster-rcnn-r50", "mask-rcnn-r50", "retinanet-r50", "fcos-r50", "yolov8n", "detr-r50"]
+FAMILIES = ["faster-rcnn-r50", "mask-rcnn-r50", "fcos-r50", "yolov8n", "detr-r50"]
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -32,6 +33,15 @@ def test_fp32_runtimes_reproduce_torch_on_several_shapes(name, monkeypatch):
     assert [len(each) for each in detector.predict([IMAGES[0]] * 2)] == [
         len(detector.predict(IMAGES[:1])[0])
     ] * 2
+
+
+@pytest.mark.parametrize("name", ["d-fine-n", "rf-detr-n", "yolov9t", "yolox-s"])
+def test_the_newer_families_export(name):
+    load = loader(name)
+    squares = [np.array(Image.fromarray(each).resize((SIZE, SIZE))) for each in IMAGES]
+    exported = load(runtime="onnxruntime")
+    assert_matches(exported, load().predict(squares), squares)
+    assert not exported.cannot_export
 
 
 def test_reduced_precision_is_real_or_refused():

@@ -1,35 +1,55 @@
-// Images with boxes: the disagreements and the NMS explorer.
-const KINDS = { hit: ["found", "#56b4e9", "none"], false: ["false alarm", "#ff8c1a", "none"], missed: ["missed (dashed)", "#f0e442", "5 4"] };
-const MOST_LABELS = 12; // more would hide the image; each box still names itself on hover
+// Images with boxes: the examples and the NMS explorer. Text is only ever set as text.
+const DATA = JSON.parse(document.getElementById("data").textContent);
+const SVG_TAGS = new Set(["svg", "rect", "image"]);
+const KINDS = { found: "found", false: "false alarm", missed: "missed" };
+const CLASS_COLOURS = 4;
+const $ = (selector) => document.querySelector(selector);
 
-// A box is {x, y, width, height, stroke, dash, label, index}.
-function imageFigure(key, boxes, caption) {
-  const { size: [width, height], jpeg } = DATA.images[key];
-  const svg = make("svg", { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": caption });
-  if (jpeg) svg.append(make("image", { href: `data:image/jpeg;base64,${jpeg}`, width, height }));
-  const letter = Math.max(width, height) / 38;
-  for (const { stroke, dash = "none", label, index = "", ...place } of boxes) {
-    svg.append(make("rect", { ...place, stroke, "stroke-dasharray": dash, "data-index": index }, make("title", {}, label)));
-  }
-  for (const { x, y, stroke, label } of boxes.length <= MOST_LABELS ? boxes : []) {
-    const style = { fill: stroke, "font-size": letter, "stroke-width": letter / 5 };
-    svg.append(make("text", { x: Math.max(x, 0) + letter / 5, y: Math.max(y, 0) + letter, ...style }, label));
-  }
-  return make("figure", {}, make("figcaption", {}, caption), svg);
+function make(tag, attributes = {}, ...children) {
+  const node = SVG_TAGS.has(tag)
+    ? document.createElementNS("http://www.w3.org/2000/svg", tag)
+    : document.createElement(tag);
+  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+  node.append(...children);
+  return node;
 }
 
-function showDisagreements() {
-  $("#disagreements").hidden = false;
-  fillLegend($("#disagreements .legend"), Object.values(KINDS));
-  for (const { image, sides } of DATA.disagreements) {
-    sides.forEach((boxes, side) => {
-      const count = (kind) => boxes.filter((box) => box[4] === kind).length;
-      const drawn = boxes.map(([x, y, width, height, kind, label]) => (
-        { x, y, width, height, label, stroke: KINDS[kind][1], dash: KINDS[kind][2] }));
-      const counts = `${count("hit")} found, ${count("false")} false, ${count("missed")} missed`;
-      $("#disagreements .columns").append(imageFigure(image, drawn, `${DATA.rivals[side]} on ${DATA.images[image].name}: ${counts}`));
-    });
-  }
+// A box is {x, y, width, height, class, label}. One at a time is named, under the image.
+function imageFigure({ size: [width, height], jpeg }, boxes, caption) {
+  const svg = make("svg", { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": caption, tabindex: 0 });
+  if (jpeg) svg.append(make("image", { href: `data:image/jpeg;base64,${jpeg}`, width, height }));
+  const rects = boxes.map(({ label, ...box }) => svg.appendChild(make("rect", box)));
+  const readout = make("p", { "aria-live": "polite" });
+  let active = -1;
+  const activate = (index) => {
+    rects[active]?.classList.remove("active");
+    rects[(active = index)]?.classList.add("active");
+    readout.textContent = boxes[index]?.label ?? "";
+  };
+  const area = (index) => boxes[index].width * boxes[index].height;
+  const point = (event) => {
+    const { x, y } = new DOMPoint(event.clientX, event.clientY).matrixTransform(svg.getScreenCTM().inverse());
+    const covers = (box) => x >= box.x && x <= box.x + box.width && y >= box.y && y <= box.y + box.height;
+    activate([...boxes.keys()].filter((at) => covers(boxes[at])).sort((a, b) => area(a) - area(b))[0] ?? -1);
+  };
+  svg.addEventListener("pointermove", point);
+  svg.addEventListener("pointerdown", point);
+  svg.addEventListener("keydown", ({ key }) => {
+    if (key === "ArrowRight") activate((active + 1) % boxes.length);
+    if (key === "ArrowLeft") activate((active > 0 ? active : boxes.length) - 1);
+  });
+  return make("figure", { class: "image" }, make("figcaption", {}, caption), svg, readout);
+}
+
+function showExamples(rows) {
+  const figures = DATA.examples.flatMap((image, at) => rows.map((row) => {
+    const count = (kind) => row.boxes[at].filter((box) => box[4] === kind).length;
+    const boxes = row.boxes[at].map(([x, y, width, height, kind, name]) => (
+      { x, y, width, height, class: kind, label: `${name}: ${KINDS[kind]}` }));
+    const counts = `${count("found")} found, ${count("false")} false, ${count("missed")} missed`;
+    return imageFigure(image, boxes, `${row.name} on ${image.name}: ${counts}`);
+  }));
+  $("#examples").replaceChildren(...figures);
 }
 
 // Class-wise greedy NMS, rounding each step as detbench.nms does. Candidates come best first.
@@ -48,36 +68,35 @@ function greedy({ xyxy, labels, single }, candidates, threshold) {
   return kept;
 }
 
-function showExplorer() {
-  const shown = DATA.explorers[$("#explored").value];
+// The score slider spans just the candidates' scores, so that all of it does something.
+function resetExplorer({ candidates, threshold }) {
+  $("#explorer").hidden = !candidates;
+  if (!candidates) return;
+  Object.assign($("#score"), { min: candidates.scores.at(-1), max: candidates.scores[0], value: threshold });
+  $("#iou").value = candidates.iou;
+}
+
+function showExplorer({ name, candidates }) {
+  if (!candidates) return;
+  const { xyxy, scores, labels, names, total, transform: [, , scaleX, scaleY, padX, padY] } = candidates;
   const [score, iou] = ["score", "iou"].map((id) => {
     $(`output[for=${id}]`).value = $(`#${id}`).valueAsNumber.toFixed(2);
     return $(`#${id}`).valueAsNumber;
   });
-  const [, , scaleX, scaleY, padX, padY] = shown.transform;
+  const classes = [...new Set(labels)];
   const box = (index) => {
-    const [left, top, right, bottom] = shown.xyxy[index], label = shown.labels[index];
+    const [left, top, right, bottom] = xyxy[index];
     return {
-      index, x: (left - padX) / scaleX, y: (top - padY) / scaleY,
+      x: (left - padX) / scaleX, y: (top - padY) / scaleY,
       width: Math.max(0, right - left) / scaleX, height: Math.max(0, bottom - top) / scaleY,
-      stroke: ["#56b4e9", "#ff8c1a", "#f0e442", "#ff9ad5", "#2ee6b0"][Object.keys(shown.names).indexOf(String(label)) % 5],
-      label: `${shown.names[label]} ${shown.scores[index].toFixed(2)}`,
+      class: `class-${classes.indexOf(labels[index]) % CLASS_COLOURS}`, "data-index": index,
+      label: `${names[labels[index]]}, score ${scores[index].toFixed(2)}`,
     };
   };
-  const floor = shown.single ? Math.fround(score) : score;
-  const before = [...shown.scores.keys()].filter((at) => shown.scores[at] >= floor);
-  const after = greedy(shown, before, iou);
-  const cut = before.length === shown.scores.length && shown.total > before.length ? ` (the best of ${shown.total})` : "";
+  const before = [...scores.keys()].filter((at) => scores[at] >= score - 1e-9);
+  const after = greedy(candidates, before, iou);
+  const cut = before.length === scores.length && total > before.length ? ` (the best of ${total})` : "";
   $("#explorer .columns").replaceChildren(
-    imageFigure(shown.image, before.map(box), `Before: ${before.length} candidates${cut}`),
-    imageFigure(shown.image, after.map(box), `After greedy NMS: ${after.length} boxes`));
-}
-
-if (DATA.disagreements.length) showDisagreements();
-if (DATA.explorers.length) {
-  $("#explorer").hidden = false;
-  fillSelect($("#explored"), DATA.explorers.map((each) => each.name));
-  $("#iou").value = DATA.explorers[0].iou;
-  $("#explorer").addEventListener("input", showExplorer);
-  showExplorer();
+    imageFigure(DATA.explored, before.map(box), `${name}: ${before.length} candidates${cut}`),
+    imageFigure(DATA.explored, after.map(box), `After greedy NMS: ${after.length} boxes`));
 }

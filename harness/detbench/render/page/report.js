@@ -1,8 +1,51 @@
-// The tables and charts of the page.
-const STAGES = ["preprocess", "network", "decode", "nms", "finish"];
-const detectors = [...new Set(DATA.rows.map((row) => row.detector))];
-const colourOf = (row) => colour(detectors.indexOf(row.detector));
-const detailed = DATA.rows.filter((row) => row.details).sort((a, b) => b.AP - a.AP);
+// One row is selected throughout. The address holds it, so Back and a shared link show the same.
+const $$ = (selector) => [...document.querySelectorAll(selector)];
+const views = new Map();
+let selected = 0;
+
+function go(row, label = $("#class")?.value ?? 0) {
+  location.hash = new URLSearchParams({ row: DATA.rows[row].key, class: label });
+}
+
+async function drawChart(holder, spec) {
+  const options = { actions: false, ast: true, renderer: "svg", tooltip: false };
+  const previous = views.get(holder);
+  const drawing = Promise.resolve(previous).then((old) => {
+    old?.finalize();
+    holder.style.minHeight = `${holder.firstChild?.clientHeight ?? 0}px`; // or the page would jump
+    return vegaEmbed(holder, { ...spec, background: null, width: holder.clientWidth }, options);
+  });
+  views.set(holder, drawing);
+}
+
+function drawCharts() {
+  const row = DATA.rows[selected], rows = [row, DATA.rows[row.other]].filter(Boolean);
+  if (DATA.frontier) drawChart($("#frontier .chart"), { ...DATA.frontier, params: [{ name: "selected", value: selected }] });
+  if (!row.curves) return;
+  const lines = (pairsOf) => ({ values: rows.flatMap((of) => pairsOf(of).map(([x, y]) => ({ x, y, name: of.name }))) });
+  const curve = ({ curves }) => curves[$("#class").value].map((value, at) => [at / 100, value / 1000]);
+  drawChart($("#curves .chart"), { ...DATA.curves, data: lines(curve) });
+  drawChart($("#calibration .chart"), { ...DATA.calibration, data: lines(({ bins }) => bins.map((bin) => [bin.score, bin.precision])) });
+}
+
+function show() {
+  const state = new URLSearchParams(location.hash.slice(1));
+  selected = Math.max(0, DATA.rows.findIndex((row) => row.key === state.get("row")));
+  const row = DATA.rows[selected];
+  $("#row").value = selected;
+  for (const part of $$("[data-row]")) part.hidden = +part.dataset.row !== selected;
+  for (const line of $$("#results tbody tr")) line.setAttribute("aria-current", +line.dataset.id === selected);
+  if (!$("#drawn")) return;
+  $("#drawn").hidden = !row.curves;
+  $("#class").value = state.get("class");
+  $("#class").selectedIndex = Math.max(0, $("#class").selectedIndex);
+  if (row.curves) {
+    showExamples([row, DATA.rows[row.other]].filter(Boolean));
+    resetExplorer(row);
+    showExplorer(row);
+  }
+  drawCharts();
+}
 
 function sortBy(header) {
   const body = header.closest("table").tBodies[0], isText = header.classList.contains("text");
@@ -10,120 +53,46 @@ function sortBy(header) {
   const sign = was === "ascending" || (!was && !isText) ? -1 : 1;
   for (const other of header.parentNode.children) other.removeAttribute("aria-sort");
   header.setAttribute("aria-sort", sign > 0 ? "ascending" : "descending");
+  const number = (text) => parseFloat(text.replace("weak", ""));
   const order = (a, b) => {
     if (isText) return sign * a.localeCompare(b, undefined, { numeric: true });
-    return isNaN(a) - isNaN(b) || sign * (a - b); // what was not measured goes last
+    return isNaN(number(a)) - isNaN(number(b)) || sign * (number(a) - number(b)); // the unmeasured go last
   };
   const text = (row) => row.cells[header.cellIndex].textContent;
   body.append(...[...body.rows].sort((a, b) => order(text(a), text(b))));
 }
 
-function showFrontier() {
-  const rows = DATA.rows.filter((row) => row.status === "ok" && row.AP !== null && row.p50_ms !== null);
-  if (!rows.length) return;
-  $("#frontier").hidden = false;
-  const times = rows.map((row) => [row.p50_low_ms ?? row.p50_ms, row.p50_high_ms ?? row.p50_ms]);
-  const aps = rows.map((row) => [100 * (row.AP_low ?? row.AP), 100 * (row.AP_high ?? row.AP)]);
-  const { svg, across, up, line } = axes($("#frontier .chart"), {
-    height: 380, log: true, xTitle: "p50 latency per image, ms", yTitle: "AP",
-    x: [Math.min(...times.flat()) / 1.2, Math.max(...times.flat()) * 1.25],
-    y: [Math.max(0, Math.min(...aps.flat()) - 2), Math.min(100, Math.max(...aps.flat()) + 2)],
-  });
-  for (const hardware of new Set(rows.map((row) => row.hardware))) {
-    const best = rows.filter((row) => row.frontier && row.hardware === hardware).sort((a, b) => a.p50_ms - b.p50_ms);
-    const steps = best.flatMap((row, at) => [[row.p50_ms, 100 * best[Math.max(at - 1, 0)].AP], [row.p50_ms, 100 * row.AP]]);
-    line(steps, { stroke: "var(--quiet)", "stroke-dasharray": "5 4" });
-  }
-  rows.forEach((row, at) => {
-    const faint = { stroke: colourOf(row), opacity: 0.5, "stroke-width": 1.5 };
-    line(aps[at].map((ap) => [row.p50_ms, ap]), faint);
-    line(times[at].map((ms) => [ms, 100 * row.AP]), faint);
-  });
-  const marks = [];
-  for (const row of rows.toSorted((a, b) => b.frontier - a.frontier)) {
-    const x = across(row.p50_ms), y = up(100 * row.AP);
-    const tip = make("title", {}, `Row ${row.row}, ${row.name}: AP ${points(row.AP)}, ${figure(row.p50_ms)} ms`);
-    svg.append(make("circle", { cx: x, cy: y, r: row.frontier ? 7 : 5, fill: colourOf(row), stroke: "var(--paper)" }, tip));
-    // Two numbers that touch would read as one.
-    if (marks.every(([a, b]) => Math.abs(a - x) > 20 || Math.abs(b - y) > 12)) marks.push([x, y, row.row]);
-  }
-  svg.append(...marks.map(([x, y, number]) => make("text", { class: "mark", x: x + 4, y: y - 8 }, number)));
-  fillLegend($("#frontier .legend"), [...new Map(rows.map((row) => [row.detector, colourOf(row)]))]);
-}
-
-function showStages() {
-  const rows = DATA.rows.filter((row) => row.network_ms !== null);
-  if (!rows.length) return;
-  $("#stages").hidden = false;
-  const fill = (stage) => colour([1, 0, 2, 4, 3][STAGES.indexOf(stage)]);
-  fillLegend($("#stages .legend"), STAGES.map((stage) => [stage, fill(stage)]));
-  fillBars($("#stages .bars"), rows.map((row) => {
-    const parts = STAGES.map((stage) => [row[`${stage}_ms`] ?? 0, fill(stage), `${stage}: ${figure(row[`${stage}_ms`] ?? 0)} ms`]);
-    const total = parts.reduce((sum, [value]) => sum + value, 0);
-    return [row.name + (row.status === "untrained" ? " (untrained)" : ""), parts, `${figure(total)} ms`];
-  }));
-}
-
-function showCurves(chosen) {
-  const label = $("#class").value;
-  const { line } = axes($("#curves .chart"), { height: 300, x: [0, 1], y: [0, 1], xTitle: "recall", yTitle: "precision" });
-  // The chosen row, over the best row of each other detector.
-  const others = detectors.map((name) => detailed.find((row) => row.detector === name));
-  const rows = [...others.filter((row) => row && row.detector !== chosen.detector), chosen];
-  for (const row of rows) {
-    const style = { class: "curve", stroke: colourOf(row), "stroke-width": row === chosen ? 3 : 1.3 };
-    line(row.details.curves[label].map((value, at) => [at / 100, value / 1000]), style);
-  }
-  fillLegend($("#curves .legend"), rows.reverse().map((row) => [`${row.detector} ${points(row.details.class_ap50[label])}`, colourOf(row)]));
-}
-
-function showConfusion({ confusion, threshold, operating }) {
-  const names = [...DATA.classes.slice(0, confusion.length - 2), "other", "nothing"];
-  const shown = [...names.keys()].filter((at) => DATA.other_classes || at !== names.length - 2 || confusion.some((row) => row[at]));
-  const line = (truth) => {
-    const total = confusion[truth].reduce((a, b) => a + b) || 1;
-    const cell = (at) => make("td", { style: `background:rgb(86 160 233 / ${(0.65 * confusion[truth][at]) / total})` }, confusion[truth][at] || "");
-    return make("tr", {}, make("th", {}, names[truth]), ...shown.map(cell));
+// A finger is wider than a dot.
+function nearestDot({ clientX, clientY }) {
+  const distance = (dot) => {
+    const { x, y, width, height } = dot.getBoundingClientRect();
+    return Math.hypot(x + width / 2 - clientX, y + height / 2 - clientY);
   };
-  const head = make("tr", {}, make("td"), ...shown.map((at) => make("th", {}, names[at])));
-  $("#confusion .scroll").replaceChildren(make("table", {}, make("thead", {}, head), make("tbody", {}, ...shown.map(line))));
-  const where = threshold === null ? "" : ` At the best-F1 score of ${threshold.toFixed(2)}: precision ${points(operating[0])}, recall ${points(operating[1])}.`;
-  $("#confusion p").textContent = `Down: what was there. Across: what was predicted.${where}`;
+  const [dot] = $$("#frontier .dots_marks path").sort((a, b) => distance(a) - distance(b));
+  return dot && distance(dot) < 30 ? dot.__data__.datum : null;
 }
 
-function showCalibration({ bins, ece }, stroke) {
-  const { svg, across, up, line } = axes($("#calibration .chart"), { height: 300, x: [0, 1], y: [0, 1], xTitle: "score", yTitle: "share that are right" });
-  line([[0, 0], [1, 1]], { stroke: "var(--quiet)", "stroke-dasharray": "5 4" });
-  line(bins.map((bin) => [bin.score, bin.precision]), { stroke, "stroke-width": 2 });
-  for (const bin of bins) {
-    svg.append(make("circle", { cx: across(bin.score), cy: up(bin.precision), r: 4, fill: stroke }, make("title", {}, `${bin.count} boxes`)));
-  }
-  $("#calibration p").textContent = ece === null
-    ? "Its scores do not run from 0.1 to 1, so they are not read as probabilities."
-    : `Below the diagonal, scores promise too much. ECE ${ece.toFixed(2)}, from score 0.1 up.`;
+async function copy(button) {
+  const text = button.previousElementSibling;
+  getSelection().selectAllChildren(text); // for a browser that keeps its clipboard from a page
+  const isCopied = await navigator.clipboard?.writeText(text.textContent).then(() => true, () => false);
+  button.textContent = isCopied ? "Copied" : "Selected";
+  setTimeout(() => (button.textContent = "Copy"), 2000);
 }
 
-function showDetail() {
-  if (!detailed.length) return;
-  $("#detail").hidden = false;
-  const row = detailed[$("#row").value], { readings, errors, error_counts: counts } = row.details;
-  $("#readings").replaceChildren(...readings.map((text) => make("li", {}, text)));
-  fillBars($("#errors .bars"), Object.entries(errors).map(([kind, gain]) => (
-    [kind, [[gain, colourOf(row)]], `${points(gain)} (${counts[kind].toLocaleString("en")})`])));
-  showConfusion(row.details);
-  showCurves(row);
-  showCalibration(row.details, colourOf(row));
+function on(selector, event, act) {
+  for (const node of $$(selector)) node.addEventListener(event, (happened) => act(node, happened));
 }
 
-function draw() {
-  showFrontier();
-  showDetail();
-}
-
-for (const header of document.querySelectorAll(".sortable th")) header.addEventListener("click", () => sortBy(header));
-fillSelect($("#row"), detailed.map((row) => row.name));
-fillSelect($("#class"), ["all classes", ...DATA.classes]);
-$("#detail").addEventListener("input", showDetail);
-addEventListener("resize", draw);
-showStages();
-draw();
+on(".sortable th", "click", sortBy);
+on(".command button", "click", copy);
+on("#row", "change", (menu) => go(menu.value));
+on("#class", "change", () => go(selected));
+on("#results tbody tr", "click", (line) => go(line.dataset.id));
+on("#frontier", "click", (_, event) => go(nearestDot(event)?.id ?? selected));
+on("#frontier", "pointermove", (figure, event) => (figure.title = nearestDot(event)?.name ?? ""));
+on("#explorer", "input", () => showExplorer(DATA.rows[selected]));
+let width = innerWidth; // a phone's height changes as it scrolls
+addEventListener("resize", () => width !== (width = innerWidth) && $("#drawn") && drawCharts());
+addEventListener("hashchange", show);
+addEventListener("pageshow", show);
