@@ -11,7 +11,7 @@ import os
 import subprocess
 import sys
 import time
-from itertools import cycle, product
+from itertools import cycle
 from pathlib import Path
 from unittest import mock
 
@@ -181,13 +181,13 @@ def cluster(folder, images):
 
 
 def large(folder, images):
-    """Every command on runs, at ten times the rows and the images, with 1,000 candidates each."""
+    """Every command on runs, at ten times the size and more, with 1,000 candidates an image."""
     lines = []
     grid = "--iou", "0.4,0.5,0.6,0.7,0.8", "--cap", "100,300"
     methods = "--method", "greedy,diou,merge,agnostic,soft-linear"
-    for rows, count in product((5, 50), (500, 5000)):
+    for rows, count in (5, 500), (50, 500), (5, 5000), (200, 5000):
         data, out = dataset(folder, images, count), folder / f"run-{rows}-{count}"
-        recipes = ",".join(f"greedy:{iou:.2f}" for iou in np.linspace(0.3, 0.87, rows))
+        recipes = ",".join(f"greedy:{iou:.3f}" for iou in np.linspace(0.3, 0.87, rows))
         timed = {"run": run(data, out, "--detector", "instant", "--nms", recipes)}
         commands = {
             "report": ["report", out],

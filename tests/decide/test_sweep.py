@@ -44,7 +44,7 @@ def test_a_sweep_saves_a_recipe_that_run_and_load_detector_take(cli, run_cli, co
     assert (outcome.code, len(table)) == (0, 21)
     assert table["method"][0] == "merge"  # averaging undoes this detector's noise
     assert "which is clear" in outcome.text
-    assert "NMS sweep: blurry" in (copy / "report.html").read_text()
+    assert "Its NMS sweep" in (copy / "report.html").read_text()
     overall = json.loads((copy / "rows/3/sweep.json").read_text())["points"][0]
     assert 0.6 < overall["recall"] < 1
 

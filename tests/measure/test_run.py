@@ -96,7 +96,7 @@ def test_repeats_alternate_and_threads_are_set_before_imports(run_cli, monkeypat
 
 
 def test_weights_that_cannot_be_had(run_cli, monkeypatch):
-    monkeypatch.setattr(detectors, "DEFAULTS", ())  # which leaves the test plugin's
+    monkeypatch.setattr(detectors, "catalogue", dict)  # which leaves the test plugin's
     assert run_cli().code == 0
     [row] = detbench.read_results("run").to_dict("records")
     assert (row["status"], row["images"], row["network_ms"] > 0) == ("untrained", 10, True)

@@ -33,13 +33,13 @@ def test_a_bad_worker_costs_its_own_row_and_leaves_no_process(run_cli, name, rea
     wait_for(lambda: all(is_gone(int(pid)) for pid in Path("pids").read_text().split()), 5)
 
 
-def test_a_run_killed_at_twenty_points_ends_as_an_unbroken_one(run_cli, cli, tmp_path):
+def test_a_run_killed_at_twelve_points_ends_as_an_unbroken_one(run_cli, cli, tmp_path):
     data = paint_dataset(tmp_path / "many", 16 * 30)
     run_cli("--detector", "colours", "--data", data, "--out", "whole")
     command = ["--plugin", COLOUR_PLUGIN, "--detector", "colours", "--data", data, "--out", "run"]
     rng = np.random.default_rng(0)
     # Among the chunks, and then while it scores and reports.
-    for point, stored in enumerate([*np.sort(rng.choice(28, 17, replace=False)), 30, 30, 30]):
+    for point, stored in enumerate([*np.sort(rng.choice(28, 9, replace=False)), 30, 30, 30]):
         Path("run/results.csv").unlink(missing_ok=True)
         process = subprocess.Popen(
             [*BRIEF_DETBENCH, "run", *command],

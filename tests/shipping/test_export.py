@@ -64,7 +64,8 @@ def test_from_a_torch_row_to_a_moved_bundle_that_needs_no_torch(cli, tmp_path, m
     outcome = cli("export", "run:1", "--out", "shipped")
     assert (outcome.code, "AGPL-3.0" in outcome.text) == (0, True)
     on_torch, row = detbench.open_run("run").rows
-    assert row.memory.peak_mb < on_torch.memory.peak_mb / 2
+    assert row.memory.peak_mb < on_torch.memory.peak_mb - 200  # torch alone is more
+    assert row.execution.gflops == on_torch.execution.gflops > 0.5
     files = [file for file in Path("shipped").rglob("*") if file.is_file()]
     private = str(tmp_path).encode(), sys.prefix.encode(), b"best.pt"
     assert [f.name for f in files if any(text in f.read_bytes() for text in private)] == []

@@ -30,7 +30,7 @@ def assert_keeps_its_figures(run, rows=slice(None)):
 def test_every_command_that_reads_runs_opens_it(cli, run):
     assert_keeps_its_figures(run)
     assert cli("report", run).code == 0
-    assert "NMS sweep: blurry" in Path(run, "report.html").read_text()
+    assert "Its NMS sweep" in Path(run, "report.html").read_text()
     assert cli("compare", f"{run}:blurry", f"{run}:blurry", "--max-ap-drop", 0).code == 0
     assert [cli(command, run).code for command in ("pick", "sweep")] == [0, 0]
     scored = [row for row in detbench.open_run(run).rows if row.is_scored]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from detbench.decide.budget import parse_budget
 from detbench.decide.pick import Pick, pick
-from detbench.decide.ranking import ap_change, best_of_each_model, by_accuracy, frontier
+from detbench.decide.ranking import ap_change, by_accuracy, frontier
 from detbench.results.row import Row
 from detbench.results.run import search_winner
 
@@ -33,10 +33,16 @@ def recommend(rows: Sequence[Row]) -> Recommendation | None:
     terms = search.budget if search and (winner or is_whole) else []
     budget = parse_budget(terms)
     fitting = [row for row in scored if not any(limit.miss(row) for limit in budget)]
-    notable = [*scored[:2], *frontier(scored)[::-1], *best_of_each_model(scored), *scored]
+    notable = [*scored[:2], *frontier(scored)[::-1], *_best_of_each(scored), *scored]
     chosen = pick([winner] if winner else list(dict.fromkeys(notable))[:SHORTLIST], budget)
     if terms and not winner:  # a row may seem to fit, and have failed its proof
         chosen = replace(chosen, row=None)
     best, *others = list(dict.fromkeys([chosen.nearest, *notable]))[:SHORTLIST]
     ties = [row for row in others if row in fitting and not ap_change(best, row).excludes_zero]
     return Recommendation(chosen, terms, [best, *others], len(fitting), ties)
+
+
+def _best_of_each(rows: Sequence[Row]) -> list[Row]:
+    """Of each detector, as `pick` would choose among its rows."""
+    detectors = dict.fromkeys(row.label.detector for row in rows)
+    return [by_accuracy([r for r in rows if r.label.detector == name])[0] for name in detectors]

@@ -51,7 +51,8 @@ def frontier_chart(rows: Sequence[Row], selected: Row | None) -> Spec | None:
         )
     if not dots:
         return None
-    times = [min(dot["ms_low"] for dot in dots) / 1.3, max(dot["ms_high"] for dot in dots) * 1.3]
+    least, most = min(dot["ms_low"] for dot in dots), max(dot["ms_high"] for dot in dots)
+    times = [least / max(1.3, (most / least) ** 0.2), most * 1.2]  # with room for names
     low, high = min(dot["ap_low"] for dot in dots), max(dot["ap_high"] for dot in dots)
     aps = [low - 0.04 * (high - low) - 0.5, high + 0.1 * (high - low) + 0.5]
     titles = "p50 latency per image, ms", "AP"

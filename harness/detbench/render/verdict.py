@@ -6,7 +6,15 @@ from dataclasses import dataclass, field
 
 from detbench.core.errors import counted, some_of
 from detbench.core.interval import Interval
-from detbench.decide.ranking import TIE, ap_change, per_image, plotted, slowness, tied_best
+from detbench.decide.ranking import (
+    TIE,
+    ap_change,
+    by_accuracy,
+    per_image,
+    plotted,
+    slowness,
+    tied_best,
+)
 from detbench.decide.recommendation import Recommendation
 from detbench.render.formats import bounds, figure, points
 from detbench.render.picks import NOTABLY_FASTER, export_command, missed
@@ -111,23 +119,22 @@ def _alternatives(found: Recommendation) -> list[str]:
         if row.execution.hardware == best.execution.hardware
         and slowness(row) < slowness(best) / NOTABLY_FASTER
     ]
-    by_ap = sorted(others, key=lambda row: -row.judged.ap.value)
     is_agpl = "AGPL" in best.plan.licence
     roles = {
-        "The fastest that ties": (row for row in faster if row in found.ties),
-        "The fastest": iter(faster),
-        "The best under another licence than its AGPL": (
-            row for row in by_ap if is_agpl and "AGPL" not in row.plan.licence
+        "The fastest that ties": [row for row in faster if row in found.ties],
+        "The fastest": faster,
+        "The best that is not AGPL": by_accuracy(
+            [row for row in others if is_agpl and "AGPL" not in row.plan.licence]
         ),
-        "The best of another detector": (
-            r for r in by_ap if r.label.detector != best.label.detector
+        "The best of another detector": by_accuracy(
+            [row for row in others if row.label.detector != best.label.detector]
         ),
     }
     named: dict[Row, str] = {}
     for role, rows in roles.items():
-        if row := next(rows, None):
-            named.setdefault(row, role)
-    named = named or dict.fromkeys(by_ap[:1], "The next")
+        if rows:
+            named.setdefault(rows[0], role)
+    named = named or dict.fromkeys(by_accuracy(others)[:1], "The next")
     return [f"{role} is {_named(row)}. {_against(best, row)}" for row, role in named.items()]
 
 

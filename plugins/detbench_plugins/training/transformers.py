@@ -63,6 +63,8 @@ def train(name: str, job: detbench.TrainingJob) -> Path:
         processor.save_pretrained(folder)
 
     backbone = [parameter for key, parameter in model.named_parameters() if "backbone" in key]
+    if not any(parameter.requires_grad for parameter in backbone):
+        model.model.backbone.requires_grad_()  # DETR means to freeze only its first stage
     trainee = Trainee(
         model=model,
         loss=loss,

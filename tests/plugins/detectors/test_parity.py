@@ -27,6 +27,7 @@ def published(name):
 @pytest.mark.parametrize(
     "name", [n for n, e in catalogue().items() if e.library == "torchvision" and e.weights]
 )
+@pytest.mark.usefixtures("small_torchvision")
 def test_torchvision(name):
     from torchvision import models
 
@@ -56,9 +57,10 @@ def test_ultralytics_under_its_validation_recipe(name):
     detector = detbench.load_detector("model.pt")
     nms_free = name in ("yolov10n", "yolo26n")
     assert (detector.recipe.method == "none") == nms_free
-    assert_matches(
-        detector, vendors.ultralytics_validate("model.pt", **({"nms": False} if nms_free else {}))
-    )
+    expected = list(vendors.ultralytics_validate("model.pt", **{"nms": False} if nms_free else {}))
+    for found in expected:  # YOLO26's random weights give negative sizes, which we make 0
+        found.xyxy[:, 2:] = np.maximum(found.xyxy[:, :2], found.xyxy[:, 2:])
+    assert_matches(detector, expected)
 
 
 @pytest.mark.parametrize("name", ["fasterrcnn_mobilenet_v3_large_320_fpn", "yolov10n"])

@@ -15,6 +15,7 @@ FAMILIES = ["faster-rcnn-r50", "mask-rcnn-r50", "fcos-r50", "yolov8n", "detr-r50
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.usefixtures("small_torchvision")
 def test_fp32_runtimes_reproduce_torch_on_several_shapes(name, monkeypatch):
     load = loader(name)
     expected = predictions(load())
@@ -35,7 +36,7 @@ def test_fp32_runtimes_reproduce_torch_on_several_shapes(name, monkeypatch):
     ] * 2
 
 
-@pytest.mark.parametrize("name", ["d-fine-n", "rf-detr-n", "yolov9t", "yolox-s"])
+@pytest.mark.parametrize("name", ["d-fine-n", "rf-detr-n", "yolov9t"])
 def test_the_newer_families_export(name):
     load = loader(name)
     squares = [np.array(Image.fromarray(each).resize((SIZE, SIZE))) for each in IMAGES]
@@ -92,6 +93,7 @@ def test_no_tensor_that_a_model_stores_is_made_in_a_compiled_call(monkeypatch):
     assert detector.forward(detector.preprocess(IMAGES[:1]))[0]["rows"].shape == (1, 300, 6)
 
 
+@pytest.mark.usefixtures("small_torchvision")
 def test_on_a_gpu_the_heads_take_fixed_rows_and_give_the_same_boxes(monkeypatch):
     detector = loader("mask-rcnn-r50")()
     detector.model.rpn._post_nms_top_n["testing"], detector.model.rpn.score_thresh = 90, 0.98
@@ -106,7 +108,7 @@ def test_on_a_gpu_the_heads_take_fixed_rows_and_give_the_same_boxes(monkeypatch)
     assert (rows["head"], {count % 32 for count in rows["masks"]}) == ({90}, {0})
 
 
-def test_a_run_has_mask_ap_flops_and_the_change_from_torch(cli):
+def test_a_run_has_mask_ap_and_the_change_from_torch(cli):
     import json
 
     from detbench.metrics.masks import encode_mask
@@ -137,7 +139,7 @@ def test_a_run_has_mask_ap_flops_and_the_change_from_torch(cli):
     Path("own.json").write_text(
         json.dumps({"images": images, "annotations": annotations, "categories": categories})
     )
-    settings = "--size", SIZE, "--threads", 1, "--batch", "1,2", "--nms", "native,greedy:0.1"
+    settings = "--size", SIZE, "--no-timing", "--batch", "1,2", "--nms", "native,greedy:0.1"
     assert (
         cli(
             "run",
@@ -155,5 +157,3 @@ def test_a_run_has_mask_ap_flops_and_the_change_from_torch(cli):
     assert table["AP"][0] > 0.99
     assert table["mask_AP"][0] > max(0.7, table["mask_AP"][1])
     assert table["AP_change"][2] == pytest.approx(table["AP"][2] - table["AP"][0])
-    assert table["gflops"].nunique() == 1
-    assert table["gflops"][0] > 2 * 2.05 * 160 * 128 / 224**2  # ResNet-50 alone

@@ -50,6 +50,7 @@ def test_a_model_learns_in_every_layer_and_its_config_runs_as_it_is(cli, splits)
         *("detr-r50", "d-fine-n", "rf-detr-n"),
     ],
 )
+@pytest.mark.usefixtures("small_torchvision")
 def test_each_family_trains_on_from_a_checkpoint_with_other_classes(cli, splits, name):
     start = vendors.save_any(name)
     assert (
@@ -62,7 +63,7 @@ def test_each_family_trains_on_from_a_checkpoint_with_other_classes(cli, splits,
     )
     assert list(after.class_names)[-3:] == list(COLOURS)
     first, second = (
-        [p for p in each.model.parameters() if p.ndim == 4][20].flatten()  # in the backbone
+        [p for p in each.model.parameters() if p.ndim == 4][:8][-1].flatten()  # in the backbone
         for each in (before, after)
     )
     assert torch.cosine_similarity(first, second, dim=0) > 0.5
