@@ -1,4 +1,4 @@
-"""A part of some predictions that pycocotools can score in about a second."""
+"""A part of some predictions that pycocotools can score in a given time."""
 
 from dataclasses import replace
 
@@ -10,10 +10,9 @@ from detbench.core.dataset import LEFT_OUT, Boxes, Predictions
 MOST_CLASSES, MOST_OBJECTS, MOST_BOXES = 80, 100, 200  # the last two per image and class
 # What pycocotools spends, in microseconds: on each image and class, box, and pair of boxes.
 CLASS_COST, BOX_COST, PAIR_COST = 12, 45, 6
-BUDGET = 1_000_000
 
 
-def check_sample(predictions: Predictions) -> Predictions:
+def check_sample(predictions: Predictions, seconds: float) -> Predictions:
     """Seeded classes and images, and the left part of dense scenes. The same object if all fit."""
     few_classes = _with_few_classes(predictions)
     dataset, classes = few_classes.dataset, len(few_classes.dataset.class_names)
@@ -31,7 +30,7 @@ def check_sample(predictions: Predictions) -> Predictions:
         for rows in (dataset.objects, sample)
     )
     cost = (CLASS_COST + BOX_COST * (objects + boxes) + PAIR_COST * objects * boxes).sum(1)
-    affordable = np.searchsorted(np.cumsum(cost[dataset.seeded_order()]), BUDGET)
+    affordable = np.searchsorted(np.cumsum(cost[dataset.seeded_order()]), 1e6 * seconds)
     return sample.within(dataset.sample(max(1, int(affordable))))
 
 

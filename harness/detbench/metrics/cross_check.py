@@ -39,10 +39,15 @@ def cross_check(evaluation: Evaluation, *, quick: bool = False) -> CrossCheck:
         >>> detbench.cross_check(detbench.evaluate("labels.json", "found.json")).gap
         0.0
     """
+    return checked_within(evaluation, 1.0 if quick else None)
+
+
+def checked_within(evaluation: Evaluation, seconds: float | None) -> CrossCheck:
+    """On as much as pycocotools scores in about this long, or on everything."""
     protocol = evaluation.protocol
     if protocol.devkit:
         raise DetbenchError("pycocotools has no VOC protocol; cross-check with --protocol coco")
-    sample = check_sample(evaluation.predictions) if quick else evaluation.predictions
+    sample = check_sample(evaluation.predictions, seconds) if seconds else evaluation.predictions
     if sample is not evaluation.predictions:
         evaluation = evaluate(
             sample.dataset,

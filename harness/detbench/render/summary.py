@@ -56,7 +56,7 @@ def plan_lines(run: Run, numbers: Sequence[int]) -> list[str]:
     for name in ("detector", *AXES):
         distinct = list(dict.fromkeys(str(of_row[name]) for of_row in values if of_row[name]))
         if distinct not in ([], [NATIVE]):
-            lines.append(f"  {name + ':':11}{', '.join(distinct)}")
+            lines.append(f"  {name + ':':11}{some_of(distinct, 24)}")
     if (repeats := max((row.plan.repeats for row in rows), default=0)) > 1:
         lines.append(f"  {'repeats:':11}{repeats}")
     return lines

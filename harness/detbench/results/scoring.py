@@ -13,7 +13,7 @@ from detbench.core.dataset import Dataset, Predictions
 from detbench.core.errors import DetbenchError, counted
 from detbench.core.interval import Interval
 from detbench.datasets.classes import match_classes, require_common_class, unpredictable_note
-from detbench.metrics.cross_check import cross_check
+from detbench.metrics.cross_check import checked_within
 from detbench.metrics.evaluation import Evaluation, defined, evaluate
 from detbench.metrics.masks import has_masks
 from detbench.metrics.misreading import better_reading, detector_readings, sample_for
@@ -21,6 +21,7 @@ from detbench.store.chunks import BoxChunk
 from detbench.store.outcome import Accuracy, Caveat, Outcome
 from detbench.store.stored_row import StoredRow
 
+CHECK_S, LEAST_CHECK_S = 1.0, 0.1  # of pycocotools: for a network pass, and for each of its rows
 FEWEST_FOR_A_CEILING = 10  # boxes; a weak detector may never give more than a few
 
 
@@ -80,8 +81,9 @@ def score(row: StoredRow, predictions: Predictions) -> Outcome:
     boxes = evaluate_on(dataset)
     has_both = predictions.masks is not None and has_masks(dataset)
     masks = evaluate_on(dataset, masks=True) if has_both else None
-    quick = not manifest.config.cross_check_all
-    check = max(cross_check(evaluation, quick=quick) for evaluation in (boxes, masks) if evaluation)
+    recipes = sum(plan.network_pass == row.plan.network_pass for plan in manifest.rows)
+    seconds = None if manifest.config.cross_check_all else max(LEAST_CHECK_S, CHECK_S / recipes)
+    check = max(checked_within(scored, seconds) for scored in (boxes, masks) if scored)
 
     caveats = [Caveat("accuracy", note) for note in predictions.notes]
     densest, cap = dataset.class_counts()[2].max(), boxes.protocol.max_detections
