@@ -1,10 +1,13 @@
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import detbench
+from detbench.decide.recommendation import recommend
+from detbench.render.verdict import verdict_on
 from helpers.graphs import write_graph
 from helpers.scenes import COLOURS, paint_dataset
 
@@ -46,6 +49,14 @@ def test_the_winner_is_proved_and_every_other_row_has_its_reason(found):
         assert words in table.note[row.number]
     assert not larger.stored.chunk_folder.exists()
     assert {r.status for r in found.run.rows if r.setting.detector == "crashes"} == {"failed"}
+
+
+def test_the_verdict_says_why_a_whole_detector_was_dropped(found):
+    winner, beaten = found.row, found.run.rows[0]
+    rows = [winner, replace(beaten, label=beaten.label._replace(detector="other"))]
+    [line] = verdict_on(rows, recommend(rows)).alternatives
+    assert line.startswith("The search dropped all of other. Its furthest was row 1")
+    assert f"Not ahead of row {winner.number}" in line
 
 
 def test_it_is_an_ordinary_run_folder(found, cli):

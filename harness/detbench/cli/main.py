@@ -58,4 +58,5 @@ def main() -> None:
         traceback.print_exc()
         sys.exit(CRASHED)
     finally:
-        gc.freeze()  # the last scan before exit frees nothing that matters
+        if "triton" not in sys.modules:  # which would list all that is not freed
+            gc.freeze()  # the last scan before exit frees nothing that matters

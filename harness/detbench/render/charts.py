@@ -140,8 +140,9 @@ def _shortened(name: str) -> str:
 def curve_chart(x_title: str, y_title: str, has_diagonal: bool = False) -> Spec:
     """Lines from 0 to 1 on both axes. The page gives the data: `x`, `y` and a row's `name`."""
     axes = {"x": _axis("x", x_title, domain=[0, 1]), "y": _axis("y", y_title, domain=[0, 1])}
+    axes = {name: axis | {"axis": {"tickCount": 5}} for name, axis in axes.items()}
     colour: Spec = {"field": "name", "sort": None, "scale": {"range": COLOURS}}
-    colour["legend"] = {"direction": "vertical", "labelLimit": {"expr": "width"}}
+    colour["legend"] = {"direction": "vertical", "labelLimit": {"expr": "width - 30"}}
     lines = {"name": "curves", "mark": {"type": "line", "point": has_diagonal}}
     diagonal = {
         "data": {"values": [{"x": 0, "y": 0}, {"x": 1, "y": 1}]},

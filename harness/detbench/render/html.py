@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 
 from detbench.analysis.thresholds import Outcomes
+from detbench.core.errors import counted
 from detbench.core.files import write_file
 from detbench.decide.ranking import TIE, per_image, plotted, slowness
 from detbench.decide.recommendation import Recommendation, recommend
@@ -87,7 +88,7 @@ def _templates() -> jinja2.Environment:
         loader=jinja2.FileSystemLoader(PAGE), autoescape=True, trim_blocks=True
     )
     pages.tests["table"] = lambda block: isinstance(block, Table)
-    helpers = points, figure, with_bounds, per_image, _report_command
+    helpers = counted, points, figure, with_bounds, per_image, _report_command
     pages.filters |= {helper.__name__.lstrip("_"): helper for helper in helpers}
     return pages
 

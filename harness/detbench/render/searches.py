@@ -20,7 +20,7 @@ from detbench.results.table import columns_of
 from detbench.searching.lab import Entrant, Reason
 from detbench.searching.outcome import Compared, Search
 
-MOST_RIVALS = 5
+MOST_RIVALS = 2
 
 
 class SearchProgress:
@@ -104,7 +104,7 @@ def _verdict(found: Search) -> str:
     rule = "fastest" if found.pick.by_speed else "most accurate"
     ap = "AP" if len(row.basis) == len(row.dataset) else "Clean AP"
     so_far = "" if found.is_complete else " so far"
-    return f"The {rule} that fits{so_far} is {name}. {ap} {with_bounds(row.judged.ap)}."
+    return f"Ship {name}. It is the {rule} that fits{so_far}: {ap} {with_bounds(row.judged.ap)}."
 
 
 def _remarks(found: Search) -> list[str]:
@@ -116,9 +116,9 @@ def _remarks(found: Search) -> list[str]:
             f"{text}. It is {rival.speedup:.1f} times as fast." if is_faster else f"{text}."
         )
     if more := [rival.row.number for rival in found.rivals[MOST_RIVALS:]]:
-        remarks.append(f"Nor can rows {some_of(more)}.")
+        remarks.append(f"Nor can row{'s' * (len(more) > 1)} {some_of(more)}.")
     if beyond := found.beyond:
-        verb = "would buy" if beyond.ap_change.low > 0 else "buys no clear gain from"
+        verb = "would buy" if beyond.ap_change.low > 0 else "gave no clear gain. It would admit"
         more_time = f"{max(0, 1 / beyond.speedup - 1):.0%} more time"
         name = f"row {beyond.row.number}, {beyond.row.name}"
         remarks.append(f"A larger budget {verb} {name}: {_gain(beyond)}, for {more_time}.")

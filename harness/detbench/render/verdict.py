@@ -39,6 +39,7 @@ def verdict_on(rows: Sequence[Row], found: Recommendation | None) -> Verdict:
         verdict = _without_accuracy(rows, untrained)
     else:
         verdict = _on_accuracy(found)
+        verdict.alternatives += _dropped_detectors(rows)
         if untrained:
             names = some_of(list(dict.fromkeys(row.label.detector for row in untrained)))
             verdict.certainty.append(f"Not in the running: {names}. {_why_random(untrained)}")
@@ -134,18 +135,33 @@ def _alternatives(found: Recommendation) -> list[str]:
     for role, rows in roles.items():
         if rows:
             named.setdefault(rows[0], role)
-    named = named or dict.fromkeys(by_accuracy(others)[:1], "The next")
+    named = named or dict.fromkeys(by_accuracy(others)[:1], "The runner-up")
     return [f"{role} is {_named(row)}. {_against(best, row)}" for row, role in named.items()]
+
+
+def _dropped_detectors(rows: Sequence[Row]) -> list[str]:
+    """For each that a search never finished: why it dropped the setting that got furthest."""
+    scored = {row.label.detector for row in rows if row.can_ship}
+    dropped = sorted((row for row in rows if row.status == "dropped"), key=lambda r: r.images)
+    furthest = {row.label.detector: row for row in dropped if row.label.detector not in scored}
+    return [
+        f"The search dropped all of {detector}. Its furthest was {_named(row)}. "
+        + " ".join(caveat.text for caveat in row.caveats if caveat.kind == "status")
+        for detector, row in furthest.items()
+    ]
 
 
 def _against(best: Row, row: Row) -> str:
     text = f"It {_in_words(ap_change(best, row))}"
     if len(plotted([best, row])) == 2 and row.execution.hardware == best.execution.hardware:
         ratio = slowness(best) / slowness(row)
+        quicker, slower = sorted((per_image(best), per_image(row)))
+        is_clear = quicker.high < slower.low
         if ratio > NOTABLY_FASTER:
-            return f"{text}, and is {ratio:.1f} times as fast."
+            return f"{text}, and {'is' if is_clear else 'may be'} {ratio:.1f} times as fast."
         if ratio < 1 / NOTABLY_FASTER:
-            return f"{text}, and takes {1 / ratio:.1f} times as long."
+            verb = "takes" if is_clear else "may take"
+            return f"{text}, and {verb} {1 / ratio:.1f} times as long."
     return f"{text}."
 
 
