@@ -144,6 +144,14 @@ def test_joined_runs_by_touch_on_a_phone_without_images(opened, cli, copy, theme
         assert page.inner_text("#examples p") == "20"
 
 
+@pytest.mark.parametrize("width", [340, 400])
+def test_the_legend_is_whole_where_it_wraps(opened, finished_run, width):
+    with opened(finished_run / "report.html", viewport={"width": width, "height": 800}) as page:
+        last = page.locator("#frontier .role-legend-label").nth(1).bounding_box()
+        chart = page.locator("#frontier svg").bounding_box()
+        assert last["y"] + last["height"] <= chart["y"] + chart["height"]
+
+
 def test_two_hundred_rows_with_failures(opened, run_cli):
     recipes = ",".join(f"greedy:{iou:.3f}" for iou in np.linspace(0.05, 0.99, 50))
     flags = "--detector", "colours,blurry", "--precision", "fp32,fp16", "--nms", recipes

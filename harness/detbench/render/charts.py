@@ -20,6 +20,7 @@ Spec = dict[str, Any]
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#8c8c8c")
 SHAPES = ("circle", "square", "triangle-up", "diamond", "triangle-down", "cross")
 HEIGHT, LINE, LETTER, LONGEST_NAME = 360, 15, 5.9, 48  # pixels, but the last
+PICTURE_WIDTH = 760
 GREY = "#8c96a1"
 LOOK = {
     "autosize": {"type": "fit-x", "contains": "padding"},
@@ -62,7 +63,9 @@ def frontier_chart(rows: Sequence[Row], selected: Row | None) -> Spec | None:
     names: Spec = {"field": "detector", "type": "nominal"}
     known = list(dict.fromkeys(dot["detector"] for dot in dots))
     colour: Spec = names | {"scale": {"domain": known, "range": COLOURS}}
-    colour["legend"] = {"columns": {"expr": "max(1, floor(width / 150))"}, "symbolLimit": 24}
+    # Not from `width`, which shrinks to fit once the legend's height has been settled.
+    columns = f"max(1, floor((containerSize()[0] || {PICTURE_WIDTH}) / 180))"
+    colour["legend"] = {"columns": {"expr": columns}, "symbolLimit": 24}
     shape = names | {"scale": {"domain": known, "range": SHAPES}}
     faint = {"type": "rule", "opacity": 0.45}
     is_best, is_selected = {"filter": "datum.is_best"}, {"filter": "datum.id === selected"}
@@ -157,7 +160,7 @@ def write_picture(chart: Spec, title: str, path: Path) -> None:
     import vl_convert
 
     heading = {"text": textwrap.wrap(title, 120), "anchor": "start", "fontWeight": "normal"}
-    whole = chart | {"width": 760, "padding": 12, "title": heading | {"fontSize": 12}}
+    whole = chart | {"width": PICTURE_WIDTH, "padding": 12, "title": heading | {"fontSize": 12}}
     text = msgspec.json.encode(whole).decode()
     write_file(path, vl_convert.vegalite_to_png(text, scale=1.5, allowed_base_urls=[]))
 
