@@ -41,7 +41,8 @@ def ours():
         dataset = detbench.load_dataset(truth)
         return dataset, detbench.load_predictions(found, dataset)
 
-    return load, lambda *loaded: detbench.evaluate(*loaded).metrics["AP"]
+    # The peers keep this cap on dense images too, where our default raises it.
+    return load, lambda *loaded: detbench.evaluate(*loaded, max_detections=100).metrics["AP"]
 
 
 def coco_api(reader, scorer, scorer_name="COCOeval"):
