@@ -28,8 +28,7 @@ def test_images_give_coco_json_and_drawn_copies_and_a_broken_one_costs_itself(cl
 
 def test_a_video_is_read_frame_by_frame(cli):
     with av.open("clip.mov", "w") as video:
-        stream = video.add_stream("png", 10)
-        stream.width, stream.height, stream.pix_fmt = 95, 64, "rgb24"
+        stream = video.add_stream("png", 10, width=95, height=64, pix_fmt="rgb24")
         for number in range(6):
             pixels = np.zeros((64, 95, 3), np.uint8)
             pixels[10:30, 5 * number : 5 * number + 20, 0] = 250

@@ -69,9 +69,10 @@ class Frames:
         self._stream = self._copy.add_stream(
             codec, self._rate, {"preset": "ultrafast", "crf": "20"}
         )
-        self._stream.width, self._stream.height, self._stream.pix_fmt = width, height, "yuv420p"
+        encoder = self._stream.codec_context
+        encoder.width, encoder.height, encoder.pix_fmt = width, height, "yuv420p"
         if codec == "libx264":
-            self._stream.codec_context.time_base = CLOCK
+            encoder.time_base = CLOCK
         self._closing.callback(lambda: self._copy.mux(self._stream.encode()))
 
 

@@ -98,7 +98,7 @@ def _box_of(element: Element) -> Box:
     if (upright := element.find("bndbox")) is None:
         raise ValueError("it has no <bndbox>")
     box = box_of_corners(*numbers(upright.findtext, "xmin", "ymin", "xmax", "ymax"))
-    for attribute in element.find("attributes") or ():  # CVAT's
+    for attribute in element.findall("attributes/*"):  # CVAT's
         if attribute.findtext("name") == "rotation":
             return turned_box(box, numbers(attribute.findtext, "value")[0])
     return box
