@@ -24,7 +24,7 @@ from detbench.datasets.image_files import list_files
 from detbench.measure.timing import time_predict
 from detbench.plugin.detector import run_stages
 from detbench.suppression.suppressor import Suppressor
-from detbench_plugins.runtimes import has_bf16
+from detbench_plugins.cpu import has_bf16
 
 PLUGIN = Path(__file__).with_name("stand_ins.py")
 

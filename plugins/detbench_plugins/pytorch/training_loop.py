@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 import detbench
+from detbench_plugins.cpu import has_bf16
 from detbench_plugins.pytorch.detector import require_device
 from detbench_plugins.pytorch.examples import Example, Examples
-from detbench_plugins.runtimes import has_bf16
 
 WARM_UP, LAST_RATE = 0.05, 0.02  # shares of the budget and of the learning rate
 CHECKS = (0.4, 0.6, 0.8, 1.0)  # the shares of the budget at which it is validated

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import detbench
+from detbench_plugins.cpu import has_bf16
 from detbench_plugins.lazy import lazy
 
 EXPORTING = ("onnx", "onnxscript")
@@ -23,17 +23,6 @@ WORTH_SEARCHING = {
     ("tensorrt", "cuda"): ("fp16",),
     ("openvino", "cpu"): ("fp32", "bf16", "int8", "int8-bf16"),
 }
-
-
-@cache
-def cpu_flags() -> frozenset[str]:
-    """What the processor says that it has. Empty where the system does not say."""
-    about = Path("/proc/cpuinfo")
-    return frozenset(about.read_text().partition("\n\n")[0].split() if about.exists() else ())
-
-
-def has_bf16() -> bool:
-    return not cpu_flags().isdisjoint({"avx512_bf16", "amx_bf16", "bf16"})
 
 
 def _precisions(runtime: str, device: str) -> list[str]:

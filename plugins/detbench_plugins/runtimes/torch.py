@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import detbench
-from detbench_plugins.runtimes import cpu_flags, has_bf16
+from detbench_plugins.cpu import cpu_flags, has_bf16
 
 FP16_FLAGS = ("avx512_fp16", "amx_fp16", "asimdhp")
 HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}

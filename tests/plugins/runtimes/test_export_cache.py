@@ -9,7 +9,7 @@ import torch
 import detbench
 from detbench.plugin.registry import Registry
 from detbench.plugin.weights import weight_files
-from detbench_plugins.runtimes import has_bf16
+from detbench_plugins.cpu import has_bf16
 from detbench_plugins.runtimes.cache import Cache
 from helpers.runs import write_plugin
 

@@ -6,8 +6,9 @@ import torch
 from PIL import Image
 
 import detbench
+from detbench_plugins.cpu import has_bf16
 from detbench_plugins.detectors import torchvision_rcnn
-from detbench_plugins.runtimes import export, has_bf16
+from detbench_plugins.runtimes import export
 from helpers.loading import assert_close_but_not_equal, loader, predictions
 from helpers.vendors import IMAGES, NAMES, SIZE, assert_matches
 
