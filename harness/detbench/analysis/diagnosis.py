@@ -17,6 +17,7 @@ LEAST_AP50, FEWEST_OBJECTS = 0.05, 5  # a class below the first, with the second
 
 
 class Diagnosis(NamedTuple):
+    outcomes: Outcomes
     threshold: float
     """The score from which a box counts as confident."""
     lost: Floats
@@ -40,9 +41,9 @@ def diagnose(evaluation: Evaluation, threshold: float | None = None) -> Diagnosi
     confident box that misnames or misplaces it, or else it was missed.
     """
     found, objects = evaluation.predictions, evaluation.dataset.objects
-    partners = evaluation.partners
+    partners, outcomes = evaluation.partners, Outcomes.of(evaluation)
     if threshold is None:
-        threshold = float(np.nan_to_num(Outcomes.of(evaluation).threshold(Goal()), nan=-np.inf))
+        threshold = float(np.nan_to_num(outcomes.threshold(Goal()), nan=-np.inf))
     kind, target = classify(evaluation)
     is_confident = (found.scores >= threshold) & (partners != IGNORED)
     confident = np.flatnonzero(is_confident)
@@ -68,7 +69,8 @@ def diagnose(evaluation: Evaluation, threshold: float | None = None) -> Diagnosi
     pairs = zip(
         objects.label[target[misnamed]].tolist(), found.label[misnamed].tolist(), strict=True
     )
-    return Diagnosis(threshold, lost / (np.count_nonzero(counts) or 1), fate, Counter(pairs))
+    lost /= np.count_nonzero(counts) or 1
+    return Diagnosis(outcomes, threshold, lost, fate, Counter(pairs))
 
 
 def _settle_hits(

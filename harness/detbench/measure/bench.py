@@ -70,7 +70,7 @@ class Bench:
         self._gpu, started = GpuMonitor(self.setting.device), time.perf_counter()
         self._loaded = Loader(self.setting, fingerprint, job.task, registry).load()
         self.detector, prepared = self._loaded.detector, self._loaded.prepared
-        self._plans = (prepared and prepared.plans) or int
+        self._plans = prepared.plans if prepared and prepared.plans else lambda: 0
         self.compiles = bool(prepared and prepared.compiles)
         self._conditions = Conditions(
             hardware=" + ".join(filter(None, [machine.this_machine().name, job.accelerator])),

@@ -91,13 +91,13 @@ def thumbnail(dataset: Dataset, image: int, with_pixels: bool) -> dict[str, Any]
     boxes = dataset.objects.xywh[dataset.objects.image == image]
     extent = (boxes[:, :2] + boxes[:, 2:]).max(0, initial=1)
     size = dataset.sizes[image] if dataset.sizes[image].all() else extent
-    name = Path(dataset.files[image]).name or str(dataset.image_ids[image])
-    entry = {"name": name if with_pixels else str(dataset.image_ids[image]), "size": size.tolist()}
+    entry: dict[str, Any] = {"name": str(dataset.image_ids[image]), "size": size.tolist()}
+    if not with_pixels:
+        return entry
+    entry["name"] = Path(dataset.files[image]).name or entry["name"]
     try:
-        picture = Image.fromarray(read_image(dataset.path_of(image))) if with_pixels else None
+        picture = Image.fromarray(read_image(dataset.path_of(image)))
     except DetbenchError:
-        picture = None
-    if picture is None:
         return entry
     entry["size"], packed = picture.size, io.BytesIO()
     picture.thumbnail((IMAGE_SIDE, IMAGE_SIDE))

@@ -9,7 +9,6 @@ import jinja2
 import msgspec
 import numpy as np
 
-from detbench.analysis.thresholds import Outcomes
 from detbench.core.errors import counted
 from detbench.core.files import write_file
 from detbench.decide.ranking import TIE, per_image, plotted, slowness
@@ -39,7 +38,7 @@ MOST_UNFOLDED, AS_FAST = 15, 1.1
 def write_page(rows: Sequence[Row], page: Path, picture: Path, with_images: bool) -> None:
     require_same_data(rows, "share a report")
     everything = on_one_basis(rows)
-    found, about_data = recommend(everything), data_line(rows[0].manifest)
+    found = recommend(everything)
     shown = sorted(summary.listed(everything) or everything, key=_best_first)
     if found:
         shown = list(dict.fromkeys([found.pick.nearest, *shown]))
@@ -53,7 +52,7 @@ def write_page(rows: Sequence[Row], page: Path, picture: Path, with_images: bool
         .get_template("report.html")
         .render(
             title=rows[0].manifest.data.name,
-            about=f"{about_data} {summary.shared_settings(rows)}",
+            about=summary.opening(rows),
             verdict=verdict_on(everything, found),
             best=found and found.pick.nearest,
             doubts=doubts(found.pick) if found else data_notes(rows),
@@ -80,7 +79,7 @@ def write_page(rows: Sequence[Row], page: Path, picture: Path, with_images: bool
     write_file(page, content)
     if chart:
         hardware = "; ".join(sorted({row.execution.hardware for row in plotted(shown)}))
-        charts.write_picture(chart, f"{about_data} {hardware}", picture)
+        charts.write_picture(chart, f"{data_line(rows[0].manifest)} {hardware}", picture)
 
 
 def _templates() -> jinja2.Environment:
@@ -147,7 +146,7 @@ class Drawings:
     def analyse(self, row: Row) -> dict[str, Any]:
         """Gives what the template writes."""
         diagnosis = RowDiagnosis(row)
-        threshold, outcomes = diagnosis.found.threshold, Outcomes.of(diagnosis.evaluation)
+        threshold, outcomes = diagnosis.found.threshold, diagnosis.found.outcomes
         self._drawn[row] = details.curves_of(diagnosis.evaluation, outcomes)
         self._boxes[row] = details.Confident.of(diagnosis.evaluation, threshold)
         return {
@@ -155,7 +154,7 @@ class Drawings:
             "losses": diagnosis.losses(),
             "classes": diagnosis.class_table(),
             "confusions": diagnosis.confusion_table(),
-            "threshold": threshold if len(outcomes.scores) and threshold > -1e9 else None,
+            "threshold": threshold if len(outcomes.scores) and np.isfinite(threshold) else None,
             "operating": outcomes.at(threshold),
             "is_swept": diagnosis.is_swept,
             "sweep": sweep_blocks(diagnosis.sweep) if diagnosis.sweep else [],

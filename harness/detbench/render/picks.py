@@ -12,7 +12,7 @@ from detbench.decide.ranking import TIE
 from detbench.render.blocks import Block, Code
 from detbench.render.data import data_line, data_notes
 from detbench.render.formats import change, figure, points, roughly, with_bounds
-from detbench.render.summary import results_table, row_notes
+from detbench.render.summary import named, results_table, row_notes
 from detbench.results.row import Row
 from detbench.results.table import columns_of
 from detbench.store.config import MOST_REPEATS
@@ -33,12 +33,12 @@ def pick_blocks(pick: Pick) -> list[Block]:
     row, data = pick.nearest, data_line(pick.nearest.manifest)
     if pick.row is None:
         why = ", and ".join(missed(limit, row) for limit in pick.misses)
-        nearest = f"Nothing fits. The nearest is row {row.reference}, {row.name}: {why}."
+        nearest = f"Nothing fits. The nearest is {named(row)}: {why}."
         return [data, nearest, results_table([row]), _caveats(row)]
     ap = "AP" if len(row.basis) == len(row.dataset) else "Clean AP"
     blocks: list[Block] = [
         data,
-        f"Pick row {row.reference}, {row.name}: {_rule(pick)}. {ap} {with_bounds(row.judged.ap)}.",
+        f"Pick {named(row)}: {_rule(pick)}. {ap} {with_bounds(row.judged.ap)}.",
         results_table([row, *(rival.row for rival in pick.rivals)]),
         [*doubts(pick), *(_rival(rival, pick.by_speed) for rival in pick.rivals)],
         _threshold(pick),

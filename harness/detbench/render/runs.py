@@ -4,7 +4,7 @@ from detbench.core.errors import counted
 from detbench.decide.recommendation import recommend
 from detbench.render import summary
 from detbench.render.blocks import Block, Code
-from detbench.render.data import data_line, data_notes
+from detbench.render.data import data_notes
 from detbench.render.diagnoses import RowDiagnosis
 from detbench.render.repeating import commands_to_repeat
 from detbench.render.slices import failure_blocks
@@ -14,7 +14,7 @@ from detbench.results.run import Run
 
 def terminal_blocks(run: Run) -> list[Block]:
     """The verdict comes last, where the eye is."""
-    return [_about(run), *_rows(run, wide=False), *_story(run, most=1)]
+    return [summary.opening(run.rows), *_rows(run, wide=False), *_story(run, most=1)]
 
 
 def markdown_blocks(run: Run) -> list[Block]:
@@ -22,11 +22,7 @@ def markdown_blocks(run: Run) -> list[Block]:
     versions = ", ".join(f"{name} {number}" for name, number in made.versions.items())
     repeat = f"Run on {made.created[:10]} with {versions}. To repeat it:"
     story, rows = _story(run, most=None), _rows(run, wide=True)
-    return [_about(run), *story, *rows, repeat, Code(commands_to_repeat(run.rows))]
-
-
-def _about(run: Run) -> str:
-    return f"{data_line(run.manifest)} {summary.shared_settings(run.rows)}".rstrip()
+    return [summary.opening(run.rows), *story, *rows, repeat, Code(commands_to_repeat(run.rows))]
 
 
 def _story(run: Run, most: int | None) -> list[Block]:

@@ -8,12 +8,11 @@ from typing import Any
 
 from detbench.core.errors import counted, some_of
 from detbench.render.blocks import Block, Code
-from detbench.render.data import data_line
 from detbench.render.diagnoses import RowDiagnosis
 from detbench.render.formats import change, figure, with_bounds
 from detbench.render.picks import NOTABLY_FASTER, UNITS, doubts, export_command, missed, pick_json
 from detbench.render.slices import failure_blocks
-from detbench.render.summary import notes_by_row, results_table, shared_settings
+from detbench.render.summary import named, notes_by_row, numbered, opening, results_table
 from detbench.render.terminal import log
 from detbench.results.row import Row
 from detbench.results.table import columns_of
@@ -77,7 +76,7 @@ def search_blocks(found: Search) -> list[Block]:
     run, row = found.run, found.row
     scored = [other for other in run.rows if other.can_ship]
     failed = [other for other in run.rows if other.status == "failed" or other.plan.refusal]
-    blocks: list[Block] = [f"{data_line(run.manifest)} {shared_settings(run.rows)}".rstrip()]
+    blocks: list[Block] = [opening(run.rows)]
     blocks += [_verdict(found), results_table(found.frontier or scored) if scored else ""]
     causes = RowDiagnosis(row).findings() if row else []
     blocks.append([*causes[:1], *_remarks(found), *notes_by_row(failed)])
@@ -95,7 +94,7 @@ def _verdict(found: Search) -> str:
     if found.pick is None:
         return "Nothing fits: no setting could be measured."
     row = found.pick.nearest
-    name = f"row {row.number}, {row.name}"
+    name = named(row)
     if found.row is None:
         why = ", and ".join(missed(limit, row) for limit in found.pick.misses)
         return f"Nothing fits. The nearest is {name}: {why or 'it is too near its limit to prove'}."
@@ -115,12 +114,12 @@ def _remarks(found: Search) -> list[str]:
         remarks.append(
             f"{text}. It is {rival.speedup:.1f} times as fast." if is_faster else f"{text}."
         )
-    if more := [rival.row.number for rival in found.rivals[MOST_RIVALS:]]:
-        remarks.append(f"Nor can row{'s' * (len(more) > 1)} {some_of(more)}.")
+    if more := [rival.row for rival in found.rivals[MOST_RIVALS:]]:
+        remarks.append(f"Nor can {numbered(more)}.")
     if beyond := found.beyond:
         verb = "would buy" if beyond.ap_change.low > 0 else "gave no clear gain. It would admit"
         more_time = f"{max(0, 1 / beyond.speedup - 1):.0%} more time"
-        name = f"row {beyond.row.number}, {beyond.row.name}"
+        name = named(beyond.row)
         remarks.append(f"A larger budget {verb} {name}: {_gain(beyond)}, for {more_time}.")
     if not found.is_complete:
         untried = Counter(row.label.detector for row in found.untried)

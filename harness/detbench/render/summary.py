@@ -62,7 +62,22 @@ def plan_lines(run: Run, numbers: Sequence[int]) -> list[str]:
     return lines
 
 
-def shared_settings(rows: Sequence[Row]) -> str:
+def named(row: Row) -> str:
+    return f"row {row.reference}, {row.name}"
+
+
+def numbered(rows: Sequence[Row], most: int = 6) -> str:
+    """`row 3`, `rows 3, 4`."""
+    noun = "row" if len(rows) == 1 else "rows"
+    return f"{noun} {some_of([row.reference for row in rows], most)}"
+
+
+def opening(rows: Sequence[Row]) -> str:
+    """The data, the hardware and the shared settings."""
+    return f"{data_line(rows[0].manifest)} {_shared_settings(rows)}".rstrip()
+
+
+def _shared_settings(rows: Sequence[Row]) -> str:
     """The hardware, and the settings that every row has, which the rows' names leave out."""
     hardware = "; ".join(sorted({row.execution.hardware for row in rows} - {""}))
     varying, words = varying_axes(rows), []

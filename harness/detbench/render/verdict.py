@@ -18,6 +18,7 @@ from detbench.decide.ranking import (
 from detbench.decide.recommendation import Recommendation
 from detbench.render.formats import bounds, figure, points
 from detbench.render.picks import NOTABLY_FASTER, export_command, missed
+from detbench.render.summary import named, numbered
 from detbench.results.row import Row
 
 OWN_DATA = "detbench search --data data.yaml --detector best.pt --budget 'p95<=50ms'"
@@ -51,10 +52,6 @@ def verdict_on(rows: Sequence[Row], found: Recommendation | None) -> Verdict:
     return verdict
 
 
-def _named(row: Row) -> str:
-    return f"row {row.reference}, {row.name}"
-
-
 def _on_accuracy(found: Recommendation) -> Verdict:
     row, budget = found.pick.nearest, " and ".join(found.terms)
     speed = f", at {figure(per_image(row).value)} ms an image" if row.latency.p50.is_known else ""
@@ -62,14 +59,14 @@ def _on_accuracy(found: Recommendation) -> Verdict:
     figures = f"Its {ap} is {points(row.judged.ap.value)}{speed}."
     if found.pick.row is None:
         misses = ", and ".join(missed(limit, row) for limit in found.pick.misses)
-        why = f"The nearest is {_named(row)}: {misses or 'it is too near its limit to prove'}."
+        why = f"The nearest is {named(row)}: {misses or 'it is too near its limit to prove'}."
         verdict = Verdict(f"Nothing fits {budget}.", f"{why} {figures}")
     elif row.manifest.config.data == "sample":
-        why = f"On its few images the leader is {_named(row)}. {figures}"
+        why = f"On its few images the leader is {named(row)}. {figures}"
         verdict = Verdict("Choose nothing by this smoke test.", why)
     else:
         verb = "Choose" if row.setting.is_file else "Ship"
-        verdict = Verdict(f"{verb} {_named(row)}.", f"{_rule(found, budget)} {figures}")
+        verdict = Verdict(f"{verb} {named(row)}.", f"{_rule(found, budget)} {figures}")
         if row.execution.provider:
             verdict.commands["To write it as a bundle that needs no torch"] = export_command(row)
     verdict.certainty, verdict.alternatives = _certainty(found), _alternatives(found)
@@ -100,10 +97,9 @@ def _certainty(found: Recommendation) -> list[str]:
     compared = len(found.shortlist) >= found.fitting
     if ties:
         tie = "1 other row ties" if len(ties) == 1 else f"{len(ties)} other rows tie"
-        named = f"row{'s' * (len(ties) > 1)} {some_of([tied.reference for tied in ties], 12)}"
         lines.append(
             f"{tie if compared else f'At least {tie}'} with it: these images cannot tell its AP "
-            f"from that of {named}."
+            f"from that of {numbered(ties, 12)}."
         )
     elif found.fitting > 1 and not found.pick.by_speed:
         others = "every other row" if compared else f"the {len(found.shortlist) - 1} nearest rows"
@@ -131,12 +127,12 @@ def _alternatives(found: Recommendation) -> list[str]:
             [row for row in others if row.label.detector != best.label.detector]
         ),
     }
-    named: dict[Row, str] = {}
+    role_of: dict[Row, str] = {}
     for role, rows in roles.items():
         if rows:
-            named.setdefault(rows[0], role)
-    named = named or dict.fromkeys(by_accuracy(others)[:1], "The runner-up")
-    return [f"{role} is {_named(row)}. {_against(best, row)}" for row, role in named.items()]
+            role_of.setdefault(rows[0], role)
+    role_of = role_of or dict.fromkeys(by_accuracy(others)[:1], "The runner-up")
+    return [f"{role} is {named(row)}. {_against(best, row)}" for row, role in role_of.items()]
 
 
 def _dropped_detectors(rows: Sequence[Row]) -> list[str]:
@@ -145,7 +141,7 @@ def _dropped_detectors(rows: Sequence[Row]) -> list[str]:
     dropped = sorted((row for row in rows if row.status == "dropped"), key=lambda r: r.images)
     furthest = {row.label.detector: row for row in dropped if row.label.detector not in scored}
     return [
-        f"The search dropped all of {detector}. Its furthest was {_named(row)}. "
+        f"The search dropped all of {detector}. Its furthest was {named(row)}. "
         + " ".join(caveat.text for caveat in row.caveats if caveat.kind == "status")
         for detector, row in furthest.items()
     ]

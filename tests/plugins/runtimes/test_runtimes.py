@@ -12,7 +12,7 @@ from detbench_plugins.runtimes import export
 from helpers.loading import assert_close_but_not_equal, loader, predictions
 from helpers.vendors import IMAGES, NAMES, SIZE, assert_matches
 
-FAMILIES = ["faster-rcnn-r50", "mask-rcnn-r50", "fcos-r50", "yolov8n", "detr-r50"]
+FAMILIES = ["faster-rcnn-r50", "mask-rcnn-r50", "retinanet-r50", "fcos-r50", "yolov8n", "detr-r50"]
 
 
 @pytest.mark.parametrize("name", FAMILIES)
