@@ -13,6 +13,7 @@ import hotcoco
 import detbench
 from common import median_seconds, scratch, show, synthetic_pair
 from detbench.analysis.diagnosis import diagnose
+from detbench.decide.operating_point import Goal, ThresholdFitter
 from detbench.metrics.bootstrap import RESAMPLES
 
 PEER_RESAMPLES = 20
@@ -32,7 +33,7 @@ def measure(folder):
 
     def errors():
         vars(ours[0]).pop("partners", None)  # nothing is kept from the last round
-        return diagnose(ours[0])
+        return diagnose(ours[0], ThresholdFitter(ours[0]).operating_point(Goal()).score)
 
     seconds = median_seconds(
         {

@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 
 import detbench
-from detbench.analysis.latency import mostly_over
+from detbench.analysis.latency import Timing, mostly_over
 from detbench.core.dataset import Grouping, Objects, numbered_categories
 from detbench.metrics.evaluation import evaluate
-from detbench.searching.lab import ROUNDING, Entrant, Timing
+from detbench.searching.lab import ROUNDING, Entrant
 from detbench.store.measurement import CHUNK_IMAGES
 
 WARM_UP_CALLS, PROCESSES = 4, 3
@@ -58,6 +58,7 @@ class ReplayLab:
             defaultdict(list),
             defaultdict(list),
         )
+        self.timing_images = self.images
         self._prefix = cache(lambda images: grid.dataset.select(np.arange(images)))
 
     def _process(self, calls, give_up_ms=math.inf):
@@ -76,11 +77,17 @@ class ReplayLab:
                 self._scored[entrant] += len(calls) if len(calls) == len(wanted) else 0
 
     def time_afresh(self, entrant, calls):
+        """Each process goes on to images that no earlier one has timed."""
         fresh = self._fresh[entrant]
         each = len(fresh[0]) if fresh else math.ceil(calls / PROCESSES)
         while len(fresh) * each < calls:
-            fresh.append(self._process(self._rng.choice(self.grid.calls[entrant], each)))
-        return Timing(np.concatenate(fresh))
+            images = (len(fresh) * each + np.arange(each)) % self.images
+            fresh.append(self._process(self.grid.calls[entrant][images]))
+        numbers = np.arange(len(fresh) * each)
+        return Timing(np.concatenate(fresh), numbers % self.images, numbers // each)
+
+    def forget_doubtful_timing(self, entrant):
+        return False
 
     def scored(self, entrant):
         return self._scored[entrant]
@@ -90,7 +97,8 @@ class ReplayLab:
         return evaluate(self._prefix(images), self.grid.predictions(entrant))
 
     def timing(self, entrant):
-        return Timing(np.array(self._calls[entrant]))
+        calls = np.array(self._calls[entrant])
+        return Timing(calls, np.arange(len(calls)), np.zeros(len(calls), int))
 
     def refusal(self, entrant):
         return None

@@ -15,7 +15,8 @@ import numpy as np
 import pandas as pd
 
 from common import show
-from detbench.decide.budget import parse_budget
+from detbench.decide.budget import Budget
+from detbench.decide.terms import judge_timing
 from detbench.metrics.evaluation import evaluate
 from detbench.searching.strategy import find
 from grids import ReplayLab, real, simulated
@@ -29,7 +30,7 @@ def at_random(grid, rng, percent, limit, most_ms):
     for entrant in rng.permutation(grid.entrants):
         if lab.spent_ms < most_ms:
             lab.measure({entrant: 1.1 * limit}, lab.images, math.inf)
-            if lab.scored(entrant) and np.percentile(lab.timing(entrant).calls, percent) <= limit:
+            if lab.scored(entrant) and np.percentile(lab.timing(entrant).call_ms, percent) <= limit:
                 fitting.append(entrant)
     return max(fitting, key=grid.ap, default=None)
 
@@ -41,13 +42,17 @@ def solve(grid, seed):
     limit = np.quantile(list(true_ms.values()), rng.uniform(0.4, 0.6))
     best = max(grid.ap(entrant) for entrant, ms in true_ms.items() if ms <= SPARE * limit)
     lab = ReplayLab(grid, rng)
-    found = find(grid.entrants, parse_budget([f"p{percent}<={limit:f}ms"]), lab)
+    budget = Budget.parse([f"p{percent}<={limit:f}ms"])
+    found = find(grid.entrants, budget, lab)
     [winner], other = found.proved, at_random(grid, rng, percent, limit, lab.spent_ms)
     _, low, high = evaluate(grid.dataset, grid.predictions(winner)).resampled().ap_interval()
     low -= found.optimism[winner][0]
+    is_proven = judge_timing(budget[0], lab.time_afresh(winner, 1)).status == "proven"
     return {
         "within 0.5": grid.ap(winner) >= best - NEAR,
-        "breaks": true_ms[winner] > limit,
+        "proven": is_proven,
+        "proven but breaks": is_proven and true_ms[winner] > limit,
+        "unproven and breaks": not is_proven and true_ms[winner] > limit,
         "covers": float(low <= grid.true_ap(winner) <= high) if grid.true_ap else np.nan,
         "grid / cost": sum(calls.sum() for calls in grid.calls.values()) / lab.spent_ms,
         "random within 0.5": other is not None and grid.ap(other) >= best - NEAR,

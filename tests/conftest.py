@@ -9,6 +9,7 @@ import pytest
 
 from detbench.cli.main import main
 from detbench.results import runner
+from helpers.graded import paint_graded
 from helpers.scenes import COLOUR_PLUGIN, paint_dataset
 
 # Tests share the cores. This comes before any test module imports torch.
@@ -114,3 +115,10 @@ def finished_run(tmp_path_factory, painted):
 def copy(finished_run):
     """A copy of `finished_run` that a test may change."""
     return Path(shutil.copytree(finished_run, "copy"))
+
+
+@pytest.fixture(scope="session")
+def graded(tmp_path_factory):
+    """The flags for a set on which the score threshold matters."""
+    folder = paint_graded(tmp_path_factory.mktemp("graded"), 80)
+    return {"data": folder, "group": "none", "device": "cpu", "runtime": "onnxruntime"}

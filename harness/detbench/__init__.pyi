@@ -25,7 +25,8 @@ from .datasets.labels import LabelFormat, LabelledBox, LabelledImage, Labels, La
 from .datasets.predictions.collector import Collector
 from .datasets.predictions.loading import load_predictions
 from .decide.compare import Comparison
-from .decide.pick import Pick
+from .decide.decision import Decision, Pick
+from .decide.operating_point import OperatingPoint
 from .decide.slices import Slices
 from .decide.sweep import Sweep
 from .metrics.cross_check import cross_check
@@ -58,6 +59,7 @@ __all__ = [
     "Collector",
     "Comparison",
     "Dataset",
+    "Decision",
     "DetbenchError",
     "Detections",
     "Detector",
@@ -73,6 +75,7 @@ __all__ = [
     "LoadOptions",
     "ModelFile",
     "NmsMethod",
+    "OperatingPoint",
     "Pick",
     "Pixels",
     "Predicted",

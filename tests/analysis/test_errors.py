@@ -6,9 +6,14 @@ import pytest
 import detbench
 from detbench.analysis.diagnosis import diagnose
 from detbench.analysis.error_types import classify
-from detbench.analysis.thresholds import Outcomes, parse_goal
+from detbench.decide.budget import parse_goal
+from detbench.decide.operating_point import Goal, ThresholdFitter
 from failures import scene
 from helpers.scenes import loaded, one_image
+
+
+def best_f1_threshold(evaluation):
+    return ThresholdFitter(evaluation).operating_point(Goal()).score
 
 
 def test_one_error_of_each_type():
@@ -27,19 +32,19 @@ def test_one_error_of_each_type():
     ]
     evaluation = detbench.evaluate(*one_image(objects, predictions))
     assert classify(evaluation)[0].tolist() == [5, 3, 0, 1, 2, 4, 5]
-    found = diagnose(evaluation, threshold=0.2)
+    found = diagnose(evaluation, 0.2)
     cat = (1 - 21 / 101) / 4 / 2  # each of the four that are lost; the dog is worth a third
     expected = {"class": cat + 1 / 6, "location": cat, "missed": 2 * cat, "both": 1 / 6}
     assert {k: v for k, v in found.by_cause.items() if v > 1e-9} == pytest.approx(expected)
     assert found.confusions == {(0, 1): 1}
-    unsure = diagnose(evaluation, threshold=0.75)
+    unsure = diagnose(evaluation, 0.75)
     assert (unsure.by_cause["class"], unsure.confusions) == (0, {})
 
 
 @pytest.mark.parametrize("seed", range(8))
 def test_the_causes_add_up_to_the_lost_ap_and_confusions_bear_theirs_out(seed):
     evaluation = scene(seed, 30, 1 + 3 * seed)
-    found = diagnose(evaluation)
+    found = diagnose(evaluation, best_f1_threshold(evaluation))
     assert found.lost.sum() == pytest.approx(1 - evaluation.metrics["AP"])
     assert found.lost.min() > -1e-12
     assert found.by_cause["class"] == 0 or found.confusions
@@ -54,7 +59,7 @@ def test_a_class_that_is_never_found_is_the_largest_cause():
     dataset, found = one_image(
         objects, [*((*each, 0.9) for each in objects[:18]), *junk, *stray], "abc"
     )
-    causes = diagnose(detbench.evaluate(dataset, found)).by_cause
+    causes = diagnose(detbench.evaluate(dataset, found), 0.9).by_cause
     assert list(causes.items())[:2] == [
         ("never found", pytest.approx(1 / 3)),
         ("background", pytest.approx(0.1 / 3)),
@@ -78,11 +83,13 @@ def test_error_types_agree_with_hotcoco(test_data):
 
 
 def test_thresholds_and_calibration():
-    outcomes = Outcomes(
-        np.array([0.95, 0.85, 0.85, 0.55, 0.35, 0.05]), np.array([1, 1, 0, 1, 0, 0], bool), 4
-    )
+    objects = [("a", [60 * at, 0, 50, 50]) for at in range(4)]
+    boxes = [(*objects[at], score) for at, score in enumerate((0.95, 0.85, 0.55))]
+    boxes += [("a", [0, 900, 50, 50], score) for score in (0.85, 0.35, 0.05)]
+    fitter = ThresholdFitter(detbench.evaluate(*one_image(objects, boxes, "a")))
     goals = ("f1", "precision >= 90%", "recall>=0.5", "recall>=0.9")
-    chosen = [outcomes.threshold(parse_goal(goal)) for goal in goals]
-    assert chosen == pytest.approx([0.55, 0.95, 0.55, np.nan], nan_ok=True)
-    assert outcomes.at(0.55) == (0.75, 0.75)
-    assert outcomes.calibration()[0] == pytest.approx((0.05 + 0.7 + 0.45 + 0.35) / 5)
+    points = [fitter.operating_point(Goal(parse_goal(goal))) for goal in goals]
+    assert [point.score for point in points] == [0.55, 0.95, 0.55, 0.55]
+    assert [point.is_usable for point in points] == [True, True, True, False]
+    assert (points[0].precision.value, points[0].recall.value) == (0.75, 0.75)
+    assert fitter.boxes.calibration()[0] == pytest.approx((0.05 + 0.7 + 0.45 + 0.35) / 5)

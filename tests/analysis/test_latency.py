@@ -5,6 +5,7 @@ import pytest
 from scipy import special
 
 from detbench.analysis import latency
+from detbench.analysis.tail_proof import tail_evidence
 
 median_change = partial(latency.percentile_change, percent=50)
 
@@ -50,7 +51,14 @@ def test_intervals_cover_the_truth_however_many_repeats(repeats, percent, by_ima
 
 def test_a_tail_is_proven_by_mlperfs_rule():
     def needed(fast, slow, percent):
-        return latency.calls_to_prove(np.array([1] * fast + [3] * slow), percent, limit=2)
+        calls = np.array([0.1] * fast + [3] * slow)
+        return tail_evidence(calls, np.arange(len(calls)), percent, limit_ms=2).images_needed
 
-    assert [needed(50, 0, 95), needed(129, 1, 95), needed(50, 0, 99)] == [90, 130, 459]
+    assert [needed(50, 0, 95), needed(129, 1, 95), needed(128, 1, 95)] == [90, 130, 131]
+    assert [needed(459, 0, 99), needed(458, 0, 99)] == [459, 460]
     assert [needed(661, 1, 99), needed(95, 5, 95)] == [662, None]
+
+
+def test_timing_the_same_images_again_proves_no_more_of_a_tail():
+    again = tail_evidence(np.full(4000, 0.1), np.arange(4000) % 40, 95, limit_ms=2)
+    assert (again.is_proof, again.images, again.images_needed) == (False, 40, 90)

@@ -87,7 +87,7 @@ def test_rows_that_could_pair_either_way_are_inconclusive(painted):
     second = detbench.run(**common, detector="blurry=c,blurry=d", out="second")
     assert detbench.compare(first, second, max_ap_drop=1).verdict == "inconclusive"
     [pair] = detbench.compare("first:1", second.rows[1], max_ap_drop=1).pairs
-    assert (pair.verdict, pair.differences[0]) == ("pass", ("weights", "a", "d"))
+    assert (pair.verdict, pair.differences[0]) == ("inconclusive", ("weights", "a", "d"))
 
 
 def test_latency_on_other_images_or_a_busy_machine_passes_no_gate(cli, run_cli, copy):
@@ -122,9 +122,8 @@ def test_an_unclear_gate_says_how_many_images_would_tell(cli, finished_run):
     rows = f"{finished_run}:1", f"{finished_run}:3"
     [pair] = detbench.compare(*rows).pairs
     halfway = -100 * (pair.ap_change.value + pair.ap_change.low) / 2
-    assert (
-        "about 120 more images would tell" in cli("compare", *rows, "--max-ap-drop", halfway).text
-    )
+    # The gap is half of the interval's half-width, and 80% power takes 1.43 half-widths.
+    assert "About 290 more images" in cli("compare", *rows, "--max-ap-drop", halfway).text
 
 
 def test_one_file_pairs_across_a_change_of_name_within_its_family():

@@ -6,16 +6,16 @@ import pandas as pd
 import pytest
 
 import detbench
-from helpers.runs import edit_row, set_hardware, set_latencies
+from helpers.runs import edit_row, set_calls, set_hardware, set_latencies
 from helpers.scenes import COLOUR_PLUGIN
 
 
-def printed_detections(outcome, image):
+def printed_detections(outcome, image, name="found"):
     """Run the Python that `pick` printed on this image."""
     shutil.copy(image, "photo.jpg")
     code, names = outcome.out[outcome.out.index("import detbench") :], {}
     exec(code.replace("detbench.keep_freed", "# "), names)
-    return names["found"]
+    return names[name]
 
 
 def test_pick(cli, copy):
@@ -24,16 +24,16 @@ def test_pick(cli, copy):
     def picked(*budget):
         return cli("pick", copy, *(part for term in budget for part in ("--budget", term)))
 
-    assert "Pick row 3" in picked("p50 <= 0.0215s").out
-    assert "Pick row 4" in picked("licence!=agpl").out
-    assert "Pick row 3" in picked("AP>=10").out
-    assert "Row 2, colours none, cannot be told" in picked().text
+    assert "Ship row 3" in picked("p50 <= 0.0215s").out
+    assert "Ship row 4" in picked("licence!=agpl").out
+    assert "Ship row 3" in picked("AP>=10").out
+    assert "Row 2, colours none, is not significantly different" in picked().text
     nothing = picked("p95<=25ms")
     assert (nothing.code, "nearest is row 3" in nothing.out) == (1, True)
     assert [picked(term).code for term in ("p95<=50", "p95>=5ms", "AP>=0.3", "speed")] == [2] * 4
     for number in (1, 2):
         edit_row(copy, number, status="untrained")
-    assert "Pick row 4" in picked().out
+    assert "Ship row 4" in picked().out
 
 
 def test_json_has_the_columns_of_the_table_or_null(cli, finished_run):
@@ -67,10 +67,22 @@ def test_a_gpu_and_its_own_machines_cpu_rank_together(copy):
     set_latencies(copy, 60, 60, 20, 20)
     processor = detbench.open_run(copy).rows[0].execution.hardware
     edit_row(copy, 3, execution={"hardware": f"{processor} + a GPU"})
+    set_calls(copy, 3, [20] * 40)
     manifest = json.loads((copy / "manifest.json").read_text())
     manifest["rows"][2]["setting"]["device"] = "cuda"
     (copy / "manifest.json").write_text(json.dumps(manifest))
     assert detbench.pick(f"{copy}:1", f"{copy}:3", budget="p50<=30ms").row.number == 3
+
+
+def test_the_printed_code_applies_the_thresholds(cli, finished_run, painted):
+    arguments = "pick", f"{finished_run}:4", "--budget", "recall[class=red]>=0.5"
+    threshold = json.loads(cli(*arguments, "--json").out)["threshold"]
+    found = printed_detections(cli(*arguments), painted / "0-0.png")
+    shipped = printed_detections(cli(*arguments), painted / "0-0.png", "shipped")
+    least = [threshold["by_class"]["red"], threshold["score"], threshold["score"]]
+    pairs = zip(found.scores.tolist(), found.labels, strict=True)
+    assert shipped.scores.tolist() == [score for score, label in pairs if score >= least[label]]
+    assert len(shipped) < len(found)
 
 
 def test_the_printed_code_loads_that_row(cli, finished_run, painted):
@@ -98,23 +110,9 @@ def test_a_row_keeps_its_recipe_when_the_file_is_swept_again(cli, run_cli, copy,
 def test_weights_that_were_overwritten_since_are_named(cli, painted):
     Path("names.txt").write_text("red\ngreen\nblue")
     detbench.run(detector="colours=names.txt", plugin=COLOUR_PLUGIN, data=painted, limit=4, out="a")
-    assert not detbench.pick("a").weights_have_changed
+    assert "has changed" not in cli("pick", "a").text
     Path("names.txt").write_text("blue\ngreen\nred")
     assert "names.txt has changed since this was measured" in cli("pick", "a").text
-
-
-def test_a_tail_with_too_few_calls_is_unproven_until_its_command_is_run(cli, run_cli):
-    run_cli("--detector", "colours,blurry")
-    outcome = cli("pick", "run", "--budget", "p95<=60s")
-    assert (outcome.code, "Pick row 1" in outcome.out) == (0, True)
-    assert "p95 is unproven: 0 of 40 calls" in outcome.text
-    command = outcome.text.partition("To prove it: detbench ")[2].split()[:5]
-    assert cli(*command).code == 0
-    assert detbench.read_results("run")["samples"].tolist() == [120, 40]
-    assert detbench.pick("run", budget="p95<=60s").unproven == []
-    assert json.loads(cli("pick", "run", "--budget", "p99<=60s", "--json").out)["unproven"] == [
-        "p99"
-    ]
 
 
 def test_the_fastest_is_the_fastest_per_image(run_cli):
@@ -128,16 +126,16 @@ def test_pick_states_its_rule_and_carries_caveats_and_the_swept_threshold(cli, r
     run_cli("--detector", "colours=partly.txt", "--threads", "1,2")
     set_latencies("run", 20, 10)
     outcome = cli("pick", "run")
-    assert "Pick row 2, colours 2 threads: of the 2 that fit, the fastest of the 2" in outcome.text
-    assert "detbench sweep run:2" in outcome.text
+    assert "Ship row 2, colours 2 threads. Of 2 rows, 2 share the best AP" in outcome.text
     for text in (outcome.text, cli("compare", "run:1", "run:2").text):
         assert "scores 0 on: blue" in text
-    [swept] = detbench.sweep("run:2", method="none")
+    [swept] = detbench.sweep("run:2", method="none", goal="recall>=0.5")
     assert f"threshold {swept.record.points[0].threshold:.3f}" in cli("pick", "run").text
 
 
 def test_rivals_come_with_the_images_that_would_tell_them_apart(cli, finished_run):
     [rival] = detbench.pick(f"{finished_run}:colours").rivals
     value, low, high = rival.ap_change
-    assert 40 + rival.more_images == pytest.approx(40 * ((high - low) / 2 / value) ** 2)
+    standard_error = (high - low) / 2 / 1.96
+    assert 40 + rival.more_images == pytest.approx(40 * (2.8 * standard_error / value) ** 2)
     assert "more images would tell" in cli("pick", f"{finished_run}:colours").text

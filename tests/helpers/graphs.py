@@ -127,12 +127,15 @@ OUTPUTS = {
 }
 
 
-def write_graph(path, layout="yolov8", takes="rgb", external=None):
+def write_graph(path, layout="yolov8", takes="rgb", external=None, **constants):
     (inputs, start), (outputs, end) = INPUTS[takes], OUTPUTS[layout]
     body = f"{start} {FINDER} {end}"
+    if "gain" in constants:  # the score is then the rectangle's brightness, times that
+        graded = "p2 = ReduceMax<keepdims=0>(planes, two) p1 = ReduceMax(p2, two) g = Mul(p1, gain)"
+        body = body.replace("score = Mul(present, sure)", f"{graded} score = Mul(present, g)")
     header = '<ir_version: 9, opset_import: ["" : 18]>'
     model = parser.parse_model(f"{header} finder ({inputs}) => ({outputs}) {{{body}}}")
-    for name, value in CONSTANTS.items():
+    for name, value in (CONSTANTS | constants).items():
         if re.search(rf"\b{name}\b", body):
             array = value if isinstance(value, np.ndarray) else np.array(value, np.float32)
             model.graph.initializer.append(numpy_helper.from_array(array, name))

@@ -26,7 +26,8 @@ def set_calls(run, number, *repeats):
     row = detbench.open_run(run).rows[number - 1]
     hardware = row.execution.hardware
     calls = [(repeat, ms, hardware) for repeat, times in enumerate(repeats) for ms in times]
-    row.stored.save_calls(pd.DataFrame(calls, columns=["repeat", "total_ms", "hardware"]))
+    table = pd.DataFrame(calls, columns=["repeat", "total_ms", "hardware"])
+    row.stored.save_calls(table.assign(image=table.groupby("repeat").cumcount() % row.images))
     times = [np.array(times, float) for times in repeats]
     figures = {f"p{percent}": percentile(times, percent) for percent in (50, 95, 99)}
     edit_row(run, number, latency=figures | {"flags": (), "first_shape_ms": np.nan})

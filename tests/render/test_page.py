@@ -188,7 +188,7 @@ def test_the_pages_own_commands_run(opened, cli, painted):
         assert page.locator("#results tbody tr").count() == 2
         page.select_option("#row", label=f"1. {run.rows[0].name}")
         threshold = sweep.record.points[0].threshold
-        page.get_by_text(f"score of {threshold:.3f} or more").filter(visible=True).wait_for()
+        page.get_by_text(f"Score threshold {threshold:.3f}").filter(visible=True).first.wait_for()
         commands = []
         for button in page.locator(".command button").all():
             button.click()

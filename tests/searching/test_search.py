@@ -4,9 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from detbench.decide.decision import decide
 
 import detbench
-from detbench.decide.recommendation import recommend
 from detbench.render.verdict import verdict_on
 from helpers.graphs import write_graph
 from helpers.scenes import COLOURS, paint_dataset
@@ -54,7 +54,7 @@ def test_the_winner_is_proved_and_every_other_row_has_its_reason(found):
 def test_the_verdict_says_why_a_whole_detector_was_dropped(found):
     winner, beaten = found.row, found.run.rows[0]
     rows = [winner, replace(beaten, label=beaten.label._replace(detector="other"))]
-    [line] = verdict_on(rows, recommend(rows)).alternatives
+    line = verdict_on(rows, decide(rows)).alternatives[-1]
     assert line.startswith("The search dropped all of other. Its furthest was row 1")
     assert f"Not ahead of row {winner.number}" in line
 
@@ -80,15 +80,27 @@ def test_resuming_measures_nothing_twice_and_adding_keeps_the_budget(found, cli)
     assert again.run.manifest.invocations[-1].budget == [BUDGET]
     assert before.items() <= chunks("copy").items()
     # Each of its boxes comes several times, so merging them is a clear gain.
-    assert (again.row.setting.detector, again.row.execution.recipe.method) == ("repeats", "merge")
+    best_of_new = detbench.pick("copy:repeats").row
+    assert best_of_new.execution.recipe.method == "merge"
+    assert again.row.number == found.row.number == detbench.pick("copy").row.number
+
+
+def test_a_size_that_is_given_later_is_kept_to(found):
+    again = detbench.search(add_to=shutil.copytree(found, "copy"), size=256, nms="native")
+    assert again.row.setting.size == detbench.pick("copy").row.setting.size == 256
+    assert "the latest search asked for other settings" in Path("copy/results.md").read_text()
+    assert detbench.pick(f"copy:{found.row.number}").row.setting.size == 384
 
 
 def test_a_plain_detector_of_one_size_takes_part_and_a_miss_exits_1(cli, data):
     common = "--plugin", PLUGIN, "--data", data, "--detector", "fixed", "--device", "cpu"
     outcome = cli("search", *common, "--budget", "AP[class=Red]>=99", "--out", "run")
-    assert (outcome.code, "Nothing fits. The nearest" in outcome.text) == (1, True)
+    assert (outcome.code, "Nothing fits AP[class=Red]>=99. The nearest" in outcome.text) == (
+        1,
+        True,
+    )
     assert len(list(Path("run/cells").iterdir())) == 1
-    assert "nothing that fits" in cli("export", "run", "--out", "shipped").text
+    assert "Nothing fits" in cli("export", "run", "--out", "shipped").text
     for term, words in ("AP[class=rde]>=5", "no class 'rde'"), ("APl>=5", "no objects for APl"):
         refused = cli("search", *common, "--budget", term, "--out", "other")
         assert (refused.code, words in refused.text, Path("other").exists()) == (2, True, False)

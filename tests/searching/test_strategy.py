@@ -3,9 +3,12 @@
 import numpy as np
 import pytest
 
+import detbench
 import grids
 import search
-from detbench.decide.budget import parse_budget
+from detbench.decide.budget import Budget
+from detbench.decide.operating_point import ThresholdFitter
+from detbench.decide.terms import judge_ap
 from detbench.searching.lab import Refusal
 from detbench.searching.speed import estimated_ms
 from detbench.searching.strategy import find
@@ -17,7 +20,7 @@ def small(seed, kind="rising"):
 
 def searched(grid, *terms, lab=grids.ReplayLab):
     lab = lab(grid, np.random.default_rng(0))
-    return find(grid.entrants, parse_budget(terms), lab), lab
+    return find(grid.entrants, Budget.parse(terms), lab), lab
 
 
 @pytest.mark.parametrize("kind", search.KINDS)
@@ -25,7 +28,7 @@ def test_it_finds_the_best_that_fits_for_a_share_of_the_grid(kind, monkeypatch):
     monkeypatch.setattr(grids, "OTHER_SETS", 1)
     lines = [search.solve(small(seed, kind), seed) for seed in range(5)]
     assert [line["within 0.5"] for line in lines] == [True] * 5
-    assert sum(line["breaks"] for line in lines) <= 1
+    assert sum(line["proven but breaks"] for line in lines) <= 1
     assert np.median([line["grid / cost"] for line in lines]) > 4
 
 
@@ -66,7 +69,7 @@ def test_a_winner_that_fails_its_proof_gives_way_to_those_it_had_beaten():
     class Slows(grids.ReplayLab):
         def time_afresh(self, entrant, calls):
             timing = super().time_afresh(entrant, calls)
-            return timing._replace(calls=timing.calls + 2000 * (entrant.model == first.model))
+            return timing._replace(call_ms=timing.call_ms + 2000 * (entrant.model == first.model))
 
     [second] = searched(grid, "p50<=1s", lab=Slows)[0].proved
     best = max(grid.ap(entrant) for entrant in grid.entrants if entrant.model != first.model)
@@ -74,11 +77,49 @@ def test_a_winner_that_fails_its_proof_gives_way_to_those_it_had_beaten():
     assert grid.ap(second) >= best - 0.005
 
 
+def test_the_fastest_gives_way_if_it_is_slower_when_timed_again():
+    grid = small(1)
+    [first] = searched(grid, "AP>=1")[0].proved
+
+    class Slows(grids.ReplayLab):
+        def time_afresh(self, entrant, calls):
+            timing = super().time_afresh(entrant, calls)
+            return timing._replace(call_ms=timing.call_ms * (3 if entrant is first else 1))
+
+    [second] = searched(grid, "AP>=1", lab=Slows)[0].proved
+    assert grid.true_ms(second, 50) < 3 * grid.true_ms(first, 50)
+    assert second is not first
+
+
+def test_an_unproven_winner_is_kept_and_a_proven_alternative_is_measured():
+    grid = small(0)
+    [fastest] = searched(grid, "AP>=1")[0].proved
+    floor = 100 * grid.ap(fastest) - 0.2
+    [term] = Budget.parse([f"AP>={floor:f}"])
+    found, lab = searched(grid, term.text)
+    whole = [entrant for entrant in grid.entrants if lab.scored(entrant) == lab.images]
+    statuses = {e: judge_ap(term, lab.evaluation(e, lab.images)).status for e in whole}
+    assert statuses[found.proved[0]] == "unproven"
+    assert "proven" in statuses.values()
+
+
+def test_a_recall_term_alone_asks_for_the_best_precision_there():
+    grid = small(2)
+    terms = Budget.parse(["recall>=0.7"])
+
+    def precision(entrant):
+        fitter = ThresholdFitter(detbench.evaluate(grid.dataset, grid.predictions(entrant)))
+        return fitter.tradeoff(terms, resamples=2).interval().value
+
+    [winner] = searched(grid, *terms.texts)[0].proved
+    assert precision(winner) >= max(map(precision, grid.entrants)) - 0.01
+
+
 def test_int8_is_not_calibrated_for_a_network_that_is_far_behind():
     found, lab = searched(grid := small(2), "p50<=10s")
     behind = [e for e in grid.entrants if e.setting.size == 320 and e.setting.is_int8]
     assert {found.reasons[entrant].kind for entrant in behind} == {"variant"}
-    assert not any(len(lab.timing(entrant).calls) for entrant in behind)
+    assert not any(len(lab.timing(entrant).call_ms) for entrant in behind)
 
 
 def test_a_runtime_that_refuses_is_asked_once_for_each_model():

@@ -61,8 +61,12 @@ def test_from_a_torch_row_to_a_moved_bundle_that_needs_no_torch(cli, tmp_path, m
     assert "detbench export run:1" in cli("pick", "run").text
     refused = cli("export", "run", "--out", "shipped", "--budget", "p50<=0.001ms")
     assert (refused.code, Path("shipped").exists()) == (1, False)
-    outcome = cli("export", "run:1", "--out", "shipped")
+    [swept] = detbench.sweep("run", method="merge", iou=0.6, goal="recall>=0.5")
+    outcome = cli("export", "run", "--out", "shipped")
     assert (outcome.code, "AGPL-3.0" in outcome.text) == (0, True)
+    assert "chosen for recall of at least 0.5" in outcome.text
+    assert detbench.pick("run").threshold.score == pytest.approx(swept.threshold.score, abs=0.01)
+    assert (cli("export", "run", "--out", "twice").code, detbench.pick("run").row.number) == (0, 2)
     on_torch, row = detbench.open_run("run").rows
     assert row.memory.peak_mb < on_torch.memory.peak_mb - 200  # torch alone is more
     assert row.execution.gflops == on_torch.execution.gflops > 0.5
@@ -88,9 +92,8 @@ def test_from_a_torch_row_to_a_moved_bundle_that_needs_no_torch(cli, tmp_path, m
     assert threshold <= min(scores) + 1e-5
 
 
-def test_it_asks_which_row_and_overwrites_nothing(cli, finder):
+def test_it_overwrites_nothing_and_keeps_the_rows_recipe_and_goal(cli, finder):
     finder(nms="native,deploy", no_timing=True)
-    assert "which row?" in cli("export", "run", "--out", "shipped").text
     assert "not an empty folder" in cli("export", "run:1", "--out", "run").text
     cli("sweep", "run:2", "--goal", "recall>=0.5", "--method", "greedy")
     bundle = json.loads((detbench.export("run:2", out="shipped") / "bundle.json").read_text())
@@ -129,7 +132,7 @@ def test_a_bundle_of_format_1_opens_and_passes_its_own_test(runtime):
 @pytest.mark.parametrize(
     ("file", "old", "new", "words"),
     [
-        ("bundle.json", b'"format": 1', b'"format": 2', "Upgrade"),
+        ("bundle.json", b'"format": 1', b'"format": 99', "Upgrade"),
         ("card.json", b'"file": "heads.onnx"', b'"file": "../heads.onnx"', "outside its folder"),
         ("card.json", b'"scores": "logits"', b'"scores": "logit"', "nothing gives the tensor"),
         ("heads.onnx", b"states", b"stated", "heads.onnx: is missing or damaged"),

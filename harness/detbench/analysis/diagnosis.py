@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from detbench.analysis.error_types import CLASS, ERROR_TYPES, LOCATION, NO_ERROR, classify
-from detbench.analysis.thresholds import Goal, Outcomes
 from detbench.core.arrays import Bools, Floats, Ints
 from detbench.core.sorting import best_first
 from detbench.metrics.evaluation import IGNORED, Evaluation
@@ -17,9 +16,6 @@ LEAST_AP50, FEWEST_OBJECTS = 0.05, 5  # a class below the first, with the second
 
 
 class Diagnosis(NamedTuple):
-    outcomes: Outcomes
-    threshold: float
-    """The score from which a box counts as confident."""
     lost: Floats
     """(classes, causes): the shares of AP, which add up to 1 - AP."""
     fate: Ints
@@ -34,18 +30,18 @@ class Diagnosis(NamedTuple):
         return dict(sorted(totals.items(), key=lambda pair: -pair[1]))
 
 
-def diagnose(evaluation: Evaluation, threshold: float | None = None) -> Diagnosis:
+def diagnose(evaluation: Evaluation, thresholds: Floats | float) -> Diagnosis:
     """Each object is worth the precision at its hit, at IoU 0.5, and the rest of it is lost.
 
     With a confident hit, that is for the false alarms that outrank it. Without, it is for a
-    confident box that misnames or misplaces it, or else it was missed.
+    confident box that misnames or misplaces it, or else it was missed. A box is confident if
+    its score reaches `thresholds`, which is one score or one for each class.
     """
     found, objects = evaluation.predictions, evaluation.dataset.objects
-    partners, outcomes = evaluation.partners, Outcomes.of(evaluation)
-    if threshold is None:
-        threshold = float(np.nan_to_num(outcomes.threshold(Goal()), nan=-np.inf))
+    partners = evaluation.partners
     kind, target = classify(evaluation)
-    is_confident = (found.scores >= threshold) & (partners != IGNORED)
+    per_class = np.broadcast_to(thresholds, len(evaluation.dataset.class_names))
+    is_confident = (found.scores >= per_class[found.label]) & (partners != IGNORED)
     confident = np.flatnonzero(is_confident)
     attempts = confident[kind[confident] <= LOCATION]
     attempts = attempts[best_first(found.scores[attempts])]
@@ -70,7 +66,7 @@ def diagnose(evaluation: Evaluation, threshold: float | None = None) -> Diagnosi
         objects.label[target[misnamed]].tolist(), found.label[misnamed].tolist(), strict=True
     )
     lost /= np.count_nonzero(counts) or 1
-    return Diagnosis(outcomes, threshold, lost, fate, Counter(pairs))
+    return Diagnosis(lost, fate, Counter(pairs))
 
 
 def _settle_hits(

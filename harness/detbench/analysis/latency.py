@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy import special
@@ -12,8 +13,42 @@ from detbench.core.interval import Interval
 FEWEST_CALLS = {50: 10, 95: 72, 99: 368}  # for a tail, the fewest that give it an upper bound
 FEWEST_REPEATS = 3
 DRIFT = 0.10
-PROOF = 0.99  # the confidence with which MLPerf Inference accepts a tail latency
-MOST_PROOF_CALLS = 100_000
+
+
+class Timing(NamedTuple):
+    """A setting's timed calls, in the order in which they were made, and the memory they took."""
+
+    call_ms: Floats
+    images: Ints
+    """The first image of each call, as a number that is the same whenever that image is timed."""
+    processes: Ints
+    """The process that made each call."""
+    batch: int = 1
+    peak_mb: float = math.nan
+    gpu_peak_mb: float = math.nan
+    is_disturbed: bool = False
+    """Whether the machine was busy or throttled, so that the calls may be slower than usual."""
+
+    def percentile(self, percent: int) -> Interval:
+        """Return a percentile in milliseconds. With too few calls for bounds, it has none."""
+        if not len(self.call_ms):
+            return Interval()
+        masks = [self.processes == process for process in np.unique(self.processes)]
+        call_ms = [self.call_ms[mask] for mask in masks]
+        found = percentile(call_ms, percent, [self.images[mask] for mask in masks])
+        return found if found.is_known else Interval(float(np.percentile(self.call_ms, percent)))
+
+    def throughput(self) -> Interval:
+        """Return the images per second, with Student's interval on the mean call."""
+        calls = len(self.call_ms)
+        if not calls:
+            return Interval()
+        rate = float(1000 * self.batch / self.call_ms.mean())
+        if calls < FEWEST_CALLS[50]:
+            return Interval(rate)
+        relative_error = self.call_ms.std(ddof=1) / self.call_ms.mean() / math.sqrt(calls)
+        factor = math.exp(special.stdtrit(calls - 1, 0.975) * relative_error)
+        return Interval(rate, rate / factor, rate * factor)
 
 
 def percentile(
@@ -74,17 +109,6 @@ def percentile_change(before: Sequence[Floats], after: Sequence[Floats], percent
     freedom = variances.sum() ** 2 / (variances**2 / (counts - 1)).sum()
     half = special.stdtrit(freedom, 0.975) * np.sqrt(variances.sum())
     return Interval(*np.expm1([change, change - half, change + half]).tolist())
-
-
-def calls_to_prove(calls: Floats, percent: int, limit: float) -> int | None:
-    """How many calls show that a percentile is within a limit, if as many go over as in these.
-
-    These prove it if the answer is no more than their number. `None` if no sane number would.
-    """
-    over, allowed = int((calls > limit).sum()), 1 - percent / 100
-    counts = np.arange(len(calls), max(len(calls) + 1, MOST_PROOF_CALLS))
-    proves = special.bdtr(-(-counts * over // len(calls)), counts, allowed) <= 1 - PROOF
-    return int(counts[proves.argmax()]) if proves.any() else None
 
 
 def mostly_over(calls: Sequence[float] | Floats, limit: float) -> bool:

@@ -11,39 +11,51 @@ from detbench.analysis.slices import score_slices
 from detbench.api.arguments import PathLike, Texts, texts
 from detbench.core.errors import DetbenchError
 from detbench.datasets.slicing import sliced
-from detbench.decide import compare as comparing, pick as picking
-from detbench.decide.budget import parse_budget
+from detbench.decide import compare as comparing
+from detbench.decide.budget import Budget
+from detbench.decide.decision import Decision, decide
 from detbench.decide.slices import Slices, slice_rows
 from detbench.metrics.evaluation import Evaluation
 from detbench.results.basis import on_one_basis
 from detbench.results.comparability import require_same_data
-from detbench.results.row import Row
-from detbench.results.run import Rows, open_run, search_winner, select_rows
+from detbench.results.run import Rows, open_run, select_rows
 from detbench.results.table import read_published
 
 
-def pick(*runs: Rows, budget: str | Iterable[str] | None = None) -> picking.Pick:
-    """Name the most accurate row that fits a budget.
+def pick(*runs: Rows, budget: str | Iterable[str] | None = None) -> Decision:
+    """Name the most accurate row that fits a budget, and the score threshold to ship it with.
 
-    If the budget sets a minimum accuracy and no limit on speed, name the fastest instead.
+    If the budget sets a minimum accuracy and no limit on speed, name the fastest instead. With a
+    recall term and no precision term, name the most precise at that recall, and the reverse.
 
     Args:
         *runs: Runs or rows on the same data: objects, paths, or `RUN:3` and `RUN:detr-r50`.
         budget: Terms such as `p95<=50ms`, `memory<=2GB`, `throughput>=30` (images a second),
-            `AP>=35` (points) and `licence!=AGPL`.
+            `AP>=35` (points), `recall[class=person]>=0.9` and `licence!=AGPL`. Default: the
+            run's latest budget, which `none` sets aside.
 
     Returns:
-        A `Pick`, whose `row` is `None` if nothing fits.
+        A `Decision`, whose `row` is `None` if nothing fits.
 
     Raises:
         DetbenchError: If the data differ, or speed counts and the hardware differs.
 
     Example:
-        >>> row = detbench.pick("results/latest", budget=["p95<=50ms"]).row
-        >>> row.setting, row.accuracy.ap
+        >>> decision = detbench.pick("results/latest", budget=["p95<=50ms", "recall>=0.9"])
+        >>> decision.row.setting, decision.threshold.score, decision.unproven
     """
-    limits = parse_budget(texts(budget))
-    return picking.pick(select_rows(runs), limits)
+    terms = given_budget(budget)
+    if decision := decide(select_rows(runs), terms):
+        return decision
+    raise DetbenchError(
+        "No row has an accuracy to choose by; untrained and corrupted rows never win"
+    )
+
+
+def given_budget(budget: str | Iterable[str] | None) -> Budget | None:
+    """Read a `budget` argument. `None` stands for the run's own budget."""
+    terms = texts(budget)
+    return Budget.parse(terms) if terms else None
 
 
 def compare(
@@ -53,18 +65,22 @@ def compare(
     max_ap_drop: float | None = None,
     max_latency_rise: float | None = None,
     max_p95_rise: float | None = None,
+    if_unsure: str = "fail",
     by: Texts = None,
     metadata: PathLike | None = None,
 ) -> comparing.Comparison:
     """Pair the rows of two runs by their settings, and give each change with its 95% interval.
 
     Args:
-        before: The baseline: a run, a row, a path, or `RUN:3`. A search stands for its winner.
+        before: The baseline: a run, a row, a path, or `RUN:3`. A search stands for its choice.
         after: The same, for the later side.
-        max_ap_drop: The loss of AP that may pass, in points.
+        max_ap_drop: The loss of AP that may pass, in points. This also gates each class's AP,
+            and the baseline's promised recall or precision at each side's own threshold.
         max_latency_rise: The rise in p50 that may pass, in per cent. A rise in p95 that is
             clearly over it is a regression too.
         max_p95_rise: The rise in p95 that may pass, in per cent. A pass must then show it.
+        if_unsure: `pass` lets an interval that spans its limit pass, so that only clear harm fails.
+            A comparison that is blocked stays inconclusive.
         by: Like `metadata`, as in `run`: slices for the gate, besides the runs' own.
         metadata: A CSV file with a line per image.
 
@@ -75,16 +91,9 @@ def compare(
         >>> detbench.compare("a:1", "b:1", max_ap_drop=0.5).verdict
         'pass'
     """
-    gate = comparing.Gate(max_ap_drop, max_latency_rise, max_p95_rise)
+    gate = comparing.Gate(max_ap_drop, max_latency_rise, max_p95_rise, if_unsure)
     slice_up = partial(sliced, by=texts(by), metadata=metadata)
-    return comparing.compare(_compared_rows(before), _compared_rows(after), gate, slice_up)
-
-
-def _compared_rows(source: Rows) -> list[Row]:
-    rows = select_rows(source)
-    if winner := search_winner(rows):
-        return [winner]
-    return [row for row in rows if row.status != "dropped"] or rows
+    return comparing.compare(select_rows(before), select_rows(after), gate, slice_up)
 
 
 def slices(

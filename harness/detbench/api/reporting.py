@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from detbench.analysis.thresholds import parse_goal
 from detbench.api.arguments import Numbers, PathLike, Texts, numbers, paths, texts
 from detbench.datasets.slicing import sliced
-from detbench.decide.sweep import Grid, Sweeps, rows_to_sweep, sweep_row
+from detbench.decide.budget import parse_goal
+from detbench.decide.sweep import Grid, Sweeps, rows_to_sweep, set_goal, sweep_row
 from detbench.plugin.registry import Registry
 from detbench.render import outputs
 from detbench.render.html import write_page
 from detbench.render.terminal import progress_bars
-from detbench.results.run import Rows, open_run, select_rows
+from detbench.results.run import Rows, is_whole_run, open_run, select_rows
 
 
 def sweep(
@@ -27,16 +27,18 @@ def sweep(
 ) -> Sweeps:
     """Try NMS recipes on a run's stored candidates, and choose a score threshold to ship.
 
-    It needs no model. It chooses on half of the images, and reports on the other half.
+    It needs no model. It chooses the recipe on half of the images, and checks it on the other half.
+    The run keeps the goal, so that `pick`, `export` and the report use it too.
 
     Args:
-        run: A run, of which each model's first row is swept; or a row, or `RUN:3`.
+        run: A run, of which each model's best row is swept; or a row, or `RUN:3`.
         method: NMS methods. Default: all.
         iou: IoU thresholds. Default: 0.4 to 0.8.
         floor: Score floors. Default: the row's own.
         cap: The most boxes per image. Default: the row's own.
         goal: What the threshold is for, at IoU 0.5: `f1`, `precision>=0.9` or `recall>=0.8`.
-        per_class: Put a threshold for each class in the saved recipe.
+            Recall and precision terms in the run's budget come before it.
+        per_class: Choose a threshold for each class.
         plugin: `.py` files that offer NMS methods.
 
     Example:
@@ -45,12 +47,19 @@ def sweep(
     """
     ious, floors = numbers(iou, float, "iou"), numbers(floor, float, "floor")
     grid = Grid(texts(method), ious, floors, numbers(cap, int, "cap"))
-    aim, registry = parse_goal(goal), Registry(paths(plugin))
-    rows, found = rows_to_sweep(select_rows(run)), Sweeps()
+    terms = parse_goal(goal)
+    registry = Registry(paths(plugin))
+    given = dict(zip(("method", "iou", "floor", "cap"), grid, strict=True)) | {"goal": terms.texts}
+    flags = [f"--{name}={','.join(map(str, values))}" for name, values in given.items() if values]
+    flags += ["--per-class"] if per_class else []
+
+    named = select_rows(run)
+    rows = rows_to_sweep(named)
+    set_goal(rows, is_whole_run(named), terms, per_class)
+    found = Sweeps()
     for row in rows:
         with progress_bars() as show_progress:
-            on_progress = _for_task(show_progress, row.name)
-            found.append(sweep_row(row, grid, aim, per_class, registry, on_progress))
+            found.append(sweep_row(row, grid, registry, _for_task(show_progress, row.name), flags))
         outputs.write_sweep(found[-1])
     for folder in {row.run_folder for row in rows}:
         outputs.write_reports(open_run(folder))
@@ -91,8 +100,7 @@ def report(
             outputs.write_tables(open_run(run))
         fresh = {folder: open_run(folder).rows for folder in folders}
         rows = select_rows([fresh[row.run_folder][row.number - 1] for row in rows])
-    is_whole_run = len(folders) == 1 and len(rows) == len(rows[0].manifest.rows)
-    page = Path(out).expanduser() if out else rows[0].run_folder if is_whole_run else Path()
+    page = Path(out).expanduser() if out else rows[0].run_folder if is_whole_run(rows) else Path()
     if page.is_dir() or not page.suffix:
         page /= "report.html"
     picture = "frontier.png" if page.stem == "report" else f"{page.stem}-frontier.png"

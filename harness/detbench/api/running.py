@@ -27,8 +27,8 @@ from detbench.plugin.setting import parse_options
 from detbench.render import outputs
 from detbench.render.summary import plan_lines
 from detbench.render.terminal import log, progress_bars
+from detbench.results import runner
 from detbench.results.run import Run, select_rows
-from detbench.results.runner import Runner
 
 NEGATED = {"no_timing": "timing", "no_candidates": "candidates", "no_photos": "photos"}
 PLACES = ("cluster", "add_to", "out", "resume")
@@ -163,7 +163,7 @@ def request_of(arguments: Mapping[str, Any], command: str, more: Sequence[str] =
     places = {name: os.fspath(arguments[name]) for name in PLACES[:-1] if arguments[name]}
     words = ["detbench", command, *paths(arguments["config"]), *_words(flags | places), *more]
     executor: Executor = Cluster(places["cluster"]) if "cluster" in places else Local(log)
-    return Request(given, shlex.join(words), executor, log)
+    return Request(given, shlex.join(words), executor, log, retimes_disturbed=runner.RETIMINGS > 0)
 
 
 def _path(given: PathLike | None) -> Path | None:
@@ -193,7 +193,7 @@ def _finish(work: Work, executor: Executor) -> Run:
     try:
         tables.update()
         with progress_bars() as show_progress:
-            Runner(work, executor, show_progress, tables.update).run()
+            runner.Runner(work, executor, show_progress, tables.update).run()
         finished = Run(work.folder)
         outputs.write_all(finished)
     except (KeyboardInterrupt, OSError):

@@ -5,11 +5,9 @@ import inspect
 import math
 import shlex
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import closing
 from typing import Any
-
-import numpy as np
 
 from detbench.api import running
 from detbench.api.arguments import PathLike, texts
@@ -17,7 +15,9 @@ from detbench.core.corruptions import parse_corruptions
 from detbench.core.dataset import Dataset
 from detbench.core.errors import DetbenchError
 from detbench.datasets.predictions.collector import Collector
-from detbench.decide.budget import Bound, Limit, parse_budget
+from detbench.decide.budget import Budget
+from detbench.decide.operating_point import ThresholdFitter
+from detbench.decide.terms import judge_ap
 from detbench.measure.executor import Executor
 from detbench.measure.start import Work
 from detbench.metrics.evaluation import evaluate
@@ -29,7 +29,7 @@ from detbench.render.terminal import log, progress_bars
 from detbench.results.run import Run, open_run, select_rows
 from detbench.results.runner import Runner
 from detbench.searching.folder_lab import FolderLab
-from detbench.searching.outcome import Search, as_search, store_findings
+from detbench.searching.outcome import Search, as_search, store_findings, time_the_choice_afresh
 from detbench.searching.space import filled_in
 from detbench.searching.strategy import Findings, find
 
@@ -49,7 +49,7 @@ def search(
     Args:
         config: A TOML file of settings, as for `run`.
         budget: Terms as in `pick`. With none, it finds the frontier. With `resume` or `add_to`,
-            the default is that of the folder's last search.
+            the default is the run's latest budget, and `none` clears that.
         minutes: Stop after about this long, with the best so far.
         **settings: The keywords of `run`.
 
@@ -64,17 +64,19 @@ def search(
     arguments.apply_defaults()
     if minutes is not None and not 0 < minutes < math.inf:
         raise DetbenchError(f"--minutes takes a number above 0, not {minutes}")
-    terms = texts(budget) or _earlier_budget(settings.get("resume") or settings.get("add_to"))
-    limits = parse_budget(terms)
-    more = [word for term in terms for word in ("--budget", term)]
+    is_resumed = bool(settings.get("resume"))
+    earlier = settings.get("resume") or settings.get("add_to")
+    limits = Budget.parse(texts(budget) or _earlier_budget(earlier, is_resumed))
+    terms = limits.texts
+    more = [word for term in terms or texts(budget) for word in ("--budget", term)]
     request = running.request_of(arguments.arguments, "search", more)
     with closing(request.executor):
         if request.given.get("timing") is False:
             raise DetbenchError("A search rules settings out by their speed, so it needs timing")
         given = dict(request.given)
         corruptions = parse_corruptions(given.pop("corrupt", ()))  # for the winner alone
-        fields = [b.measure.field for b in limits if isinstance(b, Bound) and b.measure.field]
-        if fields and not settings.get("resume") and (given.get("by") or not given.get("metadata")):
+        fields = [term.field for term in limits if term.field and not term.is_of_class]
+        if fields and not is_resumed and (given.get("by") or not given.get("metadata")):
             given["by"] = list(dict.fromkeys([*given.get("by", ()), *fields]))
         request = dataclasses.replace(
             request,
@@ -86,33 +88,45 @@ def search(
         with running.started(request, arguments.arguments) as work:
             seconds = 60 * (minutes or math.inf) - (time.monotonic() - started)
             try:
-                findings = _search(work, request.executor, limits, seconds)
+                findings = _search(work, request.executor, limits, seconds, is_resumed)
             except (KeyboardInterrupt, OSError):
                 folder = shlex.quote(str(work.folder.path))
                 log(f"Stopped. To finish: detbench search --resume {folder}")
                 raise
-    if corruptions and findings.proved:
-        for winner in findings.proved:
-            place = f"{work.folder.path}:{winner.number}"
-            running.run(add_to=place, corrupt=corruptions, cluster=settings.get("cluster"))
-    return as_search(findings, limits, open_run(work.folder.path))
+    found = as_search(findings, open_run(work.folder.path))
+    if not corruptions or not found.row:
+        return found
+    for winner in found.frontier or [found.row]:
+        place = f"{work.folder.path}:{winner.number}"
+        running.run(add_to=place, corrupt=corruptions, cluster=settings.get("cluster"))
+    return as_search(findings, open_run(work.folder.path))
 
 
-def _earlier_budget(run: PathLike | None) -> list[str]:
-    commands = select_rows(run)[0].manifest.invocations if run else []
-    return next((c.budget for c in reversed(commands) if c.budget is not None), [])
+def _earlier_budget(run: PathLike | None, is_resumed: bool) -> list[str]:
+    """Return the budget of the search that is resumed, or that of the run that is added to."""
+    if run is None:
+        return []
+    row = select_rows(run)[0]
+    if is_resumed:
+        return row.manifest.invocations[-1].budget or []
+    return row.stored.run.requirements.budget
 
 
-def _check(budget: Sequence[Limit], dataset: Dataset) -> None:
+def _check(budget: Budget, dataset: Dataset) -> None:
     """Refuse a term that no detector could meet on these labels."""
     nothing = evaluate(dataset, Collector(dataset, dataset.class_names).predictions())
-    for limit in budget:
-        measure = limit.measure if isinstance(limit, Bound) else None
-        if measure and measure.on and np.isnan(measure.on(nothing).value):
-            raise DetbenchError(f"--budget: these images have no objects for {measure.name}")
+    fitter = ThresholdFitter(nothing)
+    for term in budget.of_kind("AP", "threshold"):
+        has_objects = len(fitter.scope_of(term, fitter.boxes).object_labels) > 0
+        if term.metric.kind == "AP":
+            has_objects = judge_ap(term, nothing).figure.is_known
+        if not has_objects:
+            raise DetbenchError(f"--budget: these images have no objects for {term.name}")
 
 
-def _search(work: Work, executor: Executor, budget: Sequence[Limit], seconds: float) -> Findings:
+def _search(
+    work: Work, executor: Executor, budget: Budget, seconds: float, is_resumed: bool
+) -> Findings:
     folder, planned = work.folder, Run(work.folder)
     log("\n".join(plan_lines(planned, folder.manifest.invocations[-1].requested)))
     with progress_bars() as show_progress:
@@ -122,9 +136,13 @@ def _search(work: Work, executor: Executor, budget: Sequence[Limit], seconds: fl
         )
         files = [row for row in work.rows if row.plan.setting.is_file]
         Runner(work._replace(rows=files), executor, progress.on_job, lambda _: None).run()
-        lab = FolderLab(folder, registry, executor, seconds, progress.on_job, progress.on_leader)
-        findings = find(lab.entrants(), budget, lab)
+        lab = FolderLab(
+            work, registry, executor, seconds, progress.on_job, progress.on_leader, is_resumed
+        )
+        entrants = lab.entrants()
+        findings = find(entrants, budget, lab)
         reasons = {entrant: reason_text(reason) for entrant, reason in findings.reasons.items()}
-        store_findings(findings, reasons, lab, folder)
+        store_findings(findings, reasons, lab)
+        time_the_choice_afresh(folder, lab, entrants)
     outputs.write_all(Run(folder))
     return findings

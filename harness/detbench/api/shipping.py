@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
@@ -9,37 +10,48 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from detbench.api.arguments import PathLike, Texts, paths, texts
+from detbench.api.arguments import PathLike, Texts, paths
 from detbench.api.detectors import load_detector
 from detbench.core.arrays import Pixels
 from detbench.core.detections import Detections
-from detbench.core.errors import DetbenchError, Shortfall, some_of
+from detbench.core.errors import DetbenchError, Shortfall, Unsupported
 from detbench.core.files import require_no_files, write_file
 from detbench.plugin.bundle import Threshold, bundle_in
-from detbench.plugin.detector import StagedDetector
+from detbench.plugin.detector import Detector, StagedDetector
+from detbench.plugin.tiled import TiledDetector
 from detbench.render.terminal import log, progress_bars
 from detbench.shipping.predicting import Predicted, named_files, predict_files
 from detbench.suppression.recipe import DEPLOY_FLOOR
 
 if TYPE_CHECKING:
-    from detbench.plugin.registry import Registry
+    from detbench.decide.decision import Decision
     from detbench.results.row import Row
     from detbench.results.run import Rows
 
-MOST_AP_LOST = 0.01
+# The NMS methods in which a box of lower score never changes one of higher score.
+UNAFFECTED_BY_WEAKER_BOXES = (
+    "greedy",
+    "agnostic",
+    "diou",
+    "soft-linear",
+    "soft-gaussian",
+    "matrix",
+    "none",
+)
 
 
 def export(
     run: Rows, *, out: PathLike, budget: str | Iterable[str] | None = None, plugin: Texts = None
 ) -> Path:
-    """Write a measured row as a bundle, which `load_detector` runs without torch.
+    """Write the row that `pick` names, with its score threshold, as a bundle that needs no torch.
 
     A row on torch is first measured on the nearest runtime that exports, as a new row of its run.
+    So is a row for which a sweep found better NMS.
 
     Args:
-        run: A row or `RUN:3`; or a run with one row, or that a search made.
+        run: A run; or one row or `RUN:3`, which is written even if it misses the run's budget.
         out: An empty or new folder.
-        budget: Terms as in `pick`, which the exported row must meet. Default: its search's.
+        budget: Terms as in `pick`, which become the run's budget. Default: the run's budget.
         plugin: `.py` files that the row needs, if they have not been named on this machine.
 
     Returns:
@@ -47,82 +59,64 @@ def export(
 
     Raises:
         Unsupported: If the detector has no model card.
-        Shortfall: If the row misses the budget, or the bundle does not give the row's boxes.
+        Shortfall: If nothing fits the budget, or the bundle does not give the row's boxes.
 
     Example:
-        >>> folder = detbench.export("results/latest:3", out="shipped")
+        >>> folder = detbench.export("results/latest", budget="recall>=0.9", out="shipped")
         >>> detector = detbench.load_detector(folder)
     """
-    from detbench.decide.budget import parse_budget
+    from detbench.api.deciding import given_budget, pick
     from detbench.measure.start import trusted_registry
     from detbench.render.blocks import to_markdown
     from detbench.render.bundles import readme_blocks
-    from detbench.render.picks import missed
+    from detbench.render.outputs import write_reports
+    from detbench.results.run import open_run, select_rows
+    from detbench.shipping.choosing import Choice, settle
     from detbench.shipping.exporting import write_bundle
 
     require_no_files(folder := Path(out).expanduser())
-    row, searched_for = _one_row(run)
-    limits = parse_budget(texts(budget) or searched_for)
-    registry = trusted_registry(row.manifest.config.plugin, paths(plugin))
-    if row.setting.is_file or not registry.runtime(row.setting.runtime).export:
-        row = _nearest_exported(row, registry, plugin)
-    if misses := [missed(limit, row) for limit in limits if limit.miss(row)]:
-        raise Shortfall(f"Row {row.number}, {row.name}, is not written: {', and '.join(misses)}.")
-    bundle = write_bundle(row, registry, folder)
+    terms = given_budget(budget)
+    rows = select_rows(run)
+    if len({row.run_folder for row in rows}) > 1:
+        rows = [pick(rows, budget=budget).nearest]
+    is_folder = isinstance(run, str | os.PathLike) and Path(run).expanduser().is_dir()
+    registry = trusted_registry(rows[0].manifest.config.plugin, paths(plugin))
+    measure = partial(_measure_again, plugin=plugin)
+    earlier = open_run(rows[0].run_folder).store.requirements
+
+    choice = Choice(terms, len(rows) == 1 and not is_folder, registry, measure, _refusal)
+    shipped = settle(rows, choice)
+    bundle = write_bundle(shipped, registry, folder)
     write_file(folder / "README.md", to_markdown(readme_blocks(bundle)))
+
+    source = open_run(rows[0].run_folder)
+    source.store.requirements.budget = shipped.budget.texts
+    if source.store.requirements != earlier:
+        try:
+            source.store.save_requirements()
+            write_reports(source)
+        except OSError as error:
+            log(f"{source.folder}: cannot keep this budget for its report ({error.strerror}).")
     return folder
 
 
-def _one_row(run: Rows) -> tuple[Row, list[str]]:
-    """And if it won a search, that search's budget."""
-    from detbench.results.run import search_winner, select_rows
-
-    rows = select_rows(run)
-    search, winner = rows[0].stored.run.search(), search_winner(rows)
-    if search and winner:
-        return winner, search.budget
-    if search and search.budget and len(rows) == len(rows[0].manifest.rows):
-        folder = rows[0].run_folder
-        raise Shortfall(f"{folder}: its search found nothing that fits. Name a row: {folder}:ROW.")
-    scored = [row for row in rows if row.can_ship] or rows[:1]
-    if len(scored) > 1:
-        folder = scored[0].run_folder
-        choices = some_of([f"{row.number} ({row.name})" for row in scored], 8)
-        raise DetbenchError(
-            f"{folder}: which row? Write {folder}:ROW, with one of {choices}. `detbench pick` "
-            "names the best."
-        )
-    return scored[0], []
-
-
-def _nearest_exported(row: Row, registry: Registry, plugin: Texts) -> Row:
-    """The same setting on the first runtime that exports it, if that loses no accuracy."""
+def _measure_again(row: Row, changes: dict[str, str], plugin: Texts) -> Row:
+    """Measure a row with another runtime or NMS, and return the new row."""
     from detbench.api.running import run
-    from detbench.decide.ranking import ap_change
-    from detbench.render.formats import change
-    from detbench.shipping.exporting import loader_of, require_exportable
 
-    require_exportable(row, loader_of(row, registry).source().cannot_export)
-    runtimes = [spec for spec in registry.runtimes.values() if spec.export and not spec.missing()]
-    suits = {
-        spec.name: row.setting.device.partition(":")[0] in spec.preferred_on for spec in runtimes
-    }
-    causes = ["No runtime that exports is installed; add openvino or onnxruntime."]
-    for name in sorted(suits, key=suits.__getitem__, reverse=True):
-        log(f"Row {row.number} runs on {row.setting.runtime}. Measuring the same on {name}.")
-        extended = run(add_to=f"{row.run_folder}:{row.number}", runtime=name, plugin=plugin)
-        nearest = extended.rows[extended.manifest.invocations[-1].requested[0] - 1]
-        if not nearest.is_scored:
-            causes = [caveat.text for caveat in nearest.caveats]
-            continue
-        if (loss := ap_change(row, nearest)).value < -MOST_AP_LOST and not loss.high >= 0:
-            raise Shortfall(
-                f"On {name} its AP changes by {change(loss)}. To take that even so, export "
-                f"{row.run_folder}:{nearest.number}."
-            )
-        log(f"That is row {nearest.number}, with a change in AP of {change(loss)}.")
-        return nearest
-    raise Shortfall(f"Row {row.number}, {row.name}, has no exported form. {' '.join(causes)}")
+    log(f"A bundle needs row {row.number} with {' and '.join(changes.values())}. Measuring that.")
+    place = f"{row.run_folder}:{row.number}"
+    extended = run(add_to=place, runtime=changes["runtime"], nms=changes.get("nms"), plugin=plugin)
+    return extended.rows[extended.manifest.invocations[-1].requested[0] - 1]
+
+
+def _refusal(decision: Decision, moved_to: Row | None) -> DetbenchError:
+    """Word why a decision cannot be exported."""
+    from detbench.render.bundles import export_refusal
+
+    row = decision.nearest
+    is_shortfall = moved_to or not row.cannot_export or not decision.row
+    return (Shortfall if is_shortfall else Unsupported)(export_refusal(decision, moved_to))
 
 
 def predict(
@@ -160,9 +154,7 @@ def predict(
     detector = load_detector(model, device=device, precision=precision, plugins=plugin)
     names = list(detector.class_names)
     floors = [cut.by_class.get(name, cut.score) if name else float("inf") for name in names]
-    if isinstance(detector, StagedDetector):  # which then decodes far fewer boxes
-        lowest = max(detector.recipe.score_floor, min(floors))
-        detector.recipe = replace(detector.recipe, score_floor=lowest)
+    _decode_from(detector, min(floors), overrides_recipe=threshold is not None)
 
     def find(image: Pixels) -> Detections:
         [found] = detector.predict([image])
@@ -172,3 +164,20 @@ def predict(
 
     with progress_bars() as show_progress:
         return predict_files(find, names, files, folder, partial(show_progress, "predict"), log)
+
+
+def _decode_from(detector: Detector, threshold: float, overrides_recipe: bool) -> None:
+    """Move a detector's score floor to the threshold, where that gives the same boxes above it.
+
+    A higher floor decodes far fewer boxes. With `overrides_recipe`, the floor is also lowered,
+    since a recipe may have a higher threshold built in.
+    """
+    staged = detector.detector if isinstance(detector, TiledDetector) else detector
+    if not isinstance(staged, StagedDetector):
+        return
+    recipe = staged.recipe
+    if overrides_recipe:
+        recipe = replace(recipe, score_floor=min(recipe.score_floor, threshold), class_floors={})
+    if staged is detector and recipe.method in UNAFFECTED_BY_WEAKER_BOXES:
+        recipe = replace(recipe, score_floor=max(recipe.score_floor, threshold))
+    staged.recipe = recipe

@@ -21,7 +21,7 @@ def pick(
     budget: options.Budget = None,
     as_json: options.Json = False,
 ) -> None:
-    """Name the best row under a budget, and print the Python that loads it. Exit 1 if none fits."""
+    """Name the best row under a budget, and its score threshold. Exit 1 if none fits."""
     from detbench.render.picks import pick_blocks, pick_json
 
     chosen = detbench.pick(runs, budget=joined(budget))
@@ -38,6 +38,9 @@ def compare(
     max_ap_drop: Annotated[float | None, Option(min=0, metavar="POINTS")] = None,
     max_latency_rise: Annotated[float | None, Option(min=0, metavar="PERCENT")] = None,
     max_p95_rise: Annotated[float | None, Option(min=0, metavar="PERCENT")] = None,
+    if_unsure: Annotated[
+        str, Option(metavar="fail|pass", help="What an interval that spans its limit does.")
+    ] = "fail",
     by: options.By = None,
     metadata: options.Metadata = None,
     markdown: Annotated[bool, Option("--markdown", help="Print for a pull request.")] = False,
@@ -52,6 +55,7 @@ def compare(
         max_ap_drop=max_ap_drop,
         max_latency_rise=max_latency_rise,
         max_p95_rise=max_p95_rise,
+        if_unsure=if_unsure,
         by=joined(by),
         metadata=metadata,
     )
@@ -76,7 +80,7 @@ def sweep(
 ) -> None:
     """Try NMS recipes on a run's stored candidates, and choose a score threshold to ship."""
     from detbench.render.data import data_line
-    from detbench.render.sweeps import sweep_blocks
+    from detbench.render.sweeps import sweep_blocks, threshold_blocks
 
     sweeps = detbench.sweep(
         run,
@@ -92,7 +96,7 @@ def sweep(
     for found in sweeps:
         show(f"\nRow {found.row.number}, {found.row.name}")
         use = f"To use it: --nms {shlex.quote(str(found.recipe_path))}, or nms= in load_detector."
-        show_blocks([*sweep_blocks(found.record), use])
+        show_blocks([*sweep_blocks(found.record), *threshold_blocks(found), use])
 
 
 def report(

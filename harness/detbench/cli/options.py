@@ -53,7 +53,8 @@ Budget = Annotated[
         metavar="TERM,...",
         help="'p95<=50ms', p50, p99, memory, gpu-memory, 'throughput>=30', 'AP>=35', "
         "AP50, APs, 'AP[class=person]>=50', 'AP[camera=gate]>=30', "
-        "'recall>=0.9', precision, 'licence!=AGPL'.",
+        "'recall>=0.9', 'recall[class=person]>=0.9', precision, 'licence!=AGPL'. "
+        "Default: the run's latest budget, which 'none' sets aside.",
     ),
 ]
 By = Annotated[

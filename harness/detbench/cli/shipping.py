@@ -18,20 +18,32 @@ Out = Annotated[Path, Option(metavar="DIR", help="An empty or new folder.")]
 
 
 def export(
-    run: Annotated[str, Argument(metavar="RUN[:ROW]", help="Default: the search's winner.")],
+    run: Annotated[str, Argument(metavar="RUN[:ROW]", help="Default: the row that `pick` names.")],
     out: Out,
     budget: options.Budget = None,
     plugins: options.Plugins = None,
 ) -> None:
-    """Write a measured row as a bundle that runs without torch."""
+    """Write the chosen row and its threshold as a bundle that runs without torch."""
     from detbench.plugin.bundle import bundle_in
     from detbench.render.bundles import bundle_facts, title_of
+    from detbench.render.verdict import unused_folder
 
     folder = detbench.export(run, out=out, budget=joined(budget), plugin=plugins)
     bundle = bundle_in(folder)
     assert bundle is not None
-    use = shlex.join(["detbench", "predict", str(folder), "IMAGES", "--out", "seen"])
-    show_blocks([f"Wrote {folder}: {title_of(bundle)}.", bundle_facts(bundle), Code(use)])
+    use = shlex.join(
+        [
+            "detbench",
+            "predict",
+            str(folder),
+            str(folder / "test" / "image.png"),
+            "--out",
+            unused_folder("seen"),
+        ]
+    )
+    show_blocks(
+        [f"Wrote {folder}: {title_of(bundle)}.", bundle_facts(bundle), "To try it:", Code(use)]
+    )
 
 
 def predict(

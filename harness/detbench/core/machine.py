@@ -14,6 +14,7 @@ import psutil
 from detbench.core.threads import usable_cores
 
 _TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # glibc's numbers for mallopt
+LOAD_WINDOW_S = 0.25  # chosen: the system counts processor time in ticks of 10 ms
 
 
 class Machine(msgspec.Struct, frozen=True):

@@ -1,223 +1,199 @@
-"""Limits on a row, such as `p95<=50ms`."""
+"""Budgets: terms such as `p95<=50ms`, how they are read, and what they make the best row."""
 
-import math
 import re
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias
 
-import numpy as np
-
-from detbench.analysis.latency import calls_to_prove
-from detbench.analysis.slices import Slice, on_slices
-from detbench.analysis.thresholds import Goal, Outcomes
-from detbench.core.errors import DetbenchError, some_of, suggestion
+from detbench.analysis.tail_proof import TailEvidence
+from detbench.core.errors import DetbenchError, suggestion
 from detbench.core.interval import Interval
-from detbench.datasets.classes import class_key
-from detbench.datasets.slicing import slicing_by
-from detbench.metrics.evaluation import Evaluation
-from detbench.results.row import Row
 
-UNMEASURED_MISS, LICENCE_MISS = 1e3, 1e6  # further than any measured figure is likely to miss
-_TIME, _MEMORY = {"ms": 1.0, "s": 1000.0}, {"mb": 1.0, "gb": 1024.0}
-_RATE, _POINTS = dict.fromkeys(("", "/s", "fps", "img/s"), 1.0), {"": 0.01}
-_SHARE = {"": 1.0, "%": 0.01}
-AP_METRICS = ("AP", "AP50", "AP75", "APs", "APm", "APl")
+Kind: TypeAlias = Literal["speed", "memory", "AP", "threshold", "licence"]
+Status: TypeAlias = Literal["proven", "unproven", "missed"]
+Rule: TypeAlias = Literal["most accurate", "fastest", "most precise", "highest recall"]
+NO_BUDGET = "none"
+
+# For each kind of figure: what a unit that users may write is worth in the figure's own unit.
+MILLISECONDS = {"ms": 1.0, "s": 1000.0}
+MEGABYTES = {"mb": 1.0, "gb": 1024.0}
+PER_SECOND = dict.fromkeys(("", "/s", "fps", "img/s"), 1.0)
+POINTS = {"": 0.01}
+FRACTION = {"": 1.0, "%": 0.01}
 
 
-class Measure(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Metric:
     """A figure that a budget can limit."""
 
     name: str
-    kind: str
-    """`accuracy`, `speed` or `memory`."""
-    of: Callable[[Row], Interval]
+    kind: Kind
     units: dict[str, float]
-    """What each unit that may be written is worth in the figure's own."""
     is_minimum: bool = False
-    percent: int | None = None
-    """Set for a tail latency, which only enough calls can prove."""
-    on: Callable[[Evaluation], Interval] | None = None
-    """For accuracy: the same figure on any images."""
-    field: str = ""
-    """For a slice: what the images are sliced by."""
+    percentile: int | None = None
 
 
-def _gpu_memory(row: Row) -> Interval:
-    return Interval(0.0 if row.setting.device == "cpu" else row.memory.gpu_peak_mb)
-
-
-def _tail(row: Row, shown: Interval, percent: int) -> Interval:
-    """The row's own figure; with too few calls for that, the best guess that they give."""
-    if shown.is_known or not row.latency.p50.is_known:
-        return shown
-    return Interval(float(np.percentile(np.concatenate(row.call_times()), percent)))
-
-
-def _metric(name: str) -> Measure:
-    def of(row: Row) -> Interval:
-        return row.judged.ap if name == "AP" else Interval(row.judged.metrics.get(name, math.nan))
-
-    return Measure(
-        name, "accuracy", of, _POINTS, True, on=lambda e: e.resampled(name).ap_interval()
-    )
-
-
-def _rescored(name: str, on: Callable[[Evaluation], Interval], units: dict[str, float]) -> Measure:
-    """A figure that rows do not store."""
-    return Measure(name, "accuracy", lambda row: on(row.evaluate(row.basis)), units, True, on=on)
-
-
-def _at_best_f1(index: int, evaluation: Evaluation) -> Interval:
-    """Precision or recall, with the widest interval that a share over these groups can have."""
-    outcomes, half = Outcomes.of(evaluation), evaluation.grouping.size**-0.5
-    value = float(np.nan_to_num(outcomes.at(outcomes.threshold(Goal()))[index]))
-    return Interval(value, max(0.0, value - half), min(1.0, value + half))
-
-
-def _of_class(name: str, metric: str, evaluation: Evaluation) -> Interval:
-    names = evaluation.dataset.class_names
-    labels = [label for label, known in enumerate(names) if class_key(known) == class_key(name)]
-    if not labels:
-        raise DetbenchError(f"--budget: there is no class {name!r}.{suggestion(name, names)}")
-    return evaluation.resampled(metric).of_class(labels[0]).ap_interval()
-
-
-MEASURES = {
-    measure.name.lower(): measure
-    for measure in (
-        Measure("p50", "speed", lambda row: row.latency.p50, _TIME),
-        Measure("p95", "speed", lambda row: _tail(row, row.latency.p95, 95), _TIME, percent=95),
-        Measure("p99", "speed", lambda row: _tail(row, row.latency.p99, 99), _TIME, percent=99),
-        Measure("throughput", "speed", lambda row: Interval(row.latency.images_per_s), _RATE, True),
-        Measure("memory", "memory", lambda row: Interval(row.memory.peak_mb), _MEMORY),
-        Measure("gpu-memory", "memory", _gpu_memory, _MEMORY),
-        *map(_metric, AP_METRICS),
-        _rescored("precision", partial(_at_best_f1, 0), _SHARE),
-        _rescored("recall", partial(_at_best_f1, 1), _SHARE),
+LICENCE = Metric("licence", "licence", {})
+METRICS = {
+    metric.name.lower(): metric
+    for metric in (
+        *(Metric(f"p{p}", "speed", MILLISECONDS, percentile=p) for p in (50, 95, 99)),
+        Metric("throughput", "speed", PER_SECOND, is_minimum=True),
+        Metric("memory", "memory", MEGABYTES),
+        Metric("gpu-memory", "memory", MEGABYTES),
+        *(Metric(f"AP{end}", "AP", POINTS, True) for end in ("", "50", "75", "s", "m", "l")),
+        Metric("precision", "threshold", FRACTION, is_minimum=True),
+        Metric("recall", "threshold", FRACTION, is_minimum=True),
     )
 }
 
 
-class Bound(NamedTuple):
-    """A limit on a figure, in that figure's own unit."""
+class Term(NamedTuple):
+    """One requirement of a budget."""
 
-    measure: Measure
-    limit: float
+    text: str
+    """The term as the user wrote it."""
+    metric: Metric
+    limit: float = 0.0
+    """In milliseconds, MB or images a second. Accuracy is a fraction."""
+    field: str = ""
+    """`class`, or the field that a slice is by; empty for all the objects."""
+    value: str = ""
+    """The class or the slice. For a licence term, the words that are barred."""
 
-    def miss(self, row: Row) -> float:
-        """How far the row is from the limit, as a share of it. 0 if it fits."""
-        figure = self.measure.of(row)
-        if not figure.is_known:
-            return UNMEASURED_MISS
-        return max(0.0, self.excess(figure.value) / self.limit)
+    @property
+    def name(self) -> str:
+        """The limited figure, such as `p95` or `recall[class=person]`."""
+        return f"{self.metric.name}[{self.field}={self.value}]" if self.field else self.metric.name
 
-    def worst_case(self, row: Row) -> float:
-        """The end of the row's interval that is nearer to breaking the limit."""
-        figure = self.measure.of(row)
-        return figure.low if self.measure.is_minimum else figure.high
+    @property
+    def is_of_class(self) -> bool:
+        """Whether the term is about one class."""
+        return self.field == "class"
 
-    def fits_narrowly(self, row: Row) -> bool:
-        is_exact = self.measure.percent is None and self.measure.units is not _SHARE
-        return is_exact and self.excess(self.worst_case(row)) > 0
-
-    def unproven(self, row: Row) -> "Unproven | None":
-        """What a tail latency that seems to fit still needs, if its calls are too few."""
-        if self.measure.percent is None:
-            return None
-        calls = np.concatenate(row.call_times())
-        needed = calls_to_prove(calls, self.measure.percent, self.limit)
-        if needed == len(calls):
-            return None
-        return Unproven(self, len(calls), int((calls > self.limit).sum()), needed)
-
-    def excess(self, value: float) -> float:
-        return self.limit - value if self.measure.is_minimum else value - self.limit
+    def excess(self, figure: float) -> float:
+        """Return how far a figure is past the limit. It is negative if there is room to spare."""
+        return self.limit - figure if self.metric.is_minimum else figure - self.limit
 
 
-class Unproven(NamedTuple):
-    """A tail latency that is likely within its limit, but not shown to be."""
+class TermResult(NamedTuple):
+    """How a row stands against one term.
 
-    bound: Bound
-    calls: int
-    over: int
-    """How many of the calls broke the limit."""
-    needed: int | None
-    """How many calls would prove it. `None` if it is too near the limit."""
+    A term is `missed` if the best estimate breaks it, or if there is no estimate. It is `proven`
+    if the confidence bound meets it too, and otherwise `unproven`.
+    """
 
+    term: Term
+    status: Status
+    figure: Interval = Interval()
+    bound: float = float("nan")
+    """The worst value that the measurements leave plausible; NaN if they are too few to say."""
+    tail: TailEvidence | None = None
+    """For p95 and p99, this takes the place of `bound`."""
 
-class BarredLicence(NamedTuple):
-    """A licence that the row must not have. One that is not stated does not fit."""
-
-    words: str
-
-    def miss(self, row: Row) -> float:
-        return LICENCE_MISS if self.bars(row.plan.licence) else 0.0
-
-    def bars(self, licence: str) -> bool:
-        return not licence or self.words in licence.lower()
-
-
-Limit = Bound | BarredLicence
+    @classmethod
+    def of(cls, term: Term, figure: Interval, bound: float) -> "TermResult":
+        """Judge a term by an estimate and its confidence bound."""
+        if not term.excess(figure.value) <= 0:
+            return cls(term, "missed", figure, bound)
+        return cls(term, "proven" if term.excess(bound) <= 0 else "unproven", figure, bound)
 
 
-def seeks_speed(budget: Sequence[Limit]) -> bool:
-    """Whether the best is the fastest: the budget sets accuracy, and leaves speed open."""
-    kinds = {limit.measure.kind for limit in budget if isinstance(limit, Bound)}
-    return "accuracy" in kinds and "speed" not in kinds
+class Budget(tuple[Term, ...]):
+    """The terms that a row must meet."""
+
+    @classmethod
+    def parse(cls, texts: Iterable[str]) -> "Budget":
+        """Read terms such as `p95<=50ms`, `AP>=35` and `licence!=AGPL`. `none` is no term."""
+        return cls(_parse_term(text.strip()) for text in texts if text.lower() != NO_BUDGET)
+
+    @property
+    def texts(self) -> list[str]:
+        """The terms as the user wrote them."""
+        return [term.text for term in self]
+
+    def of_kind(self, *kinds: Kind) -> "Budget":
+        """Return the terms of these kinds."""
+        return Budget(term for term in self if term.metric.kind in kinds)
+
+    @property
+    def merit(self) -> str:
+        """The name of the figure that accuracy is ranked by: `AP`, `precision` or `recall`."""
+        return {"most precise": "precision", "highest recall": "recall"}.get(self.rule, "AP")
+
+    @property
+    def ranks_by_tradeoff(self) -> bool:
+        """Whether rows are ranked by their precision at a recall, or the reverse."""
+        return self.merit != "AP"
+
+    @property
+    def rule(self) -> Rule:
+        """How the rows that fit are ranked.
+
+        Almost any model reaches a recall at some threshold, so a recall term with no precision
+        term ranks by the precision there, and the reverse.
+        """
+        held = {term.metric.name for term in self.of_kind("threshold")}
+        if held == {"recall"}:
+            return "most precise"
+        if held == {"precision"}:
+            return "highest recall"
+        if self.of_kind("AP", "threshold") and not self.of_kind("speed"):
+            return "fastest"
+        return "most accurate"
 
 
-def parse_budget(terms: Iterable[str]) -> list[Limit]:
-    """Read terms such as `p95<=50ms`, `memory<=2GB`, `AP>=35` and `licence!=AGPL`."""
-    return [_parse_term(term) for term in terms]
+def parse_goal(text: str) -> Budget:
+    """Read a sweep's `--goal`: recall and precision terms, or `f1`, which is no term."""
+    refusal = DetbenchError(f"--goal {text!r}: write f1, 'precision>=0.9' or 'recall>=0.8'")
+    if text.strip().lower() == "f1":
+        return Budget()
+    try:
+        goal = Budget.parse(text.split(","))
+    except DetbenchError:
+        raise refusal from None
+    if goal != goal.of_kind("threshold"):
+        raise refusal
+    return goal
 
 
-def _parse_term(term: str) -> Limit:
-    of_slice = re.search(r"\[(.+?)=(.*)\]", term)
-    text = term.replace(of_slice[0], "") if of_slice else term
-    text = text.lower().replace(" ", "").replace("≤", "<=").replace("≥", ">=")
-    if barred := re.fullmatch(r"licen[cs]e!=(.+)", text):
-        return BarredLicence(barred[1])
-    found = re.fullmatch(r"([\w-]+)([<>])=?(\d*\.?\d+)(.*)", text)
-    if not found or found[1] not in MEASURES or not float(found[3]):
-        hint = suggestion(found[1], MEASURES) if found and found[1] not in MEASURES else ""
+def _parse_term(text: str) -> Term:
+    """Read one term, or say how to write it."""
+    scope = re.search(r"\[(.+?)=(.*)\]", text)
+    plain = text.replace(scope[0], "") if scope else text
+    plain = plain.lower().replace(" ", "").replace("≤", "<=").replace("≥", ">=")
+    if barred := re.fullmatch(r"licen[cs]e!=(.+)", plain):
+        return Term(text, LICENCE, value=barred[1])
+    parts = re.fullmatch(r"([\w-]+)([<>])=?(\d*\.?\d+)(.*)", plain)
+    if not parts or parts[1] not in METRICS or not float(parts[3]):
+        hint = suggestion(parts[1], METRICS) if parts and parts[1] not in METRICS else ""
         raise DetbenchError(
-            f"--budget {term!r}: write, in quotes, such as 'p95<=50ms', 'memory<=2GB', "
+            f"--budget {text!r}: write, in quotes, such as 'p95<=50ms', 'memory<=2GB', "
             f"'throughput>=30', 'AP>=35', 'recall>=0.9' or 'licence!=AGPL'.{hint}"
         )
-    name, sign, number, unit = found.groups()
-    measure = MEASURES[name]
-    wanted = ">" if measure.is_minimum else "<"
-    if sign != wanted or unit not in measure.units:
-        example = f"{measure.name}{wanted}={number}{next(iter(measure.units))}"
-        raise DetbenchError(f"--budget {term!r}: write {example}")
-    if measure.name in AP_METRICS and float(number) < 1:
-        raise DetbenchError(f"--budget {term!r}: AP is in points, such as {measure.name}>=35")
-    limit = float(number) * measure.units[unit]
-    if measure.units is _SHARE and limit > 1:  # which can only be per cent
+    name, sign, number, unit = parts.groups()
+    metric = METRICS[name]
+    term = Term(text, metric, _parse_limit(text, metric, sign, number, unit))
+    if not scope:
+        return term
+    if metric.kind not in ("AP", "threshold"):
+        raise DetbenchError(f"--budget {text!r}: write such as 'AP[camera=gate]>=30'")
+    field = scope[1].strip()
+    field = "class" if field.lower() == "class" else field
+    return term._replace(field=field, value=scope[2].strip())
+
+
+def _parse_limit(text: str, metric: Metric, sign: str, number: str, unit: str) -> float:
+    """Check a term's direction and unit, and return its limit in the metric's own unit."""
+    wanted_sign = ">" if metric.is_minimum else "<"
+    if sign != wanted_sign or unit not in metric.units:
+        example = f"{metric.name}{wanted_sign}={number}{next(iter(metric.units))}"
+        raise DetbenchError(f"--budget {text!r}: write {example}")
+    if metric.kind == "AP" and float(number) < 1:
+        raise DetbenchError(f"--budget {text!r}: AP is in points, such as {metric.name}>=35")
+    limit = float(number) * metric.units[unit]
+    if metric.kind == "threshold" and limit > 1 and not unit:  # which can only be per cent
         limit /= 100
-    if of_slice:
-        measure = _of_slice(measure, of_slice[1].strip(), of_slice[2].strip(), term)
-    return Bound(measure, limit)
-
-
-def _of_slice(measure: Measure, field: str, value: str, term: str) -> Measure:
-    name = f"{measure.name}[{field}={value}]"
-    if field.lower() == "class" and measure.name in AP_METRICS:
-        return _rescored(name, partial(_of_class, value, measure.name), _POINTS)
-    if field.lower() == "class" or measure.on is None:
-        raise DetbenchError(f"--budget {term!r}: write such as 'AP[camera=gate]>=30'")
-    on = partial(_on_slice, field, value, measure.on)
-    return _rescored(name, on, measure.units)._replace(field=field)
-
-
-def _on_slice(
-    field: str, value: str, on: Callable[[Evaluation], Interval], evaluation: Evaluation
-) -> Interval:
-    name, (values, codes) = slicing_by(evaluation.dataset, field)
-    known = [found.casefold() for found in values]
-    if value.casefold() not in known:
-        raise DetbenchError(f"--budget: {name} is never {value!r}. It is {some_of(values, 12)}.")
-    images = np.flatnonzero(codes == known.index(value.casefold()))
-    parts = [Slice(name, value, images)] if len(images) else []
-    return next(map(on, on_slices(evaluation, parts)), Interval())
+    if metric.kind == "threshold" and limit > 1:
+        raise DetbenchError(f"--budget {text!r}: {metric.name} is at most 1, or 100%")
+    return round(limit, 12)  # so that 29% is exactly 0.29

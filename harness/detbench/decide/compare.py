@@ -10,23 +10,32 @@ from typing import Literal, NamedTuple, TypeAlias
 import pandas as pd
 
 from detbench.analysis import latency
-from detbench.analysis.slices import change_on, score_slices
+from detbench.analysis.slices import change_on, score_slices, widened
 from detbench.core.dataset import Dataset
 from detbench.core.errors import DetbenchError
 from detbench.core.interval import Interval
 from detbench.core.tables import Tabular
+from detbench.decide.decision import decide, stored_budget
 from detbench.decide.differences import Difference, differences
+from detbench.decide.harm import ThresholdChange, allowing_for_rare_failures, threshold_change
 from detbench.decide.pairing import Partners, pair_up
 from detbench.decide.ranking import images_to_tell
+from detbench.decide.terms import terms_known_to
+from detbench.metrics.bootstrap import FEWEST_GROUPS
 from detbench.results.basis import on_one_basis
 from detbench.results.comparability import Obstacle, data_obstacle, image_obstacle
+from detbench.results.currency import replaced_rows
 from detbench.results.row import Row
+from detbench.results.run import is_whole_run
 from detbench.similarity.groups import grouping_of
 
 Verdict: TypeAlias = Literal["pass", "inconclusive", "regression"]
 BY_SEVERITY: tuple[Verdict, ...] = ("pass", "inconclusive", "regression")
 SIZE_METRICS = {"small": "APs", "medium": "APm", "large": "APl"}
 UNKNOWN = Interval()
+# Chosen: a class's AP, or a figure at the threshold, may drop by this many points even under a
+# stricter limit on AP. They move more than the mean does between two equally good models.
+LEAST_MARGIN = 2.0
 
 
 @dataclass(frozen=True)
@@ -38,14 +47,22 @@ class Gate:
     max_latency_rise: float | None = None
     """In per cent of p50. A rise in p95 that is clearly over it is a regression too."""
     max_p95_rise: float | None = None
+    if_unsure: str = "fail"
+    """With `pass`, an interval that spans its limit passes."""
 
     def __post_init__(self) -> None:
-        if not all(limit is None or limit >= 0 for limit in vars(self).values()):
+        if not all(limit >= 0 for limit in self._limits()):
             raise DetbenchError("A gate's limit is a number from 0 up")
+        if self.if_unsure not in ("fail", "pass"):
+            raise DetbenchError(f"--if-unsure {self.if_unsure!r}: write fail or pass")
 
     @property
     def is_set(self) -> bool:
-        return any(limit is not None for limit in vars(self).values())
+        return bool(self._limits())
+
+    def _limits(self) -> list[float]:
+        limits = self.max_ap_drop, self.max_latency_rise, self.max_p95_rise
+        return [limit for limit in limits if limit is not None]
 
 
 class Standing(Enum):
@@ -73,14 +90,17 @@ _STANDING_VERDICTS: dict[Standing, Verdict] = {
 class Finding(NamedTuple):
     """One limit of a gate, applied to one pair."""
 
-    measure: Literal["AP", "p50", "p95"]
+    measure: str
+    """`AP`, `p50`, `p95`, or a figure at the score threshold such as `recall`."""
     limit: float
     verdict: Verdict
     obstacle: Obstacle | None = None
     more_images: float = math.nan
-    """For an inconclusive change in AP: about how many would settle it."""
+    """For an inconclusive change in AP: about how many would settle it, with 80% power."""
     slice: str = ""
-    """`FIELD=VALUE`, if it is about one."""
+    """`FIELD=VALUE`, if it is about one slice or class."""
+    is_unsure: bool = False
+    """Whether its interval spans the limit."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,6 +114,9 @@ class Pair:
     """As a fraction, like `by_size` and `by_class`."""
     by_size: dict[str, Interval] = field(default_factory=dict)
     by_class: dict[str, Interval] = field(default_factory=dict)
+    class_groups: dict[str, float] = field(default_factory=dict)
+    """By class: the effective number of groups that hold its objects."""
+    at_threshold: ThresholdChange | None = None
     by_slice: dict[str, Interval] = field(default_factory=dict)
     least_harm: dict[str, float] = field(default_factory=dict)
     """By slice: the drop in AP that is sure, allowing for how many slices there are."""
@@ -105,6 +128,13 @@ class Pair:
     differences: Sequence[Difference] = ()
     findings: Sequence[Finding] = ()
     verdict: Verdict | None = None
+    is_challenger: bool = False
+    """Whether the later row is a new model that its run did not choose."""
+
+    @property
+    def smallest_drop_ruled_out(self) -> float:
+        """The drop in AP, as a fraction, from which up these images show that there is none."""
+        return max(-self.ap_change.low, 0.0) if self.ap_change.has_bounds else math.nan
 
     @property
     def name(self) -> str:
@@ -145,11 +175,51 @@ def compare(
     before: Sequence[Row], after: Sequence[Row], gate: Gate, slice_up: Callable[[Dataset], Dataset]
 ) -> Comparison:
     """`slice_up` adds any slices that were asked for to those that the runs have."""
-    pairs = [_compared(partners) for partners in pair_up(before, after)]
+    pairs = _pairs(before, after)
     sliced = cache(partial(_with_slices, slice_up))
-    pairs = [_judged(_by_slice(pair, sliced, len(pairs)), gate) for pair in pairs]
+    pairs = [_judged(_by_slice(pair, sliced, len(pairs)), gate, len(pairs)) for pair in pairs]
     verdict = _worst(pair.verdict for pair in pairs) or "inconclusive"
     return Comparison(gate, verdict if gate.is_set else None, pairs)
+
+
+def _pairs(before: Sequence[Row], after: Sequence[Row]) -> list[Pair]:
+    """Compare two runs' rows by their settings or, if one is a search, what each would ship."""
+    if not (_is_search(before) or _is_search(after)):
+        return [
+            _compared(partners)
+            for partners in pair_up(_standing_rows(before), _standing_rows(after))
+        ]
+    old = _chosen(before, after)
+    new = _chosen(after, before)
+    pairs = [_compared(partners) for partners in pair_up(old, new)]
+    # A run that kept its old model would pass by that alone, so its best new model is judged too.
+    known = {row.plan.model_id for row in before}
+    added = [row for row in _standing_rows(after) if row.plan.model_id not in known]
+    if len(old) == 1 and added and all(row.plan.model_id in known for row in new):
+        challenger = Partners(old[0], _chosen(added, before)[0])
+        pairs.append(replace(_compared(challenger), is_challenger=True))
+    return pairs
+
+
+def _is_search(rows: Sequence[Row]) -> bool:
+    return is_whole_run(rows) and any(command.budget for command in rows[0].manifest.invocations)
+
+
+def _standing_rows(rows: Sequence[Row]) -> list[Row]:
+    """Leave out the rows that a search dropped, and those of a model that has been replaced."""
+    manifests = {row.run_folder: row.manifest for row in rows}
+    replaced = {folder: replaced_rows(manifest) for folder, manifest in manifests.items()}
+    standing = [row for row in rows if row.number not in replaced[row.run_folder]] or list(rows)
+    return [row for row in standing if row.status != "dropped"] or standing
+
+
+def _chosen(rows: Sequence[Row], other_side: Sequence[Row]) -> list[Row]:
+    """Return the row that a side would ship, under its own budget or else the other side's."""
+    budget = None
+    if not stored_budget(rows):
+        budget = terms_known_to(rows[0].basis, stored_budget(other_side))
+    decision = decide(rows, budget)
+    return [decision.nearest] if decision else _standing_rows(rows)
 
 
 def _standing(partners: Partners) -> Standing:
@@ -182,21 +252,21 @@ def _with_accuracy(pair: Pair, before: Row, after: Row) -> Pair:
     before, after = on_one_basis([before, after])
     earlier, later = before.evaluate(before.basis), after.evaluate(after.basis)
     change = later.resampled() - earlier.resampled()
-    classes = enumerate(earlier.dataset.class_names)
+    classes = {name: at for at, name in enumerate(earlier.dataset.class_names) if change.groups[at]}
     return replace(
         pair,
         before=before,
         after=after,
-        ap_change=change.interval(),
+        ap_change=allowing_for_rare_failures(change.interval(), before, after),
         by_size={
             size: (later.resampled(metric) - earlier.resampled(metric)).interval()
             for size, metric in SIZE_METRICS.items()
         },
-        by_class={
-            name: change.of_class(label).interval()
-            for label, name in classes
-            if change.groups[label]
+        by_class={name: change.of_class(label).interval() for name, label in classes.items()},
+        class_groups={
+            name: min(change.groups[at], change.all_groups) for name, at in classes.items()
         },
+        at_threshold=threshold_change(before, after, earlier, later),
     )
 
 
@@ -240,7 +310,8 @@ def _with_latency(pair: Pair, before: Row, after: Row) -> Pair:
     )
 
 
-def _judged(pair: Pair, gate: Gate) -> Pair:
+def _judged(pair: Pair, gate: Gate, pairs: int) -> Pair:
+    """Apply a gate to one of so many pairs."""
     if not gate.is_set:
         return pair
     if pair.standing is not Standing.COMPARED or not pair.before or not pair.after:
@@ -248,6 +319,7 @@ def _judged(pair: Pair, gate: Gate) -> Pair:
     findings = []
     if gate.max_ap_drop is not None:
         findings.append(_accuracy_finding(pair, pair.before, pair.after, gate.max_ap_drop))
+        findings += _clear_harms(pair, max(gate.max_ap_drop, LEAST_MARGIN), pairs)
         findings += [
             Finding("AP", gate.max_ap_drop, "regression", slice=name)
             for name, harm in pair.least_harm.items()
@@ -255,7 +327,32 @@ def _judged(pair: Pair, gate: Gate) -> Pair:
         ]
     if not pair.before.setting.is_file:
         findings += _latency_findings(pair, pair.before, pair.after, gate)
+    if gate.if_unsure == "pass":
+        findings = [f._replace(verdict="pass") if f.is_unsure else f for f in findings]
     return replace(pair, findings=findings, verdict=_worst(found.verdict for found in findings))
+
+
+def _clear_harms(pair: Pair, margin: float, pairs: int) -> list[Finding]:
+    """Find the promised figures and the classes that dropped by clearly more than a margin.
+
+    They share one 5% risk by Bonferroni's rule: half for the figures, and half for the classes.
+    """
+    promises = pair.at_threshold.promises if pair.at_threshold else []
+    classes = {name: n for name, n in pair.class_groups.items() if round(n) >= FEWEST_GROUPS}
+
+    def is_clear(change: Interval, groups: float, tests: int) -> bool:
+        return -100 * widened(change, groups - 1, 2 * pairs * tests).high > margin
+
+    findings = [
+        Finding(promise.name, margin, "regression")
+        for promise in promises
+        if not promise.is_kept and is_clear(promise.change, promise.groups, len(promises))
+    ]
+    return findings + [
+        Finding("AP", margin, "regression", slice=f"class={name}")
+        for name, groups in classes.items()
+        if is_clear(pair.by_class[name], groups, len(classes))
+    ]
 
 
 def _accuracy_finding(pair: Pair, before: Row, after: Row, limit: float) -> Finding:
@@ -267,7 +364,10 @@ def _accuracy_finding(pair: Pair, before: Row, after: Row, limit: float) -> Find
         is_grouped = grouping_of(basis).size < len(basis)
         obstacle = Obstacle.FEW_GROUPS if is_grouped else Obstacle.FEW_IMAGES
     finding = _finding("AP", -pair.ap_change, limit, obstacle)
-    return finding._replace(more_images=images_to_tell(-pair.ap_change, limit / 100, len(basis)))
+    # A change that is not significant may well be none, so plan for an equally good model then.
+    expected = pair.ap_change.value if pair.ap_change.excludes_zero else 0.0
+    more_images = images_to_tell(pair.ap_change, expected + limit / 100, len(basis))
+    return finding._replace(more_images=more_images)
 
 
 def _latency_findings(pair: Pair, before: Row, after: Row, gate: Gate) -> list[Finding]:
@@ -289,15 +389,15 @@ def _latency_findings(pair: Pair, before: Row, after: Row, gate: Gate) -> list[F
     return findings
 
 
-def _finding(
-    measure: Literal["AP", "p50", "p95"], harm: Interval, limit: float, obstacle: Obstacle | None
-) -> Finding:
+def _finding(measure: str, harm: Interval, limit: float, obstacle: Obstacle | None) -> Finding:
     """A verdict needs the whole interval on one side of the limit, which is in hundredths."""
     if obstacle:
         return Finding(measure, limit, "inconclusive", obstacle)
     if 100 * harm.high <= limit + 1e-9:
         return Finding(measure, limit, "pass")
-    return Finding(measure, limit, "regression" if 100 * harm.low > limit else "inconclusive")
+    if 100 * harm.low > limit:
+        return Finding(measure, limit, "regression")
+    return Finding(measure, limit, "inconclusive", is_unsure=True)
 
 
 def _worst(verdicts: Iterable[Verdict | None]) -> Verdict | None:

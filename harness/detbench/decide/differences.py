@@ -34,7 +34,7 @@ def differences(before: Row, after: Row) -> list[Difference]:
 
 
 def _described(row: Row) -> dict[str, object]:
-    recipe = msgspec.structs.asdict(row.execution.recipe) if row.execution.recipe else {}
+    recipe = msgspec.to_builtins(row.execution.recipe) or {}
     return {
         "detector": row.setting.detector,
         "weights": row.plan.shown_weights,

@@ -73,7 +73,7 @@ def _with_fixed_axes(parts: Sequence[Key]) -> Key:
         return (
             options,
             *how,
-            setting.tile,
+            setting.tile or None,
             setting.corruption,
             *(part(row) for part in parts),
         )

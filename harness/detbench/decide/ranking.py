@@ -1,12 +1,13 @@
 """Orders of rows, and the rows that nothing beats."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from detbench.core.interval import Interval
 from detbench.results.row import Row
 
 TIE = 0.001  # of AP. Runtimes differ in its last digits, which must not outweigh speed.
+POWER_FACTOR = (1.96 + 0.84) / 1.96  # the normal quantiles of a 95% interval and of 80% power
 
 
 def per_image(row: Row) -> Interval:
@@ -21,18 +22,22 @@ def slowness(row: Row) -> float:
     return 1000 / row.latency.images_per_s if row.latency.images_per_s > 0 else math.inf
 
 
-def tied_best(rows: Sequence[Row]) -> list[Row]:
-    """The rows within `TIE` of the best AP."""
-    best = max(row.judged.ap.value for row in rows)
-    return [row for row in rows if row.judged.ap.value >= best - TIE]
+def judged_ap(row: Row) -> float:
+    """Return the AP that verdicts rest on, which leaves out images that are also in training."""
+    return row.judged.ap.value
 
 
-def by_accuracy(rows: Sequence[Row], speed_breaks_ties: bool = True) -> list[Row]:
-    """The most accurate first; but before it, the fastest that is within `TIE` of it."""
-    ranked = sorted(rows, key=lambda row: -row.judged.ap.value)
+def by_accuracy(
+    rows: Sequence[Row],
+    accuracy: Callable[[Row], float] = judged_ap,
+    speed_breaks_ties: bool = True,
+) -> list[Row]:
+    """Sort the most accurate first, but put before it the fastest row within `TIE` of it."""
+    ranked = sorted(rows, key=lambda row: (-accuracy(row), -judged_ap(row)))
     if not ranked or not speed_breaks_ties:
         return ranked
-    first = min(tied_best(ranked), key=slowness)
+    tied = [row for row in ranked if accuracy(row) >= accuracy(ranked[0]) - TIE]
+    first = min(tied, key=slowness)
     return [first, *(row for row in ranked if row is not first)]
 
 
@@ -44,13 +49,16 @@ def best_of_each_model(rows: Sequence[Row]) -> list[Row]:
     return list(best.values())
 
 
-def images_to_tell(change: Interval, target: float, images: int) -> float:
-    """About how many more images would put a change on one side of a target, if it holds.
+def images_to_tell(change: Interval, gap: float, images: int) -> float:
+    """Return about how many more images would show a true gap of this size, with 80% power.
 
-    An interval narrows with the square root of their number. NaN if that cannot be said.
+    `change` is the 95% interval on the images at hand, which narrows with the square root of their
+    number. The result is NaN if the gap is too small for any number to show it.
     """
-    half, gap = (change.high - change.low) / 2, abs(change.value - target)
-    return images * ((half / gap) ** 2 - 1) if gap > TIE / 10 else math.nan
+    half_width = max(change.high - change.value, change.value - change.low)
+    if abs(gap) <= TIE / 10:
+        return math.nan
+    return images * ((POWER_FACTOR * half_width / gap) ** 2 - 1)
 
 
 def ap_change(before: Row, after: Row) -> Interval:

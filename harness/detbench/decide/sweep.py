@@ -1,4 +1,4 @@
-"""Try NMS recipes on stored candidates: choose on half the images, report on the other half."""
+"""Try NMS recipes on stored candidates: choose on half the images, and check on the other half."""
 
 import dataclasses
 import math
@@ -15,25 +15,32 @@ import pandas as pd
 from msgspec.structs import replace
 
 from detbench.analysis.replay import Candidates, Packed
-from detbench.analysis.thresholds import Goal, Outcomes
-from detbench.core.dataset import LEFT_OUT, Dataset
+from detbench.core.dataset import Dataset, Predictions
 from detbench.core.digests import value_digest
 from detbench.core.errors import DetbenchError, counted
+from detbench.core.files import write_file
+from detbench.core.interval import Interval
 from detbench.core.tables import Tabular
 from detbench.datasets.classes import match_classes, merged_labels
 from detbench.datasets.ids import find_ids
+from detbench.decide.assessment import Assessment, thresholds_by_detector_class
+from detbench.decide.budget import Budget
+from detbench.decide.decision import decide, stored_budget
+from detbench.decide.operating_point import OperatingPoint, ThresholdFitter, interval_of
 from detbench.metrics.evaluation import Evaluation, evaluate
 from detbench.plugin.registry import Registry
+from detbench.plugin.setting import DEPLOY
+from detbench.results.currency import current_rows
 from detbench.results.row import Row
 from detbench.similarity.groups import grouping_of
-from detbench.store.sweep_record import OperatingPoint, SweepRecord, Trial
+from detbench.store.requirements import SweepGoal
+from detbench.store.sweep_record import ClassPoint, SweepRecord, Trial
 from detbench.suppression.recipe import Recipe
 from detbench.suppression.suppressor import Suppressor
 
 IOUS = (0.4, 0.5, 0.6, 0.7, 0.8)
 TIMED_IMAGES = 50
 FEWEST_GROUPS = 4
-FEWEST_OBJECTS = 10  # a class with fewer to tune on keeps the overall threshold
 
 
 class Grid(NamedTuple):
@@ -52,6 +59,8 @@ class Sweep(Tabular):
     row: Row
     record: SweepRecord
     """Every recipe's scores, the best one's gain, and the thresholds."""
+    threshold: OperatingPoint
+    """The thresholds that the row would now ship with."""
 
     @property
     def recipe_path(self) -> Path:
@@ -78,35 +87,40 @@ class Sweeps(list[Sweep], Tabular):
         return pd.concat(tables, names=["row"]).reset_index(level="row").reset_index(drop=True)
 
 
-def stored_sweep(row: Row) -> Sweep | None:
-    """The row's latest sweep, if it has had one."""
-    record = row.stored.sweep()
-    return Sweep(row, record) if record else None
-
-
 def rows_to_sweep(rows: Sequence[Row]) -> list[Row]:
-    """The first row of each model that has candidates."""
-    first: dict[object, Row] = {}
-    for row in rows:
-        model = row.run_folder, row.plan.model
-        if model not in first and row.has_candidates:
-            first[model] = row
-    if not first:
+    """Return, for each model that has candidates, the row that a decision would choose of it."""
+    rows_of_model: dict[object, list[Row]] = {}
+    for row in current_rows([row for row in rows if row.has_candidates]):
+        rows_of_model.setdefault((row.run_folder, row.plan.model), []).append(row)
+    if not rows_of_model:
         raise DetbenchError(
             f"{rows[0].run_folder}: no row has stored candidates, as trained, staged detectors do"
         )
-    return list(first.values())
+    decisions = map(decide, rows_of_model.values())
+    return [decision.nearest for decision in decisions if decision]
+
+
+def set_goal(rows: Sequence[Row], is_whole_run: bool, terms: Budget, per_class: bool) -> None:
+    """Make this the goal of the rows' thresholds. It is stored once a row has been swept."""
+    for row in rows:
+        requirements = row.stored.run.requirements
+        number = None if is_whole_run else row.number
+        older = [] if is_whole_run else requirements.sweep_goals
+        goal = SweepGoal(row=number, terms=terms.texts, per_class=per_class)
+        requirements.sweep_goals = [*(other for other in older if other.row != number), goal]
 
 
 def sweep_row(
     row: Row,
     grid: Grid,
-    goal: Goal,
-    per_class: bool,
     registry: Registry,
     show_progress: Callable[[float], None],
+    flags: Sequence[str] = (),
 ) -> Sweep:
-    """Sweep a row, and store what was found beside it."""
+    """Sweep a row's NMS, fit its threshold, and store what was found beside it.
+
+    `flags` are those of the command that would repeat the sweep.
+    """
     replay = Replay(row, registry)
     if grid.floors and min(grid.floors) < replay.stored_floor:
         raise DetbenchError(
@@ -117,18 +131,80 @@ def sweep_row(
     recipes = replay.recipes(grid)
     trials = replay.trials(recipes, show_progress)
     ranked = sorted(range(len(trials)), key=lambda index: -(trials[index].tuning_ap or 0))
-    record, shipped = replay.choose(recipes[ranked[0]], goal, per_class)
-    record.trials = [trials[index] for index in ranked]
-    record.flags = _flags(grid, goal, per_class)
-    row.stored.save_sweep(record, shipped)
-    return Sweep(row, record)
+    best = recipes[ranked[0]]
+    gain = replay.held_out_gain(best)
+    record = SweepRecord(
+        gain=gain if gain.has_bounds else (gain.value, None, None),
+        clear=gain.low > 0,
+        goal="",
+        points=[],
+        calibration_error=None,
+        images=(len(replay.tuning.dataset), len(replay.held_out.dataset)),
+        trials=[trials[index] for index in ranked],
+        flags=list(flags),
+    )
+    if record.clear:
+        record.recipe = replace(best, goal=msgspec.UNSET)
+        record.nms = _as_flag(best, row, registry)
+        row.stored.save_predictions(replay.on_all_images(best), is_swept=True)
+
+    assessment = Assessment(row, stored_budget([row]))
+    assessment.swept_recipe = record.recipe
+    point = assessment.point
+    fitter = ThresholdFitter(assessment.shipped_boxes())
+    record.goal = str(point.goal)
+    record.points = _class_points(fitter, point, row.dataset.class_names)
+    record.calibration_error = _or_none(fitter.boxes.calibration()[0])
+    shipped = _with_thresholds(record.recipe or replay.measured, point, row)
+    write_file(row.stored.recipe_path, shipped.as_toml())
+    row.stored.save_sweep(record)
+    row.stored.run.save_requirements()
+    return Sweep(row, record, point)
 
 
-def _flags(grid: Grid, goal: Goal, per_class: bool) -> list[str]:
-    given = dict(zip(("method", "iou", "floor", "cap"), grid, strict=True))
-    given["goal"] = [] if goal == Goal() else [f"{goal.measure}>={goal.least:g}"]
-    flags = [f"--{name}={','.join(map(str, values))}" for name, values in given.items() if values]
-    return [*flags, "--per-class"] if per_class else flags
+def _as_flag(recipe: Recipe, row: Row, registry: Registry) -> str:
+    """Return the `METHOD:IOU` that gives a recipe for this row, or nothing if it takes a file."""
+    assert row.execution.recipe is not None
+    uses_iou = registry.nms_method(recipe.method).uses_iou
+    flag = f"{recipe.method}:{recipe.iou:g}" if uses_iou else recipe.method
+    has_own_floor = row.setting.recipe is None and row.setting.nms != DEPLOY
+    made = replace(row.setting, nms=flag).recipe_for(row.execution.recipe)
+    return flag if has_own_floor and made == recipe else ""
+
+
+def _with_thresholds(recipe: Recipe, point: OperatingPoint, row: Row) -> Recipe:
+    """Raise a recipe's floors to the thresholds, unless no threshold meets the goal."""
+    if not point.is_usable:
+        return recipe
+    floors = thresholds_by_detector_class(row, point, merged=False)
+    if floors:
+        floors = dict.fromkeys(filter(None, row.stored.detector_classes()), point.score) | floors
+    lowest = min([point.score, *floors.values()])
+    return replace(recipe, score_floor=lowest, class_floors=floors, goal=point.goal.terms.texts)
+
+
+def _class_points(
+    fitter: ThresholdFitter, point: OperatingPoint, names: Sequence[str]
+) -> list[ClassPoint]:
+    """Give the precision and recall at the thresholds, for all the classes and then for each."""
+    kept = fitter.kept(point)
+    scopes = {("all", point.score): kept}
+    for label in np.unique(kept.object_labels).tolist():
+        scopes[names[label], point.by_class.get(names[label], point.score)] = kept.of_class(label)
+    return [
+        ClassPoint(
+            name=name,
+            threshold=threshold if point.is_usable else None,
+            precision=_or_none(interval_of("precision", boxes).value),
+            recall=_or_none(interval_of("recall", boxes).value),
+            objects=len(boxes.object_labels),
+        )
+        for (name, threshold), boxes in scopes.items()
+    ]
+
+
+def _or_none(value: float) -> float | None:
+    return None if math.isnan(value) else value
 
 
 class Half(NamedTuple):
@@ -149,6 +225,7 @@ class Replay:
             )
         dataset = dataclasses.replace(dataset, grouping=grouping_of(dataset))
         candidates = row.stored.candidates(find_ids(dataset.image_ids, row.dataset.image_ids))
+        self._whole = Half(dataset, candidates)
         tunes = np.isin(groups, np.random.default_rng(0).permutation(len(numbers))[::2])
         parts = np.flatnonzero(tunes), np.flatnonzero(~tunes)
         self.tuning, self.held_out = (Half(dataset.select(p), candidates.select(p)) for p in parts)
@@ -205,40 +282,14 @@ class Replay:
             nms_ms=self._milliseconds(recipe),
         )
 
-    def choose(self, best: Recipe, goal: Goal, per_class: bool) -> tuple[SweepRecord, Recipe]:
-        """Weigh the best recipe against the row's own, and add the threshold to ship."""
-        before, after = (self.evaluate(self.held_out, recipe) for recipe in (self.measured, best))
-        gain = (after.resampled() - before.resampled()).interval()
-        chosen, held = (best, after) if gain.low > 0 else (self.measured, before)
-        tuned, names = self.evaluate(self.tuning, chosen), self.tuning.dataset.class_names
-        overall = Outcomes.of(tuned).threshold(goal)
-        thresholds = np.full(len(names), overall)
-        for label in np.flatnonzero(tuned.matches.objects[:, 0] >= FEWEST_OBJECTS):
-            thresholds[label] = Outcomes.of(tuned, int(label)).threshold(goal)
+    def held_out_gain(self, recipe: Recipe) -> Interval:
+        """Return a recipe's gain in AP over the row's own, on the images that did not choose it."""
+        before = self.evaluate(self.held_out, self.measured).resampled()
+        return (self.evaluate(self.held_out, recipe).resampled() - before).interval()
 
-        shipped = chosen if np.isnan(overall) else replace(chosen, score_floor=overall)
-        if per_class and not np.isnan(overall):
-            floors = np.nan_to_num(thresholds, nan=overall)
-            by_name = {
-                name: overall if label == LEFT_OUT else float(floors[label])
-                for name, label in zip(self._class_names, self._lookup, strict=True)
-                if name
-            }
-            shipped = replace(chosen, score_floor=min(by_name.values()), class_floors=by_name)
-        whole = Outcomes.of(self.evaluate(self.held_out, shipped))
-        points = [_point("all", overall, whole, -np.inf)]
-        for label in np.flatnonzero(held.matches.objects[:, 0]):
-            threshold = float(thresholds[label])
-            points.append(_point(names[label], threshold, Outcomes.of(held, int(label)), threshold))
-        record = SweepRecord(
-            gain=gain,
-            clear=gain.low > 0,
-            goal=str(goal),
-            points=points,
-            calibration_error=Outcomes.of(held).calibration()[0],
-            images=(len(self.tuning.dataset), len(self.held_out.dataset)),
-        )
-        return record, shipped
+    def on_all_images(self, recipe: Recipe) -> Predictions:
+        """Return the final boxes of a recipe on both halves."""
+        return self.evaluate(self._whole, recipe).predictions
 
     def evaluate(self, half: Half, recipe: Recipe) -> Evaluation:
         return self._score(half, half.candidates.replay(self._suppressor(recipe)))
@@ -260,9 +311,3 @@ class Replay:
             suppress(decoded)
             times.append(time.perf_counter() - start)
         return 1000 * float(np.median(times))
-
-
-def _point(name: str, threshold: float, outcomes: Outcomes, cut: float) -> OperatingPoint:
-    if np.isnan(threshold):
-        return OperatingPoint(name, None, None, None, outcomes.objects)
-    return OperatingPoint(name, threshold, *outcomes.at(cut), outcomes.objects)

@@ -195,6 +195,8 @@ class Bench:
             totals = ([call[-1] for call in row.calls] for row in rows.values())
             if chunk is job.chunks[0] and all(mostly_over(ms, job.give_up_ms) for ms in totals):
                 self._has_given_up = True
+                # A few calls are over too soon to show whether the machine is busy.
+                time.sleep(max(0, load_before.seconds + machine.LOAD_WINDOW_S - time.monotonic()))
                 break
         if chunk is job.chunks[-1] and job.extra_calls:
             self._time_more(job.extra_calls, rows.values())
@@ -287,6 +289,7 @@ class Bench:
             size=int(self.detector.input_size or 0) or None,
             parameters=None if parameters is None else int(parameters),
             gflops=self._gflops,
+            cannot_export=self._loaded.untiled.cannot_export,
         )
         shared = Description(
             class_names=[str(name) for name in self.detector.class_names],

@@ -39,6 +39,7 @@ from detbench.store.manifest import DataRecord, ImageRelations
 GROUPED_AMONG = 10  # times a sample's own images
 SPARE_CALIBRATION = 8  # times as many training images as are needed, in case some are copies
 EXAMPLES = 12
+TIMING_IMAGES = 700  # enough to prove a p99, even if one of them is slow
 DEFAULT_DATA, DEFAULT_IMAGES = "coco-val2017", 50
 
 
@@ -174,16 +175,42 @@ class RunData:
         return dataclasses.replace(found.within(self.dataset), notes=notes)
 
     @cached_property
+    def _training_split(self) -> Dataset | None:
+        return other_split(source_of(self.config), self.whole, "train")
+
+    @cached_property
+    def _unscored(self) -> Dataset:
+        """The images that `--limit` leaves out."""
+        return without(self.whole, set(_positions(self.dataset, self.whole).tolist()))
+
+    @cached_property
+    def spare_images(self) -> list[str]:
+        """The paths of more images to time a small set on, since timing needs no labels."""
+        wanted = TIMING_IMAGES - len(self.dataset)
+        has_images = self.record.images_sha256 and self.config.data not in BUILT_IN
+        if wanted <= 0 or not has_images or not self.config.timing:
+            return []
+        paths = self._unscored.sample(wanted).paths()
+        if len(paths) < wanted and self._training_split:
+            paths += self._training_split.sample(wanted - len(paths)).paths()
+        paths = [*self.dataset.paths(), *paths]
+        first_with_content: dict[str, int] = {}
+        for position, summary in enumerate(summarise(paths)):
+            if isinstance(summary, Summary):
+                first_with_content.setdefault(summary.sha256, position)
+        return [paths[at] for at in first_with_content.values() if at >= len(self.dataset)]
+
+    @cached_property
     def examples(self) -> Dataset:
         """A few images with objects to try a model on: of the training split, if there is one."""
-        source, config = source_of(self.config), self.config
-        if train := other_split(source, self.whole, "train"):
+        config = self.config
+        if train := self._training_split:
             spare = train.sample(10 * EXAMPLES)
             train = without(spare, find_copies(spare, self.dataset))
             with suppress(DetbenchError):  # the map may name classes that this split lacks
                 if len(train.objects):
                     return _with_objects(merge_classes(train, config.map) if config.map else train)
-        unscored = without(self.whole, set(_positions(self.dataset, self.whole).tolist()))
+        unscored = self._unscored
         is_at_hand = len(unscored.objects) and config.data not in BUILT_IN
         return _with_objects(unscored if is_at_hand and len(unscored) >= EXAMPLES else self.dataset)
 
@@ -195,7 +222,7 @@ class RunData:
             if copies := find_copies(images, self.dataset):
                 first = images[next(iter(copies))]
                 raise DetbenchError(f"{first} is also scored. Calibrate on other images.")
-        elif train := other_split(source_of(self.config), self.whole, "train"):
+        elif train := self._training_split:
             spare = train.sample(SPARE_CALIBRATION * CALIBRATION_IMAGES)
             unseen = without(spare, find_copies(spare, self.dataset)).paths()
             images = calibration_images(unseen) if unseen else ()

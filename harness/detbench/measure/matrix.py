@@ -55,7 +55,7 @@ def _axes(
         [{"detector": name, "weights": weights, "card": ""} for name, weights in detectors],
         *([{"options": {key: value}} for value in values] for key, values in asked.option.items()),
         axis("size"),
-        [{"tile": tile or None} for tile in asked.tile],
+        axis("tile"),
         *hardware,
         axis("threads"),
         axis("batch"),

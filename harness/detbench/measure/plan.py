@@ -14,6 +14,7 @@ from detbench.core.errors import DetbenchError, Unavailable, shorten
 from detbench.core.files import read_text, write_file
 from detbench.datasets.image_files import image_sizes
 from detbench.measure.data import RunData
+from detbench.plugin.bundle import bundle_in
 from detbench.plugin.fingerprint import Fingerprinter
 from detbench.plugin.registry import Registry
 from detbench.plugin.resolving import (
@@ -148,6 +149,8 @@ class Planner:
             row = replace(row, request=request)
         elif found:
             setting = replace(setting, weights_path=str(found))
+            if bundle := bundle_in(found):
+                row = replace(row, bundle_threshold=bundle.threshold, bundle_model=bundle.model_id)
             row = replace(row, weight_files=self._weight_files(spec.name, found))
         return replace(row, setting=setting, fingerprint=self._fingerprint(setting))
 

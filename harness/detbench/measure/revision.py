@@ -103,6 +103,8 @@ def _refreshed(old: PlannedRow, fresh: PlannedRow) -> PlannedRow:
         setting=fresh.setting,
         fingerprint=fresh.fingerprint,
         weight_files=fresh.weight_files,
+        bundle_threshold=fresh.bundle_threshold,
+        bundle_model=fresh.bundle_model,
         refusal=fresh.refusal,
         caveats=fresh.caveats if old.refusal or fresh.refusal else old.caveats,
     )

@@ -25,9 +25,10 @@ from detbench.measure.revision import merge_rows, number_rows, rows_to_resume
 from detbench.plugin.imports import versions_of
 from detbench.plugin.registry import Registry
 from detbench.plugin.setting import PREDICTIONS, Setting
-from detbench.store.config import DATA_FIELDS, RunConfig
+from detbench.store.config import AXES, DATA_FIELDS, RunConfig
 from detbench.store.folder import RunFolder, claimed, locked, require_empty, stored_format
-from detbench.store.manifest import Invocation, Manifest, PlannedRow
+from detbench.store.manifest import DataRecord, Invocation, Manifest, PlannedRow
+from detbench.store.requirements import Requirements
 from detbench.store.stored_row import StoredRow
 
 FREE_ON_RESUME = (*DATA_FIELDS, "timeout", "plugin", "photos")  # data is checked by its contents
@@ -42,6 +43,8 @@ class Request:
     command: str
     executor: Executor
     log: Callable[[str], None]
+    retimes_disturbed: bool
+    """Whether the rows that it asks for again are timed again, if their timing is flagged."""
     budget: list[str] | None = None
     """Set for a search, as are the next two."""
     fill_in: Callable[[Sequence[Setting], RunData, Registry], list[Setting]] | None = None
@@ -55,6 +58,8 @@ class Work(NamedTuple):
     rows: list[StoredRow]
     files: dict[int, Predictions]
     """The content of each file of predictions, by row."""
+    spare_images: Sequence[str] = ()
+    """The paths of images that are not scored, but may be timed."""
 
 
 @contextmanager
@@ -75,11 +80,12 @@ def new_run(request: Request, out: Path | None) -> Iterator[Work]:
     rows = number_rows(_planned(settings, data, registry, request, not config.detector), [])
     files = _prepare(rows, data, request)
     invocation = asdict(_invocation(request, rows))
-    manifest = Manifest(**invocation, config=config, data=data.record, rows=rows)
+    manifest = Manifest(**invocation, config=config, data=_record_of(data), rows=rows)
     with claimed(out) as path:
         folder = RunFolder(path, manifest)
+        folder.requirements = Requirements(budget=request.budget or [])
         folder.save(manifest, data.dataset, data.relations)
-        yield Work(folder, folder.rows(), files)
+        yield Work(folder, folder.rows(), files, data.spare_images)
 
 
 @contextmanager
@@ -104,8 +110,11 @@ def resumed_run(request: Request, path: Path) -> Iterator[Work]:
         needs_images = not all(row.setting.is_file for row in folder.manifest.rows)
         data = _same_data(folder, config, needs_images, request, refusal)
         rows = rows_to_resume(folder, Planner(data, registry, request.log), refusal)
-        manifest = replace(folder.manifest, config=config, data=data.record)
-        yield _with_rows(folder, manifest, rows, data, request)
+        manifest = replace(folder.manifest, config=config, data=_record_of(data))
+        if budget is not None:
+            folder.requirements.budget = budget
+        retimes = request.retimes_disturbed and budget is not None
+        yield _with_rows(folder, manifest, rows, data, request, retimes)
 
 
 @contextmanager
@@ -121,14 +130,40 @@ def extended_run(request: Request, path: Path, numbers: set[int]) -> Iterator[Wo
         if "calibration" in request.given:
             inherited = [replace(setting, calibration=()) for setting in inherited]
         settings = _requested(RunConfig(**request.given), inherited, registry, request)
-        if request.fill_in and is_whole:
-            settings = [*inherited, *settings]  # the new ones must beat the run's own
+        if request.fill_in and is_whole:  # the new ones must beat the run's own
+            settings = [*(own for own in inherited if _keeps_to(own, request.given)), *settings]
         needs_images = not all(setting.is_file for setting in settings)
         data = _same_data(folder, config, needs_images, request, f"Cannot add to {path}.")
         rows = merge_rows(folder, _planned(settings, data, registry, request))
         additions = [*folder.manifest.additions, _invocation(request, rows)]
-        manifest = replace(folder.manifest, config=config, data=data.record, additions=additions)
-        yield _with_rows(folder, manifest, rows, data, request)
+        record = _record_of(data)
+        manifest = replace(folder.manifest, config=config, data=record, additions=additions)
+        _update_requirements(folder, request, {row.number for row in rows})
+        yield _with_rows(folder, manifest, rows, data, request, request.retimes_disturbed)
+
+
+def _record_of(data: RunData) -> DataRecord:
+    return replace(data.record, spare_images=len(data.spare_images))
+
+
+def _update_requirements(folder: RunFolder, request: Request, requested: set[int]) -> None:
+    """Let a search set the run's budget and rule rows out. A row that is asked for is back in."""
+    requirements = folder.requirements
+    if request.budget is not None:
+        requirements.budget = request.budget
+        requirements.excluded_rows = [
+            row.number for row in folder.manifest.rows if not _keeps_to(row.setting, request.given)
+        ]
+    requirements.excluded_rows = sorted(set(requirements.excluded_rows) - requested)
+
+
+def _keeps_to(setting: Setting, given: dict[str, Any]) -> bool:
+    """Whether a setting has a given value on each axis. Naming a detector rules out no other."""
+    options = given.get("option", {}).items()
+    if any(setting.options.get(key) not in values for key, values in options):
+        return False
+    axes = [axis for axis in AXES if axis != "detector" and given.get(axis)]
+    return all((getattr(setting, axis) or 0) in given[axis] for axis in axes)
 
 
 @contextmanager
@@ -213,14 +248,18 @@ def _with_rows(
     rows: Sequence[PlannedRow],
     data: RunData,
     request: Request,
+    retimes_disturbed: bool,
 ) -> Work:
     """Put these rows into the folder's plan, in the place of any with their numbers."""
     folder.dataset = data.dataset
+    for stored in map(folder.row, rows):
+        if retimes_disturbed and stored.outcome().latency.is_disturbed:
+            stored.measurement.forget_times()
     unfinished = [row for row in rows if not folder.row(row).is_finished()]
     files = _prepare(unfinished, data, request)
     by_number = {row.number: row for row in (*manifest.rows, *rows)}
     folder.save(replace(manifest, rows=list(by_number.values())), data.dataset, data.relations)
-    return Work(folder, [folder.row(row) for row in unfinished], files)
+    return Work(folder, [folder.row(row) for row in unfinished], files, data.spare_images)
 
 
 def _prepare(rows: Sequence[PlannedRow], data: RunData, request: Request) -> dict[int, Predictions]:

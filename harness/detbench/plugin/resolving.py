@@ -54,7 +54,7 @@ def resolve(request: Setting, registry: Registry, file: ModelFile) -> Setting:
         card=file.card,
         runtime=registry.runtime(request.runtime or file.runtime or spec.runtime).name,
         precision=request.precision or file.precision or "fp32",
-        tile=request.tile or file.tile,
+        tile=_tile(request.tile, file.tile),
         threads=request.threads or default_threads(),
     )
     if setting.precision not in PRECISIONS:
@@ -63,6 +63,13 @@ def resolve(request: Setting, registry: Registry, file: ModelFile) -> Setting:
         )
     registry.nms_method(setting.recipe_for(Recipe()).method)
     return setting
+
+
+def _tile(asked: int | None, of_file: int | None) -> int | None:
+    """Settle the tile size. A 0 stays only where it turns off a bundle's own tiles."""
+    if asked is None:
+        return of_file
+    return asked if of_file else asked or None
 
 
 def require_takers(keys: Iterable[str], specs: Sequence[DetectorSpec]) -> None:

@@ -45,7 +45,7 @@ class Setting(msgspec.Struct, frozen=True, kw_only=True):
     size: int | None = None
     """The longer side of the network's input, in pixels. `None` for the detector's own."""
     tile: int | None = None
-    """The side of the tiles that it also runs on, in the image's pixels."""
+    """The side of the tiles that it also runs on, in the image's pixels. 0 asks for none."""
     corruption: str = ""
     """`KIND:LEVEL`, if the images are spoilt first. Such a row is never picked."""
     nms: str = NATIVE

@@ -1,9 +1,16 @@
 """A bundle in words: its README, and what `export` prints."""
 
 from detbench.core.errors import counted
+from detbench.decide.assessment import Assessment
+from detbench.decide.decision import Decision
+from detbench.decide.ranking import ap_change
 from detbench.plugin.bundle import Bundle
+from detbench.render.alternatives import best_bundle
 from detbench.render.blocks import Block, Code
-from detbench.render.formats import figure, points
+from detbench.render.formats import change, figure, points
+from detbench.render.terms import misses_in_words, threshold_sentence
+from detbench.render.verdict import refusal_of
+from detbench.results.row import Row
 
 AGPL = (
     "Its licence is AGPL-3.0. If you ship it, or serve it over a network, you must offer the "
@@ -24,20 +31,18 @@ def bundle_facts(bundle: Bundle) -> list[str]:
     accuracy += f" on {counted(measured['images'], 'image')} of {data}"
     if measured["AP_without_copies"] is not None:
         accuracy += f"; {points(measured['AP_without_copies'])} on those that are not in training"
-    facts = [f"{accuracy}."]
+    facts = []
+    for status in ("missed", "unproven", "proven"):
+        if terms := [term for term, found in bundle.terms.items() if found == status]:
+            facts.append(f"{status.capitalize()}: {' and '.join(terms)}.")
+    facts.append(f"{accuracy}.")
     if measured["p50_ms"] is not None:
         facts.append(
             f"p50 {figure(measured['p50_ms'])} ms for {counted(measured['batch'], 'image')}, in "
             f"{figure(measured['peak_mb'])} MB, with {counted(measured['threads'], 'thread')} on "
             f"{measured['hardware']}."
         )
-    if threshold:
-        facts.append(f"Score threshold {threshold.score:.3f}, chosen for {threshold.goal}.")
-    if threshold and threshold.precision is not None:
-        facts[-1] += (
-            f" On held-out images it gives precision {points(threshold.precision)} and recall "
-            f"{points(threshold.recall)}."
-        )
+    facts.append(threshold_sentence(threshold))
     if check:
         facts.append(
             f"On {counted(check.images, 'image')}, {check.matched:.0%} of its best boxes are the "
@@ -46,6 +51,28 @@ def bundle_facts(bundle: Bundle) -> list[str]:
         )
     licence = f"Its licence is {bundle.licence or 'not stated'}."
     return [*facts, AGPL if "AGPL" in bundle.licence.upper() else licence]
+
+
+def export_refusal(decision: Decision, moved_to: Row | None) -> str:
+    """Say why nothing was written. `moved_to` is the row's form on a runtime that exports."""
+    row = decision.nearest
+    name = f"Row {row.number}, {row.name},"
+    if moved_to:
+        moved = Assessment(moved_to, decision.budget)
+        why = f"its AP changes by {change(ap_change(row, moved_to))}"
+        why = why if moved.fits else misses_in_words(moved, moved.misses)
+        return (
+            f"{name} is not written: on {moved_to.setting.runtime} {why}. To take that even so, "
+            f"export {row.run_folder}:{moved_to.number}."
+        )
+    if decision.row and row.cannot_export:
+        return f"{name} cannot be a bundle. {row.cannot_export}.{best_bundle(decision)}"
+    if any(result.status == "missed" for result in decision.threshold.results):
+        return f"{refusal_of(decision)} Give export a --budget whose threshold can be reached."
+    return (
+        f"{refusal_of(decision)} To take it even so, export {row.run_folder}:{row.number} with "
+        "no --budget."
+    )
 
 
 def title_of(bundle: Bundle) -> str:

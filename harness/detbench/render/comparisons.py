@@ -8,11 +8,14 @@ from detbench.analysis.latency import FEWEST_CALLS, FEWEST_REPEATS
 from detbench.core.interval import Interval
 from detbench.decide.compare import Comparison, Finding, Pair, Standing
 from detbench.decide.differences import Difference
+from detbench.decide.harm import ThresholdChange
 from detbench.render.blocks import Block, Code, Table
 from detbench.render.data import data_line, data_notes
 from detbench.render.formats import change, figure, points, roughly
+from detbench.render.picks import threshold_json
 from detbench.render.repeating import measuring_commands, without
 from detbench.render.summary import row_notes
+from detbench.render.terms import score_text
 from detbench.results.comparability import Obstacle
 from detbench.results.row import Row
 
@@ -59,7 +62,9 @@ def comparison_blocks(comparison: Comparison) -> list[Block]:
     if command := _baseline_command(comparison):
         blocks += ["To make the baseline again, where it was first made:", Code(command)]
     if comparison.verdict:
-        blocks.append(f"Gate: {comparison.verdict}.")
+        is_unsure = any(found.is_unsure for pair in comparison.pairs for found in pair.findings)
+        why = ", as --if-unsure pass allows" if is_unsure and comparison.verdict == "pass" else ""
+        blocks.append(f"Gate: {comparison.verdict}{why}.")
     return blocks
 
 
@@ -71,6 +76,8 @@ def comparison_json(comparison: Comparison) -> dict[str, Any]:
             "ap": _both(pair, _ap),
             "p50_ms": _both(pair, _p50),
             "ap_change": pair.ap_change._asdict(),
+            "smallest_drop_ruled_out": pair.smallest_drop_ruled_out,
+            **_threshold_json(pair.at_threshold),
             "by_size": {size: interval._asdict() for size, interval in pair.by_size.items()},
             "by_class": {name: interval._asdict() for name, interval in pair.by_class.items()},
             "by_slice": {name: interval._asdict() for name, interval in pair.by_slice.items()},
@@ -92,6 +99,23 @@ def comparison_json(comparison: Comparison) -> dict[str, Any]:
         "verdict": comparison.verdict,
         "pairs": pairs,
         "baseline_command": _baseline_command(comparison),
+    }
+
+
+def _threshold_json(found: ThresholdChange | None) -> dict[str, Any]:
+    promises = found.promises if found else []
+    return {
+        "thresholds": [threshold_json(found.before), threshold_json(found.after)]
+        if found
+        else None,
+        "at_threshold": {
+            promise.name: {
+                "before": promise.before,
+                "after": promise.after,
+                "change": promise.change._asdict(),
+            }
+            for promise in promises
+        },
     }
 
 
@@ -160,22 +184,49 @@ def _reasons(pair: Pair) -> list[str]:
             return ["Untrained rows have no accuracy or total latency."]
         case Standing.AMBIGUOUS:
             return ["Several rows could be its partner. Name the two, as in RUN:3."]
-    return [_finding(finding) for finding in pair.findings if finding.verdict != "pass"]
+    findings = [found for found in pair.findings if found.verdict != "pass" or found.is_unsure]
+    reasons = [_finding(finding, pair) for finding in findings]
+    if pair.is_challenger:
+        reasons.insert(0, "This is the best new model of the later run, which kept its old choice.")
+    return reasons
 
 
-def _finding(finding: Finding) -> str:
+def _finding(finding: Finding, pair: Pair) -> str:
+    """Say why one limit of the gate is not clearly met."""
     if finding.obstacle:
         return f"{finding.measure} cannot be judged: {OBSTACLES[finding.obstacle]}."
-    if finding.measure == "AP":
-        harm, limit, remedy = "drop in AP", f"{finding.limit:g} points", "more images"
-        if finding.more_images > 0:
-            remedy = f"about {roughly(finding.more_images)} more images"
-    else:
-        harm, limit, remedy = f"rise in {finding.measure}", f"{finding.limit:g}%", "more repeats"
+    is_latency = finding.measure in ("p50", "p95")
+    harm = f"{'rise' if is_latency else 'drop'} in {finding.measure}"
+    limit = f"{finding.limit:g}%" if is_latency else f"{finding.limit:g} points"
     if finding.verdict == "regression":
         where = f" on {finding.slice}" if finding.slice else ""
+        where = where if is_latency or finding.measure == "AP" else " at the shipped threshold"
         return f"The {harm}{where} is clearly over {limit}."
-    return f"The {harm} may or may not be over {limit}; {remedy} would tell."
+    text = f"The {harm} may or may not be over {limit}."
+    if is_latency:
+        return f"{text} More repeats would tell."
+    text += (
+        f" The smallest drop that these images rule out is {points(pair.smallest_drop_ruled_out)}."
+    )
+    if finding.more_images > 0:
+        text += f" About {roughly(finding.more_images)} more images would tell, with 80% power."
+    return text
+
+
+def _at_threshold(found: ThresholdChange) -> str:
+    """Say what each side ships, and how the earlier side's promises fare."""
+    sides = found.before, found.after
+    scores = " → ".join(
+        score_text(side.score) + " and by class" * bool(side.by_class) for side in sides
+    )
+    figures = {
+        "precision": " → ".join(points(side.precision.value) for side in sides),
+        "recall": " → ".join(points(side.recall.value) for side in sides),
+    }
+    for name, before, after, interval, *_ in found.promises:
+        figures[name] = f"{points(before)} → {points(after)}, a change of {change(interval)}"
+    listed = "; ".join(f"{name} {text}" for name, text in figures.items())
+    return f"At each side's own score threshold ({scores}): {listed}."
 
 
 def _difference(difference: Difference) -> str:
@@ -189,6 +240,8 @@ def _details(pair: Pair) -> list[str]:
     for what, obstacle in ("Accuracy", pair.accuracy_obstacle), ("Latency", pair.latency_obstacle):
         if obstacle and obstacle not in told:
             details.append(f"{what} is not compared: {OBSTACLES[obstacle]}.")
+    if pair.at_threshold:
+        details.append(_at_threshold(pair.at_threshold))
     if any(interval.value for interval in pair.by_class.values()):
         sizes = [
             f"{size} {change(found)}" for size, found in pair.by_size.items() if found.is_known

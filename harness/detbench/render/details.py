@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from detbench.analysis.thresholds import Outcomes
-from detbench.core.arrays import Bools, Ints
+from detbench.analysis.thresholds import RankedBoxes
+from detbench.core.arrays import Bools, Floats, Ints
 from detbench.core.dataset import Dataset, Predictions
 from detbench.core.errors import DetbenchError
 from detbench.core.images import read_image
@@ -28,12 +28,12 @@ def commonest_classes(dataset: Dataset) -> list[int]:
     return [int(label) for label in order if counts[label]]
 
 
-def curves_of(evaluation: Evaluation, outcomes: Outcomes) -> dict[str, Any]:
+def curves_of(evaluation: Evaluation) -> dict[str, Any]:
     labels, precision = commonest_classes(evaluation.dataset), evaluation.curves.precision[:, 0, 0]
     curves = np.vstack([np.nanmean(precision, 0), precision[labels]])
     return {
         "curves": (1000 * curves).round().astype(int).tolist(),
-        "bins": outcomes.calibration()[1],
+        "bins": RankedBoxes.of(evaluation).calibration()[1],
     }
 
 
@@ -45,8 +45,10 @@ class Confident:
     partners: Ints
 
     @classmethod
-    def of(cls, evaluation: Evaluation, threshold: float) -> "Confident":
-        shown = (evaluation.predictions.scores >= threshold) & (evaluation.partners != IGNORED)
+    def of(cls, evaluation: Evaluation, thresholds: Floats) -> "Confident":
+        """Keep the boxes whose scores reach their class's entry in `thresholds`."""
+        found = evaluation.predictions
+        shown = (found.scores >= thresholds[found.label]) & (evaluation.partners != IGNORED)
         return cls(evaluation.predictions.take(shown), evaluation.partners[shown])
 
     def missed(self) -> Bools:

@@ -4,6 +4,7 @@ import numpy as np
 
 from detbench.analysis.diagnosis import CAUSES, MISSED, NEVER_FOUND, Diagnosis, diagnose
 from detbench.core.errors import counted, some_of
+from detbench.decide.operating_point import Thresholds
 from detbench.metrics.evaluation import Evaluation
 from detbench.metrics.protocols import SIZE_RANGES
 from detbench.render.blocks import Table
@@ -31,14 +32,13 @@ ADVICE = {
 
 
 class RowDiagnosis:
-    """At the threshold of the row's sweep, if that kept its recipe; else at the best F1."""
+    """A row's lost AP by cause, at the thresholds that it would ship with."""
 
-    def __init__(self, row: Row) -> None:
+    def __init__(self, row: Row, point: Thresholds) -> None:
         self.evaluation: Evaluation = row.evaluate(row.basis)
-        self.sweep = sweep = row.stored.sweep()
-        swept = sweep.points[0].threshold if sweep and not sweep.clear else None
-        self.found: Diagnosis = diagnose(self.evaluation, swept)
-        self.is_swept, self._names = swept is not None, self.evaluation.dataset.class_names
+        self._names = self.evaluation.dataset.class_names
+        self.thresholds = point.per_label(self._names)
+        self.found: Diagnosis = diagnose(self.evaluation, self.thresholds)
 
     def findings(self) -> list[str]:
         """The largest causes first."""

@@ -11,20 +11,20 @@ import numpy as np
 
 from detbench.core.errors import counted
 from detbench.core.files import write_file
+from detbench.decide.decision import Decision, decide
 from detbench.decide.ranking import TIE, per_image, plotted, slowness
-from detbench.decide.recommendation import Recommendation, recommend
 from detbench.decide.suspects import suspects_in
 from detbench.render import charts, details, summary
 from detbench.render.blocks import Table
 from detbench.render.data import data_line, data_notes
 from detbench.render.diagnoses import RowDiagnosis
 from detbench.render.formats import figure, points, with_bounds
-from detbench.render.picks import doubts
 from detbench.render.repeating import commands_to_repeat
 from detbench.render.slices import failure_blocks
 from detbench.render.suspects import SHOWN, suspect_crops
 from detbench.render.sweeps import sweep_blocks
-from detbench.render.verdict import verdict_on
+from detbench.render.terms import threshold_sentence
+from detbench.render.verdict import caveats_of, verdict_on
 from detbench.results.basis import on_one_basis
 from detbench.results.comparability import require_same_data
 from detbench.results.row import Row
@@ -37,13 +37,13 @@ MOST_UNFOLDED, AS_FAST = 15, 1.1
 
 def write_page(rows: Sequence[Row], page: Path, picture: Path, with_images: bool) -> None:
     require_same_data(rows, "share a report")
-    everything = on_one_basis(rows)
-    found = recommend(everything)
+    found = decide(rows)
+    everything = found.rows if found else on_one_basis(rows)
     shown = sorted(summary.listed(everything) or everything, key=_best_first)
     if found:
-        shown = list(dict.fromkeys([found.pick.nearest, *shown]))
+        shown = list(dict.fromkeys([found.nearest, *shown]))
     drawings = Drawings(found, with_images)
-    analysed = {row: drawings.analyse(row) for row in (found.shortlist if found else ())}
+    analysed = {row: drawings.analyse(row, found) for row in found.shortlist} if found else {}
     suspects = suspects_in(shown[0].dataset, shown, SHOWN) if found else []
     runs = {row.run_folder: [r for r in rows if r.run_folder == row.run_folder] for row in rows}
     chart = charts.frontier_chart(shown, shown[0])
@@ -54,8 +54,8 @@ def write_page(rows: Sequence[Row], page: Path, picture: Path, with_images: bool
             title=rows[0].manifest.data.name,
             about=summary.opening(rows),
             verdict=verdict_on(everything, found),
-            best=found and found.pick.nearest,
-            doubts=doubts(found.pick) if found else data_notes(rows),
+            best=found and found.nearest,
+            doubts=caveats_of(found.nearest) if found else data_notes(rows),
             rows=shown,
             table=_table(shown),
             folded=_folded(shown, found),
@@ -113,7 +113,7 @@ def _table(rows: Sequence[Row]) -> Table:
     return Table([headers[at] for at in figures], [[line[at] for at in figures] for line in lines])
 
 
-def _folded(rows: Sequence[Row], found: Recommendation | None) -> set[Row]:
+def _folded(rows: Sequence[Row], found: Decision | None) -> set[Row]:
     """Those that are all but the same as a row above, and those far down. Never a failed one."""
     kept: list[Row] = []
     for row in (*(found.shortlist if found else ()), *rows):
@@ -135,29 +135,30 @@ def _are_alike(row: Row, other: Row) -> bool:
 class Drawings:
     """Gathers what the script draws, row by row, so that one evaluation is in memory at a time."""
 
-    def __init__(self, found: Recommendation | None, with_images: bool) -> None:
-        self._shortlist, self._with_images = found.shortlist if found else (), with_images
+    def __init__(self, found: Decision | None, with_images: bool) -> None:
+        self._shortlist: Sequence[Row] = found.shortlist if found else ()
+        self._with_images = with_images
         self._drawn: dict[Row, dict[str, Any]] = {}
         self._boxes: dict[Row, details.Confident] = {}
         basis = self._shortlist[0].basis if found else None
         labels = details.commonest_classes(basis) if basis else ()
         self.class_names = [basis.class_names[label] for label in labels] if basis else []
 
-    def analyse(self, row: Row) -> dict[str, Any]:
-        """Gives what the template writes."""
-        diagnosis = RowDiagnosis(row)
-        threshold, outcomes = diagnosis.found.threshold, diagnosis.found.outcomes
-        self._drawn[row] = details.curves_of(diagnosis.evaluation, outcomes)
-        self._boxes[row] = details.Confident.of(diagnosis.evaluation, threshold)
+    def analyse(self, row: Row, decision: Decision) -> dict[str, Any]:
+        """Return what the template writes about a row."""
+        point = decision.assess(row).point
+        diagnosis = RowDiagnosis(row, point)
+        sweep = row.stored.sweep()
+        self._drawn[row] = details.curves_of(diagnosis.evaluation)
+        self._boxes[row] = details.Confident.of(diagnosis.evaluation, diagnosis.thresholds)
         return {
             "findings": diagnosis.findings(),
             "losses": diagnosis.losses(),
             "classes": diagnosis.class_table(),
             "confusions": diagnosis.confusion_table(),
-            "threshold": threshold if len(outcomes.scores) and np.isfinite(threshold) else None,
-            "operating": outcomes.at(threshold),
-            "is_swept": diagnosis.is_swept,
-            "sweep": sweep_blocks(diagnosis.sweep) if diagnosis.sweep else [],
+            "threshold": threshold_sentence(point.as_record()),
+            "misses_goal": np.isfinite(point.score) and not point.is_usable,
+            "sweep": sweep_blocks(sweep) if sweep else [],
         }
 
     def data(self, rows: Sequence[Row]) -> dict[str, Any]:

@@ -1,171 +1,74 @@
-"""The outcome of `pick`, in words and as JSON."""
+"""What `pick` prints: the verdict and the Python that loads its row, or the same as JSON."""
 
-import math
-import shlex
 from typing import Any
 
 import msgspec
 
-from detbench.decide.budget import BarredLicence, Limit, Measure, Unproven
-from detbench.decide.pick import Pick, Rival
-from detbench.decide.ranking import TIE
+from detbench.decide.assessment import thresholds_by_detector_class
+from detbench.decide.decision import Decision
+from detbench.decide.operating_point import OperatingPoint
+from detbench.render.alternatives import rival_sentence
 from detbench.render.blocks import Block, Code
-from detbench.render.data import data_line, data_notes
-from detbench.render.formats import change, figure, points, roughly, with_bounds
-from detbench.render.summary import named, results_table, row_notes
+from detbench.render.data import data_line
+from detbench.render.summary import results_table
+from detbench.render.verdict import caveats_of, verdict_on
 from detbench.results.row import Row
 from detbench.results.table import columns_of
-from detbench.store.config import MOST_REPEATS
 from detbench.suppression.recipe import Recipe
 
-UNITS = {
-    "p50": "ms",
-    "p95": "ms",
-    "p99": "ms",
-    "throughput": "img/s",
-    "memory": "MB",
-    "gpu-memory": "MB",
-}
-NOTABLY_FASTER = 1.1
 
-
-def pick_blocks(pick: Pick) -> list[Block]:
-    row, data = pick.nearest, data_line(pick.nearest.manifest)
-    if pick.row is None:
-        why = ", and ".join(missed(limit, row) for limit in pick.misses)
-        nearest = f"Nothing fits. The nearest is {named(row)}: {why}."
-        return [data, nearest, results_table([row]), _caveats(row)]
-    ap = "AP" if len(row.basis) == len(row.dataset) else "Clean AP"
+def pick_blocks(decision: Decision) -> list[Block]:
+    """Lay out the verdict with a table of its row and of those that tie with it."""
+    row = decision.nearest
+    verdict = verdict_on(decision.rows, decision)
+    rivals = [rival_sentence(rival, decision) for rival in decision.rivals]
     blocks: list[Block] = [
-        data,
-        f"Pick {named(row)}: {_rule(pick)}. {ap} {with_bounds(row.judged.ap)}.",
-        results_table([row, *(rival.row for rival in pick.rivals)]),
-        [*doubts(pick), *(_rival(rival, pick.by_speed) for rival in pick.rivals)],
-        _threshold(pick),
+        data_line(row.manifest),
+        *verdict.opening(),
+        results_table([row, *(rival.row for rival in decision.rivals)]),
+        [*verdict.certainty, *caveats_of(row), *rivals, *verdict.alternatives[:1]],
+        *verdict.closing(),
     ]
-    if row.execution.provider:
-        blocks.append(f"To ship it without torch: {export_command(row)}")
-    if not row.setting.is_file:
-        blocks.append(Code(loading_code(row)))
+    if decision.row and not row.setting.is_file:
+        blocks += ["To load it in Python:", Code(loading_code(row, decision.threshold))]
     return blocks
 
 
-def export_command(row: Row) -> str:
-    return shlex.join(["detbench", "export", f"{row.run_folder}:{row.number}", "--out", "shipped"])
-
-
-def _rule(pick: Pick) -> str:
-    among = f"the {len(pick.fitting)} that fit"
-    if len(pick.fitting) == 1:
-        return "the only one that fits"
-    if pick.by_speed:
-        return f"the fastest per image of {among}"
-    if pick.tied > 1:
-        return f"of {among}, the fastest of the {pick.tied} within {points(TIE)} of the best AP"
-    return f"the most accurate of {among}"
-
-
-def _threshold(pick: Pick) -> str:
-    """Offer the recipe of the row's sweep, or a sweep."""
-    row = pick.nearest
-    if pick.sweep is None:
-        sweep = shlex.join(["detbench", "sweep", f"{row.run_folder}:{row.number}"])
-        return f"For a score threshold to ship: {sweep}" if row.has_candidates else ""
-    point, goal = pick.sweep.record.points[0], pick.sweep.record.goal
-    if point.threshold is None:
-        return f"Its sweep found no score threshold that gives {goal}."
-    return (
-        f"Its sweep chose the score threshold {point.threshold:.3f} for {goal}: precision "
-        f"{points(point.precision)} and recall {points(point.recall)} on held-out images. To ship "
-        f"that, give nms={str(pick.sweep.recipe_path.resolve())!r} below."
-    )
-
-
-def pick_json(pick: Pick) -> dict[str, Any]:
-    """`row` has the columns of results.csv, or is null if nothing fits."""
-    row = pick.nearest
+def pick_json(decision: Decision) -> dict[str, Any]:
+    """Describe a decision. `row` has the columns of results.csv, or is null if nothing fits."""
+    row = decision.nearest
+    point = decision.threshold
+    verdict = verdict_on(decision.rows, decision)
+    has_code = decision.row and not row.setting.is_file
     return {
-        "row": columns_of(row) if pick.row else None,
+        "row": columns_of(row) if decision.row else None,
         "run": str(row.run_folder),
-        "rule": "fastest" if pick.by_speed else "most accurate",
-        "fitting": len(pick.fitting),
-        "rivals": [
-            {"run": str(rival.row.run_folder), **columns_of(rival.row)} for rival in pick.rivals
-        ],
-        "unproven": [unproven.bound.measure.name for unproven in pick.unproven],
-        "threshold": pick.sweep.record.points[0].threshold if pick.sweep else None,
-        "swept_recipe": str(pick.sweep.recipe_path) if pick.sweep else None,
-        "nearest": None if pick.row else columns_of(row),
-        "notes": doubts(pick) if pick.row else [missed(limit, row) for limit in pick.misses],
-        "python": loading_code(row) if pick.row and not row.setting.is_file else None,
+        "budget": decision.budget.texts,
+        "rule": decision.budget.rule,
+        "fitting": len(decision.fitting),
+        "threshold": threshold_json(point) if decision.row and point.is_usable else None,
+        "terms": {result.term.text: result.status for result in decision.terms},
+        "unproven": decision.unproven,
+        "best_proven": _with_run(decision.best_proven) if decision.best_proven else None,
+        "rivals": [_with_run(rival.row) for rival in decision.rivals],
+        "nearest": None if decision.row else columns_of(row),
+        "notes": [*([] if decision.row else [verdict.why]), *verdict.certainty, *caveats_of(row)],
+        "python": loading_code(row, point) if has_code else None,
     }
 
 
-def _amount(measure: Measure, value: float) -> str:
-    return points(value) if measure.kind == "accuracy" else f"{figure(value)} {UNITS[measure.name]}"
+def threshold_json(point: OperatingPoint) -> dict[str, Any] | None:
+    """Describe an operating point as bundle.json does."""
+    record = point.as_record()
+    return None if record is None else dict(msgspec.to_builtins(record))
 
 
-def missed(limit: Limit, row: Row) -> str:
-    if isinstance(limit, BarredLicence):
-        return f"its licence is {row.plan.licence or 'not stated'}"
-    measure, found = limit.measure, limit.measure.of(row)
-    if not found.is_known:
-        return f"its {measure.name} was not measured"
-    amounts = _amount(measure, found.value), _amount(measure, limit.limit)
-    return f"its {measure.name} is {amounts[0]}, against {amounts[1]}"
+def _with_run(row: Row) -> dict[str, Any]:
+    return {"run": str(row.run_folder), **columns_of(row)}
 
 
-def _rival(rival: Rival, by_speed: bool) -> str:
-    opening = f"Row {rival.row.reference}, {rival.row.name}, cannot be told from it in"
-    if by_speed:
-        return f"{opening} speed."
-    text = f"{opening} AP: {change(rival.ap_change)}"
-    if rival.speedup > NOTABLY_FASTER:
-        text += f", and is {rival.speedup:.1f} times as fast"
-    if rival.more_images > 0:
-        text += f". About {roughly(rival.more_images)} more images would tell"
-    return f"{text}."
-
-
-def _caveats(row: Row) -> list[str]:
-    return [*data_notes([row]), *row_notes(row)]
-
-
-def doubts(pick: Pick) -> list[str]:
-    row = pick.nearest
-    texts = [_unproven(unproven, row) for unproven in pick.unproven]
-    if proven := pick.best_proven:
-        texts.append(f"The best row whose tail is proven is {proven.reference}, {proven.name}.")
-    if pick.weights_have_changed:
-        texts.append(
-            f"{row.setting.weights_path} has changed since this was measured, and is now "
-            "another model. Measure that one with `detbench run --add-to`."
-        )
-    for bound in pick.narrow_fits:
-        reach = _amount(bound.measure, bound.worst_case(row))
-        texts.append(f"It fits narrowly: the interval of its {bound.measure.name} reaches {reach}.")
-    return texts + _caveats(row)
-
-
-def _unproven(unproven: Unproven, row: Row) -> str:
-    measure, limit = unproven.bound
-    text = (
-        f"Its {measure.name} is unproven: {unproven.over} of {unproven.calls:,} calls took over "
-        f"{_amount(measure, limit)}"
-    )
-    per_repeat = row.plan.timed_calls or max(1, row.images // row.setting.batch)
-    repeats = row.plan.repeats + math.ceil(((unproven.needed or 0) - unproven.calls) / per_repeat)
-    if unproven.needed is None or repeats > MOST_REPEATS:
-        return f"{text}, and more calls are unlikely to settle it."
-    command = ["detbench", "run", "--add-to", f"{row.run_folder}:{row.number}"]
-    return (
-        f"{text}, and it takes {unproven.needed:,} such calls to show. To prove it: "
-        f"{shlex.join(command)} --repeats {repeats}"
-    )
-
-
-def loading_code(row: Row) -> str:
-    """Python that loads exactly this row's setting."""
+def loading_code(row: Row, point: OperatingPoint) -> str:
+    """Return Python that loads exactly this row's setting, and applies its thresholds."""
     setting = row.setting
     arguments: dict[str, object] = {
         "weights": setting.weights,
@@ -177,7 +80,7 @@ def loading_code(row: Row) -> str:
         "size": setting.size,
         "tile": setting.tile,
         "batch": None if setting.batch == 1 else setting.batch,
-        "nms": setting.recipe or setting.nms,
+        "nms": point.recipe or setting.recipe or setting.nms,
         "class_map": row.stored.run.task.class_map,
         "max_detections": row.stored.run.task.max_detections,
         "calibration": str(row.stored.calibration_path.resolve()) if setting.calibration else None,
@@ -192,9 +95,19 @@ def loading_code(row: Row) -> str:
         lines.append("detbench.keep_freed_memory()  # as when it was timed")
     lines += ["detector = detbench.load_detector(", f"    {setting.detector!r},"]
     lines += [f"    {name}={_literal(value)}," for name, value in arguments.items() if value]
-    return "\n".join(
-        [*lines, ")", '[found] = detector.predict([detbench.read_image("photo.jpg")])']
-    )
+    lines += ["    tile=0,"] if setting.tile == 0 else []
+    lines += [")", '[found] = detector.predict([detbench.read_image("photo.jpg")])']
+    if not point.is_usable:
+        return "\n".join(lines)
+    if by_class := thresholds_by_detector_class(row, point, merged=True):
+        lines += [
+            f"by_class = {by_class!r}",
+            f"thresholds = [by_class.get(name, {point.score!r}) for name in detector.class_names]",
+            "shipped = found[found.scores >= [thresholds[label] for label in found.labels]]",
+        ]
+    else:
+        lines.append(f"shipped = found[found.scores >= {point.score!r}]")
+    return "\n".join(lines)
 
 
 def _literal(value: object) -> str:
@@ -204,6 +117,6 @@ def _literal(value: object) -> str:
     fields = [
         f"{name}={field!r}"
         for name, field in msgspec.structs.asdict(value).items()
-        if name in ("method", "iou") or field != defaults[name]
+        if name in ("method", "iou") or (name != "goal" and field != defaults[name])
     ]
     return f"detbench.Recipe({', '.join(fields)})"

@@ -1,7 +1,7 @@
 """A run in words: the terminal's last, and results.md."""
 
 from detbench.core.errors import counted
-from detbench.decide.recommendation import recommend
+from detbench.decide.decision import decide
 from detbench.render import summary
 from detbench.render.blocks import Block, Code
 from detbench.render.data import data_notes
@@ -27,16 +27,11 @@ def markdown_blocks(run: Run) -> list[Block]:
 
 def _story(run: Run, most: int | None) -> list[Block]:
     """With at most this many alternatives, and causes of lost AP."""
-    found = recommend(run.rows)
-    verdict = verdict_on(run.rows, found)
-    causes = RowDiagnosis(found.pick.nearest).findings() if found else []
-    blocks: list[Block] = [
-        f"{verdict.headline} {verdict.why}",
-        [*verdict.certainty, *causes[:most], *verdict.alternatives[:most]],
-    ]
-    for words, command in verdict.commands.items():
-        blocks += [f"{words}:", Code(command)]
-    return blocks
+    decision = decide(run.rows)
+    verdict = verdict_on(run.rows, decision)
+    causes = RowDiagnosis(decision.nearest, decision.threshold).findings() if decision else []
+    remarks = [*verdict.certainty, *causes[:most], *verdict.alternatives[:most]]
+    return [*verdict.opening(), remarks, *verdict.closing()]
 
 
 def _rows(run: Run, wide: bool) -> list[Block]:

@@ -7,13 +7,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from detbench.core.errors import counted, some_of
-from detbench.render.blocks import Block, Code
+from detbench.render.alternatives import NOTABLY_FASTER
+from detbench.render.blocks import Block
 from detbench.render.diagnoses import RowDiagnosis
 from detbench.render.formats import change, figure, with_bounds
-from detbench.render.picks import NOTABLY_FASTER, UNITS, doubts, export_command, missed, pick_json
+from detbench.render.picks import pick_json
 from detbench.render.slices import failure_blocks
 from detbench.render.summary import named, notes_by_row, numbered, opening, results_table
 from detbench.render.terminal import log
+from detbench.render.terms import unit_of
+from detbench.render.verdict import caveats_of, verdict_on
 from detbench.results.row import Row
 from detbench.results.table import columns_of
 from detbench.searching.lab import Entrant, Reason
@@ -51,7 +54,7 @@ class SearchProgress:
 
 def reason_text(reason: Reason) -> str:
     other = f"row {reason.other.number}" if reason.other else ""
-    amount = f"{figure(reason.figure.value)} {UNITS.get(reason.measure, 'ms')}"
+    amount = f"{figure(reason.figure.value)} {unit_of(reason.measure)}"
     measured = f"its {reason.measure} was {amount} in {counted(reason.images, 'call')}"
     images = counted(reason.images, "image")
     return {
@@ -59,13 +62,13 @@ def reason_text(reason: Reason) -> str:
         "licence": "Its licence is barred, or not stated.",
         "same": f"Its own size is that of {other}.",
         "over": f"Over the budget: {measured}.",
-        "unproven": f"Too near the budget to prove: {measured}.",
+        "unproven": "It seems to fit, but that is not proven.",
         "larger": f"Over the budget, as {other} is at a smaller size.",
         "estimated": f"Over the budget: other rows' times put its p50 near {amount}.",
         "no faster": f"No faster than {other}, the same network with no more rounding.",
         "short": f"Short of the budget: its {reason.measure} was {with_bounds(reason.figure)} on "
         f"{images}.",
-        "behind": f"Not ahead of {other}: AP {change(reason.figure)} on {images}.",
+        "behind": f"Not ahead of {other}: {reason.measure} {change(reason.figure)} on {images}.",
         "variant": f"The same network as {other}, which is too far behind.",
         "slower": f"No faster than {other}, which fits.",
         "untried": "Not tried: the time was up.",
@@ -73,64 +76,62 @@ def reason_text(reason: Reason) -> str:
 
 
 def search_blocks(found: Search) -> list[Block]:
-    run, row = found.run, found.row
-    scored = [other for other in run.rows if other.can_ship]
-    failed = [other for other in run.rows if other.status == "failed" or other.plan.refusal]
-    blocks: list[Block] = [opening(run.rows)]
-    blocks += [_verdict(found), results_table(found.frontier or scored) if scored else ""]
-    causes = RowDiagnosis(row).findings() if row else []
-    blocks.append([*causes[:1], *_remarks(found), *notes_by_row(failed)])
-    blocks += failure_blocks(
-        [other for other in run.rows if other.setting.corruption or other in (row, *found.frontier)]
-    )
-    blocks.append(f"{_effort(found)} Each has its reason in {run.folder / 'report.html'}")
-    if row and row.execution.provider:
-        command = ["detbench", "export", str(run.folder), "--out", "shipped"]
-        blocks.append(Code(export_command(row) if found.frontier else shlex.join(command)))
-    return blocks
+    """Lay out the run's verdict, with what only the search knows: the race and its cost."""
+    run, decision = found.run, found.decision
+    verdict = verdict_on(run.rows, decision)
+    scored = [row for row in run.rows if row.can_ship]
+    failed = [row for row in run.rows if row.status == "failed" or row.plan.refusal]
+    remarks = list(verdict.certainty)
+    if decision:
+        remarks += RowDiagnosis(decision.nearest, decision.threshold).findings()[:1]
+        remarks += [*caveats_of(decision.nearest), *_race(found, decision.budget.merit)]
+    chosen = (found.row, *found.frontier)
+    return [
+        opening(run.rows),
+        *verdict.opening(),
+        "With no budget, this is the frontier:" if found.frontier else "",
+        results_table(found.frontier or scored) if scored else "",
+        [*remarks, *_unfinished(found), *notes_by_row(failed)],
+        *failure_blocks([row for row in run.rows if row.setting.corruption or row in chosen]),
+        f"{_effort(found)} Each has its reason in {run.folder / 'report.html'}",
+        *verdict.closing(),
+    ]
 
 
-def _verdict(found: Search) -> str:
-    if found.pick is None:
-        return "Nothing fits: no setting could be measured."
-    row = found.pick.nearest
-    name = named(row)
-    if found.row is None:
-        why = ", and ".join(missed(limit, row) for limit in found.pick.misses)
-        return f"Nothing fits. The nearest is {name}: {why or 'it is too near its limit to prove'}."
-    if found.frontier:
-        return f"With no budget, this is the frontier. The most accurate is {name}."
-    rule = "fastest" if found.pick.by_speed else "most accurate"
-    ap = "AP" if len(row.basis) == len(row.dataset) else "Clean AP"
-    so_far = "" if found.is_complete else " so far"
-    return f"Ship {name}. It is the {rule} that fits{so_far}: {ap} {with_bounds(row.judged.ap)}."
-
-
-def _remarks(found: Search) -> list[str]:
-    remarks = doubts(found.pick) if found.pick else []
-    for rival in found.rivals[:MOST_RIVALS]:
-        text = f"Row {rival.row.number}, {rival.row.name}, cannot be told from it: {_gain(rival)}"
+def _race(found: Search, merit: str) -> list[str]:
+    """Name the settings that were dropped while still close, and what more time would buy."""
+    remarks = []
+    dropped = [rival for rival in found.rivals if not rival.row.is_scored]
+    for rival in dropped[:MOST_RIVALS]:
+        text = f"Row {rival.row.number}, {rival.row.name}, was dropped while still close"
+        text += f": {_gain(rival, merit)}."
         is_faster = rival.speedup > NOTABLY_FASTER
-        remarks.append(
-            f"{text}. It is {rival.speedup:.1f} times as fast." if is_faster else f"{text}."
-        )
-    if more := [rival.row for rival in found.rivals[MOST_RIVALS:]]:
-        remarks.append(f"Nor can {numbered(more)}.")
+        remarks.append(f"{text} It is {rival.speedup:.1f} times as fast." if is_faster else text)
+    if more := [rival.row for rival in dropped[MOST_RIVALS:]]:
+        remarks.append(f"The same holds for {numbered(more)}.")
     if beyond := found.beyond:
         verb = "would buy" if beyond.ap_change.low > 0 else "gave no clear gain. It would admit"
         more_time = f"{max(0, 1 / beyond.speedup - 1):.0%} more time"
         name = named(beyond.row)
-        remarks.append(f"A larger budget {verb} {name}: {_gain(beyond)}, for {more_time}.")
+        remarks.append(f"A larger budget {verb} {name}: {_gain(beyond, merit)}, for {more_time}.")
+    return remarks
+
+
+def _unfinished(found: Search) -> list[str]:
+    remarks = []
     if not found.is_complete:
         untried = Counter(row.label.detector for row in found.untried)
         which = some_of([f"{count} of {name}" for name, count in untried.items()]) or "none"
         resume = shlex.join(["detbench", "search", "--resume", str(found.run.folder)])
-        remarks.append(f"The time was up. Settings not tried: {which}. To go on: {resume}")
+        remarks.append(
+            f"The time was up, so this is the best so far. Settings not tried: {which}. "
+            f"To go on: {resume}"
+        )
     return remarks
 
 
-def _gain(other: Compared) -> str:
-    return f"AP {change(other.ap_change)} on {counted(other.images, 'image')}"
+def _gain(other: Compared, merit: str) -> str:
+    return f"{merit} {change(other.ap_change)} on {counted(other.images, 'image')}"
 
 
 def _effort(found: Search) -> str:
@@ -152,7 +153,9 @@ def search_json(found: Search) -> dict[str, Any]:
         )
         return columns_of(other.row) | changes | {"AP_gain_images": other.images}
 
-    return (pick_json(found.pick) if found.pick else {}) | {
+    return (
+        pick_json(found.decision) if found.decision else {"threshold": None, "unproven": []}
+    ) | {
         "row": columns_of(found.row) if found.row else None,
         "run": str(found.run.folder),
         "rivals": [described(rival) for rival in found.rivals],

@@ -1,22 +1,27 @@
 """What a sweep found, in words."""
 
+from detbench.decide.assessment import Assessment
+from detbench.decide.decision import stored_budget
+from detbench.decide.sweep import Sweep
 from detbench.render.blocks import Block, Table
 from detbench.render.formats import EMPTY, change, figure, is_missing, points
-from detbench.store.sweep_record import OperatingPoint, SweepRecord, Trial
+from detbench.render.terms import score_text, term_sentences, threshold_sentence
+from detbench.store.sweep_record import ClassPoint, SweepRecord, Trial
 
 LINES_SHOWN, CLASSES_SHOWN = 10, 15
 
 
 def sweep_blocks(record: SweepRecord) -> list[Block]:
+    """Lay out the best recipes, and whether one of them replaces the row's own."""
     trials, (tuning, held_out) = record.trials, record.images
     shown = [trial for rank, trial in enumerate(trials) if rank < LINES_SHOWN or trial.is_measured]
     headers = ["method", "IoU", "floor", "cap", "tuning AP", "AP", "AP50", "recall", "NMS ms"]
     opening = (
-        f"The best of {len(trials)} recipes on {tuning} tuning images. All other figures are from "
+        f"The best of {len(trials)} recipes on {tuning} tuning images. The other columns are from "
         f"the {held_out} images that were held out."
     )
     table = Table(headers, [_trial_line(trial) for trial in shown])
-    return [opening, table, _gain(record), *_thresholds(record)]
+    return [opening, table, _gain(record)]
 
 
 def _trial_line(trial: Trial) -> list[str]:
@@ -42,10 +47,18 @@ def _gain(record: SweepRecord) -> str:
     return f"{gain}. That is {verdict}, so the row's own stays."
 
 
-def _thresholds(record: SweepRecord) -> list[Block]:
+def threshold_blocks(sweep: Sweep) -> list[Block]:
+    """State the thresholds that the swept row now ships with, and what they give in each class."""
+    record = sweep.record
+    own_terms = stored_budget([sweep.row]).of_kind("threshold")
+    assessment = Assessment(sweep.row, own_terms)
+    assessment.point = sweep.threshold
+    notes = term_sentences(assessment)
+    if own_terms:
+        notes.append("The run's budget chooses the threshold, so --goal is not used.")
+    if not sweep.threshold.is_usable:
+        return [f"No threshold gives {record.goal}, so the recipe keeps its floor.", notes]
     overall, *classes = record.points
-    if overall.threshold is None:
-        return [f"No threshold gives {record.goal}, so the recipe keeps its floor."]
     classes.sort(key=lambda point: -point.objects)
     closing = (
         f"The calibration error (ECE) of scores from 0.1 up is {figure(record.calibration_error)}."
@@ -54,12 +67,13 @@ def _thresholds(record: SweepRecord) -> list[Block]:
         closing += f" sweep.json has all {len(classes)} classes."
     lines = [_point_line(point) for point in (overall, *classes[:CLASSES_SHOWN])]
     return [
-        f"Score thresholds for {record.goal}, at IoU 0.5:",
+        threshold_sentence(sweep.threshold.as_record()),
+        notes,
         Table(["class", "objects", "threshold", "precision", "recall"], lines),
         closing,
     ]
 
 
-def _point_line(point: OperatingPoint) -> list[object]:
-    threshold = EMPTY if point.threshold is None else f"{point.threshold:.3f}"
+def _point_line(point: ClassPoint) -> list[object]:
+    threshold = EMPTY if point.threshold is None else score_text(point.threshold)
     return [point.name, point.objects, threshold, points(point.precision), points(point.recall)]

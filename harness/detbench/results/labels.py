@@ -36,7 +36,7 @@ def axis_values(row: Row) -> dict[str, str | int | None]:
         "threads": row.execution.threads or setting.threads,
         "batch": setting.batch,
         "size": setting.size,
-        "tile": setting.tile,
+        "tile": setting.tile or None,
         "corruption": setting.corruption,
         "nms": row.label.nms,
     }

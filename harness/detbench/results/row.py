@@ -5,17 +5,21 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from msgspec.structs import replace
 
+from detbench.analysis.latency import Timing
 from detbench.core.arrays import Floats
 from detbench.core.dataset import Dataset
 from detbench.metrics.bootstrap import Resampled
 from detbench.metrics.evaluation import Evaluation, defined, evaluate
+from detbench.plugin.detector import Detector
 from detbench.plugin.setting import Setting
 from detbench.plugin.weights import weights_digest
 from detbench.store.manifest import Manifest, PlannedRow
 from detbench.store.outcome import Accuracy, Caveat, Execution, Latency, Memory, Status
 from detbench.store.stored_row import StoredRow
+from detbench.suppression.methods import BUILT_IN_METHODS
 
 
 class Label(NamedTuple):
@@ -125,10 +129,28 @@ class Row:
         """The images that verdicts rest on, with their groups."""
         return self.shared_basis or self.stored.run.judged_dataset
 
-    def evaluate(self, dataset: Dataset | None = None) -> Evaluation:
-        """Score the stored boxes again, on all the images or some, for further metrics."""
+    @property
+    def cannot_export(self) -> str:
+        """Why it cannot be a bundle, or nothing if it can."""
+        recipe = self.execution.recipe
+        if self.setting.is_file:
+            return "It is a file of predictions"
+        if recipe and all(method.name != recipe.method for method in BUILT_IN_METHODS):
+            return f"Its NMS method, {recipe.method}, is a plugin's"
+        if self.execution.cannot_export is not None:
+            return self.execution.cannot_export
+        # Older folders did not record it. Their built-in detectors nearly all had a model card.
+        is_built_in = self.execution.provider and not self.setting.plugins
+        return "" if is_built_in else Detector.cannot_export
+
+    def evaluate(self, dataset: Dataset | None = None, is_swept: bool = False) -> Evaluation:
+        """Score the stored boxes again, on all the images or some, for further metrics.
+
+        With `is_swept`, they are the boxes of the better NMS that the row's sweep found.
+        """
+        predictions = self.stored.predictions(is_swept)
         cap = self.manifest.data.max_detections
-        return evaluate(dataset or self.dataset, self.stored.predictions(), max_detections=cap)
+        return evaluate(dataset or self.dataset, predictions, max_detections=cap)
 
     @cached_property
     def resampled(self) -> Resampled:
@@ -146,13 +168,34 @@ class Row:
         ap = ap._replace(low=max(ap.low - self.accuracy.optimism, 0.0))
         return replace(self.accuracy, ap=ap, metrics=metrics)
 
+    @cached_property
+    def timing(self) -> Timing:
+        """Its timed calls on its own hardware. It has none if they are too few for a median."""
+        calls = np.zeros((0, 3))
+        if self.latency.p50.is_known:
+            table = self.stored.calls()
+            table = table[table["hardware"] == self.execution.hardware]
+            calls = table[["total_ms", "image", "repeat"]].to_numpy(float)
+        return Timing(
+            call_ms=calls[:, 0],
+            images=calls[:, 1].astype(int),
+            processes=calls[:, 2].astype(int),
+            batch=self.setting.batch,
+            peak_mb=self.memory.peak_mb,
+            gpu_peak_mb=0.0 if self.setting.device == "cpu" else self.memory.gpu_peak_mb,
+            is_disturbed=self.latency.is_disturbed,
+        )
+
     def call_times(self) -> list[Floats]:
-        """Milliseconds per call, one array per repeat, on the row's own hardware."""
-        if not self.latency.p50.is_known:
-            return []
-        calls = self.stored.calls()
-        calls = calls[calls["hardware"] == self.execution.hardware]
-        return [times.to_numpy(float) for _, times in calls.groupby("repeat")["total_ms"]]
+        """Return the milliseconds of each call on a scored image, in one array per repeat."""
+        call_ms, images, processes, *_ = self.timing
+        is_scored = images < len(self.dataset)
+        return [call_ms[is_scored & (processes == n)] for n in np.unique(processes[is_scored])]
+
+    def has_its_weights(self) -> bool:
+        """Whether the weights that it was measured with are still at their path."""
+        path = self.setting.weights_path
+        return not path or (Path(path).exists() and not self.weights_have_changed())
 
     def weights_have_changed(self) -> bool:
         """Whether its weights are still at their path, but are no longer those measured."""

@@ -82,10 +82,10 @@ def select_rows(source: Rows) -> list[Row]:
     return labelled(rows) if len({folder for folder, _ in distinct}) > 1 else rows
 
 
-def search_winner(rows: Sequence[Row]) -> Row | None:
-    """The one of a run's rows that its search chose, if it is among these."""
-    search = rows[0].stored.run.search() if len({row.run_folder for row in rows}) == 1 else None
-    return next((row for row in rows if search and row.number == search.winner), None)
+def is_whole_run(rows: Sequence[Row]) -> bool:
+    """Whether these are all the rows of one run."""
+    folders = {row.run_folder for row in rows}
+    return len(folders) == 1 and len(rows) == len(rows[0].manifest.rows)
 
 
 def _rows_of(source: Rows) -> list[Row]:

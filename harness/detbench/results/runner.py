@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 
+import numpy as np
 from msgspec.structs import replace
 
 from detbench.core.dataset import LEFT_OUT
@@ -62,6 +63,7 @@ class Runner:
     ) -> None:
         self._folder, self._files, self._executor = work.folder, work.files, executor
         self._show_progress, self._on_scored = show_progress, on_scored
+        self._spare_images = work.spare_images
         self._active = {row.plan.number: row for row in work.rows if not row.plan.refusal}
         self._names = names or pass_names(work.rows)
         self._most_repeats = max([1, *(row.plan.repeats for row in self._active.values())])
@@ -152,7 +154,8 @@ class Runner:
         self, rows: Sequence[StoredRow], repeat: int, boxes: set[int], times: set[int]
     ) -> Job:
         dataset, first, measurement = self._folder.dataset, rows[0].plan, rows[0].measurement
-        starts = sorted(boxes | times)
+        order = self._image_order(rows[0], repeat)
+        spans = [(start, len(measurement.images_at(start))) for start in sorted(boxes | times)]
         has_the_end = repeat != SAMPLING and measurement.timed_starts[-1] in times
         # That loads the whole framework, for a figure that no search uses.
         counts_flops = bool(times) and repeat != SAMPLING and not first.timed_calls
@@ -164,30 +167,58 @@ class Runner:
             rows=[JobRow(row.plan.number, row.plan.setting, row.plan.fingerprint) for row in rows],
             task=self._folder.task,
             scored_names=[c.name for c in dataset.categories if c.label != LEFT_OUT],
-            chunks=[self._chunk(start, measurement.images_at(start)) for start in starts],
+            chunks=[self._chunk(start, order[start : start + count]) for start, count in spans],
             repeat=repeat,
             is_timed=bool(times),
             keeps_boxes=bool(boxes),
             keeps_candidates=bool(boxes) and first.keeps_candidates,
             timeout=self._folder.manifest.config.timeout,
-            extra_calls=self._extra_calls(rows[0]) if has_the_end else None,
+            extra_calls=self._extra_calls(rows[0], repeat) if has_the_end else None,
             count_flops_on=str(dataset.path_of(0)) if counts_flops else None,
         )
 
-    def _chunk(self, start: int, images: list[int]) -> JobChunk:
-        return JobChunk(start, images, [str(self._folder.dataset.path_of(i)) for i in images])
+    def _image_order(self, row: StoredRow, repeat: int) -> list[int]:
+        """Return all the images that a repeat may time, in order. Spare ones follow the scored.
 
-    def _extra_calls(self, row: StoredRow) -> ExtraCalls | None:
-        images, batch = row.measurement.images.tolist(), row.plan.setting.batch
-        calls, repeats = len(images) // batch, max(1, row.plan.repeats)
-        offers = [(math.ceil(target / repeats) - calls, s / repeats) for target, s in CALL_TARGETS]
+        Each repeat moves on to images that no earlier one has timed, as far as it can, because only
+        distinct images prove a tail latency.
+        """
+        scored = row.measurement.images
+        spare = len(self._folder.dataset) + np.arange(len(self._spare_images))
+        earlier_repeats = max(0, repeat - 1)
         if row.plan.timed_calls:
-            offers = [(row.plan.timed_calls - calls, math.inf)]
-        is_brief = row.plan.setting.is_untrained or row.plan.setting.corruption
+            each = max(row.measurement.timed_images, row.plan.timed_calls * row.plan.setting.batch)
+            return list(np.roll(np.append(scored, spare), -earlier_repeats * each).tolist())
+        return list(np.append(scored, np.roll(spare, -earlier_repeats * len(scored))).tolist())
+
+    def _chunk(self, start: int, images: list[int]) -> JobChunk:
+        dataset, spare = self._folder.dataset, self._spare_images
+        paths = [
+            str(dataset.path_of(image)) if image < len(dataset) else spare[image - len(dataset)]
+            for image in images
+        ]
+        return JobChunk(start, images, paths)
+
+    def _extra_calls(self, row: StoredRow, repeat: int) -> ExtraCalls | None:
+        """Plan the calls that a repeat times after its chunks, if the chunks are too few."""
+        plan = row.plan
+        timed_images = row.measurement.timed_images
+        calls = timed_images // plan.setting.batch
+        repeats = max(1, plan.repeats)
+        offers = [(math.ceil(target / repeats) - calls, s / repeats) for target, s in CALL_TARGETS]
+        if plan.timed_calls:
+            offers = [(plan.timed_calls - calls, math.inf)]
+        elif repeat > 1 and self._spare_images:
+            least = min(calls, len(self._spare_images))
+            offers = [*(offer for offer in offers if offer[0] > least), (least, math.inf)]
+        is_brief = plan.setting.is_untrained or plan.setting.corruption
         if is_brief or not any(more > 0 for more, _ in offers):
             return None
-        filled = images * math.ceil(batch / len(images))
-        return ExtraCalls(self._chunk(0, filled), offers)
+        order = self._image_order(row, repeat)
+        order = order[timed_images:] + order[:timed_images]
+        return ExtraCalls(
+            self._chunk(0, order * math.ceil(plan.setting.batch / len(order))), offers
+        )
 
     def _receive(self, job: Job, message: Message) -> None:
         rows = {

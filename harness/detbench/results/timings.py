@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from detbench.analysis import latency
 from detbench.core.arrays import Ints
+from detbench.core.machine import LOAD_WINDOW_S
 from detbench.plugin.detector import STAGES
 from detbench.similarity.groups import grouping_of
 from detbench.store.chunks import CALL_COLUMNS, Conditions
@@ -65,6 +66,10 @@ def _latency(calls: pd.DataFrame, conditions: Sequence[Conditions], groups: Ints
     repeats = [times.to_numpy() for _, times in whole.groupby("repeat")["total_ms"]]
     stages = {stage: calls[f"{stage}_ms"].dropna() for stage in STAGES}
     seconds = whole["total_ms"].sum() / 1000
+    # Spare images are numbered on from the scored ones, and each is a group of its own.
+    groups = np.append(
+        groups, groups.max() + 1 + np.arange(calls["image"].to_numpy().max(initial=0))
+    )
     sources = [groups[images.to_numpy()] for _, images in whole.groupby("repeat")["image"]]
     return Latency(
         p50=latency.percentile(repeats, 50, sources),
@@ -92,8 +97,7 @@ def disturbances(row: StoredRow, repeat: int) -> list[str]:
 def machine_flags(conditions: Sequence[Conditions], threads: int) -> list[str]:
     """Whether other processes, or a quota or heat, took time from these calls."""
     loads = [state.load for state in conditions]
-    # The system counts processor time in ticks, so a short row is judged as if it took a second.
-    seconds = max(1.0, sum(load.seconds for load in loads))
+    seconds = max(LOAD_WINDOW_S, sum(load.seconds for load in loads))
     spare_cores = max(0, conditions[0].cores - threads)
     flags = []
     if sum(load.others_s for load in loads) / seconds > BUSY_CORES + spare_cores / 2:

@@ -1,16 +1,18 @@
 """What a prefix of the images says of an entrant's accuracy on all of them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 from scipy import special
 
 from detbench.core.dataset import Grouping
 from detbench.core.interval import Interval
-from detbench.decide.budget import Bound
+from detbench.decide.budget import Budget, TermResult
+from detbench.decide.operating_point import Goal, ThresholdFitter
+from detbench.decide.terms import judge_ap
 from detbench.metrics.bootstrap import Resampled
 from detbench.metrics.evaluation import Evaluation
 from detbench.searching.lab import Entrant, Lab, Reason
@@ -30,10 +32,12 @@ def looks_at(images: int) -> list[int]:
 class Prefixes:
     """Paired comparisons and floors that stay valid however often they are looked at."""
 
-    def __init__(self, lab: Lab, floors: Sequence[Bound]) -> None:
-        self._lab, self._floors, self.looks = lab, floors, looks_at(lab.images)
+    def __init__(self, lab: Lab, budget: Budget) -> None:
+        self._lab = lab
+        self._budget = budget
+        self.looks = looks_at(lab.images)
         self.resampled = lru_cache(128)(self._resampled)
-        self.figures = lru_cache(None)(self._figures)
+        self._results = lru_cache(None)(self._judge_own_budget)
 
     def deepest(self, *entrants: Entrant) -> int:
         """The last look that all of these have reached, or 0."""
@@ -51,17 +55,26 @@ class Prefixes:
         return self._at_most(change, images, rivals) < INDIFFERENCE
 
     def shortfall(self, entrant: Entrant, images: int) -> Reason | None:
-        """A floor that it would clearly miss on all the images."""
-        for bound, figure in zip(self._floors, self.figures(entrant, images), strict=True):
+        """Name a term on accuracy that it would clearly miss on all the images."""
+        results = self._results(entrant, images)
+        for term, _, figure, *_ in results:
             is_undefined = images == self._lab.images and not figure.is_known
-            if is_undefined or self._at_most(figure, images, len(self._floors)) < bound.limit:
-                return Reason("short", None, bound.measure.name, figure, images)
+            if is_undefined or self._at_most(figure, images, len(results)) < term.limit:
+                return Reason("short", None, term.name, figure, images)
         return None
 
     def margin(self, entrant: Entrant, images: int) -> float:
-        """By how much it seems to clear the nearest floor."""
-        pairs = zip(self._floors, self.figures(entrant, images), strict=True)
-        return min((f.value - bound.limit for bound, f in pairs if f.is_known), default=math.inf)
+        """Return by how much it seems to clear the nearest term on accuracy."""
+        results = [result for result in self._results(entrant, images) if result.figure.is_known]
+        return min(
+            (-result.term.excess(result.figure.value) for result in results), default=math.inf
+        )
+
+    def final_results(
+        self, entrant: Entrant, budget: Budget, bias: float = 0.0
+    ) -> list[TermResult]:
+        """Judge a budget's terms on accuracy on all the images, just as the decision will."""
+        return _judge(budget, partial(self._lab.evaluation, entrant, self._lab.images), bias)
 
     def optimism(self, winner: Entrant, contenders: Sequence[Entrant]) -> float:
         """The mean luck of the best of these, as it is chosen anew in each resample."""
@@ -98,8 +111,22 @@ class Prefixes:
         return replace(found, predictions=replace(found.predictions, dataset=alone))
 
     def _resampled(self, entrant: Entrant, images: int) -> Resampled:
-        return self._evaluation(entrant, images).resampled()
+        """Resample the figure that ranks accuracy: AP, or the tradeoff that the budget asks for."""
+        evaluation = self._evaluation(entrant, images)
+        if self._budget.ranks_by_tradeoff:
+            return ThresholdFitter(evaluation).tradeoff(self._budget.of_kind("threshold"))
+        return evaluation.resampled()
 
-    def _figures(self, entrant: Entrant, images: int) -> list[Interval]:
-        found = self._evaluation(entrant, images) if self._floors else None
-        return [bound.measure.on(found) for bound in self._floors if found and bound.measure.on]
+    def _judge_own_budget(self, entrant: Entrant, images: int) -> list[TermResult]:
+        return _judge(self._budget, partial(self._evaluation, entrant, images))
+
+
+def _judge(budget: Budget, score: Callable[[], Evaluation], bias: float = 0.0) -> list[TermResult]:
+    """Judge a budget's terms on accuracy. The boxes are scored only if it has any."""
+    if not budget.of_kind("AP", "threshold"):
+        return []
+    evaluation = score()
+    results = [judge_ap(term, evaluation, bias) for term in budget.of_kind("AP")]
+    if terms := budget.of_kind("threshold"):
+        results += ThresholdFitter(evaluation).operating_point(Goal(terms)).results
+    return results

@@ -8,10 +8,11 @@ import numpy as np
 
 from detbench.analysis.latency import mostly_over
 from detbench.core.interval import Interval
-from detbench.decide.budget import BarredLicence, Bound, Limit
+from detbench.decide.budget import Budget, TermResult
+from detbench.decide.terms import judge_licence
 from detbench.searching.accuracy import Prefixes
 from detbench.searching.lab import Entrant, Lab, Reason, Refusal
-from detbench.searching.speed import GIVE_UP, SpeedLimits, estimated_ms
+from detbench.searching.speed import GIVE_UP, SpeedLimits, estimated_ms, over_budget
 
 ESTIMATE_ERROR = 1.3
 COSTLY_ESTIMATE_ERROR = 1.15  # where finding out takes a calibration
@@ -21,19 +22,21 @@ START_S = 2.0  # for a process, about
 class Field:
     """Measures entrants on the strategy's behalf. One that is `out` can never fit."""
 
-    def __init__(self, entrants: Sequence[Entrant], budget: Sequence[Limit], lab: Lab) -> None:
-        bounds = [limit for limit in budget if isinstance(limit, Bound)]
-        self.entrants, self.lab = sorted(entrants, key=lambda entrant: entrant.order), lab
-        self.speed = SpeedLimits(bounds)
-        self.accuracy = Prefixes(lab, [b for b in bounds if b.measure.kind == "accuracy"])
+    def __init__(self, entrants: Sequence[Entrant], budget: Budget, lab: Lab) -> None:
+        self.entrants = sorted(entrants, key=lambda entrant: entrant.order)
+        self.lab = lab
+        self.speed = SpeedLimits(budget, lab)
+        self.accuracy = Prefixes(lab, budget)
+        self.speed_results: dict[Entrant, list[TermResult]] = {}
+        """For each that has been timed afresh, how it stands against the terms on speed."""
         self.median_ms: dict[Entrant, float] = {}
         self.leader: Entrant | None = None
         self.is_out_of_time = False
         self.out: dict[Entrant, Reason] = {
             entrant: Reason("licence")
             for entrant in entrants
-            for limit in budget
-            if isinstance(limit, BarredLicence) and limit.bars(entrant.licence)
+            for term in budget.of_kind("licence")
+            if judge_licence(term, entrant.licence).status == "missed"
         }
         self.networks: dict[object, list[Entrant]] = defaultdict(list)
         for entrant in self.entrants:
@@ -58,7 +61,7 @@ class Field:
         for entrant in self.still_in(entrants):
             most, twin = self.speed.most_ms(entrant), twins.get(entrant)
             ceiling = self.per_image(twin) * entrant.setting.batch if twin else math.inf
-            is_new = not len(self.lab.timing(entrant).calls)
+            is_new = not len(self.lab.timing(entrant).call_ms)
             estimate = estimated_ms(entrant, self.median_ms) if is_new else 0.0
             error = self._estimate_error(entrant)
             if estimate * self._spread(entrant) > error * most:
@@ -77,7 +80,7 @@ class Field:
     def _spread(self, entrant: Entrant) -> float:
         """The least that its model's limited percentile has been over the median."""
         alike = [other for other in self.median_ms if other.model == entrant.model]
-        calls = [self.lab.timing(other).calls for other in alike if self.lab.scored(other)]
+        calls = [self.lab.timing(other).call_ms for other in alike if self.lab.scored(other)]
         ratios = (np.percentile(c, self.speed.percent(entrant)) / np.median(c) for c in calls)
         return float(min(ratios, default=1.0))
 
@@ -94,7 +97,7 @@ class Field:
         if leader is None:
             return left
         images = self.lab.images - self.lab.scored(leader)
-        calls = self.speed.proof_calls + images / leader.setting.batch
+        calls = self.speed.proof_calls(leader) + images / leader.setting.batch
         return left - calls * self.median_ms[leader] / 1000 - 4 * START_S
 
     def _measure(
@@ -103,35 +106,40 @@ class Field:
         lab = self.lab
 
         def is_wanted(entrant: Entrant) -> bool:
-            calls = lab.timing(entrant).calls
+            calls = lab.timing(entrant).call_ms
             has_given_up = not lab.scored(entrant) and mostly_over(calls, give_up[entrant])
             return (lab.scored(entrant) < images or not len(calls)) and not has_given_up
 
         if (wanted := {e: ms for e, ms in give_up.items() if is_wanted(e)}) and seconds > 0:
             lab.measure(wanted, images, seconds)
         for entrant in give_up:
-            self._judge(entrant, images)
+            self._judge(entrant, images, give_up[entrant])
         self.is_out_of_time |= any(map(is_wanted, self.still_in(wanted)))
         return [entrant for entrant in self.still_in(give_up) if lab.scored(entrant) >= images]
 
-    def _judge(self, entrant: Entrant, images: int) -> None:
+    def _judge(self, entrant: Entrant, images: int, give_up_ms: float) -> None:
         if refusal := self.lab.refusal(entrant):
             for other in self.entrants:
                 if _shares(refusal, entrant, other):
                     self.out.setdefault(other, Reason("refused", entrant))
             return
         timing, is_scored = self.lab.timing(entrant), self.lab.scored(entrant) >= images
-        if not len(timing.calls):
+        if not len(timing.call_ms):
             return
         own_size = None if entrant.setting.size else self.lab.input_size(entrant)
         if own_size and (named := self.networks.get((entrant.model, own_size))):
             self.out |= dict.fromkeys(self.networks[entrant.network], Reason("same", named[0]))
             return
-        self.median_ms[entrant] = median = float(np.median(timing.calls))
+        median = float(np.median(timing.call_ms))
+        if entrant not in self.speed_results:  # whose fresh times are the better ones
+            self.median_ms[entrant] = median
         reason = self.speed.clearly_over(entrant, timing)
-        if not is_scored and mostly_over(timing.calls, self.speed.give_up_ms(entrant)):
-            reason = Reason("over", None, "p50", Interval(median), len(timing.calls))
-        if reason:
+        if not is_scored and mostly_over(timing.call_ms, self.speed.give_up_ms(entrant)):
+            calls = len(timing.call_ms)
+            reason = Reason("over", None, "p50", Interval(median), calls, timing.is_disturbed)
+        if reason and self.lab.seconds_left() > 0 and self.lab.forget_doubtful_timing(entrant):
+            self._measure({entrant: give_up_ms}, images, math.inf)
+        elif reason:
             self.out[entrant] = reason
             for other in self.entrants:
                 if _is_larger(other, entrant):
@@ -139,23 +147,20 @@ class Field:
         elif is_scored and (reason := self.accuracy.shortfall(entrant, images)):
             self.out[entrant] = reason
 
-    def prove(self, entrant: Entrant) -> bool:
-        """Score it on all the images and time it afresh. If it does not fit, it is out."""
+    def confirm(self, entrant: Entrant) -> bool:
+        """Score it on all the images and time it afresh. If it misses the budget, it is out."""
         for images in self.accuracy.looks[::-2][::-1]:  # each look costs a process
             if not self.extend([entrant], images, hurries=False):
                 return False
-        calls = self.speed.proof_calls
-        while True:
-            timing = self.lab.time_afresh(entrant, calls)
-            if self.lab.refusal(entrant):
-                self.out[entrant] = Reason("refused", entrant)
-                return False
-            reason, calls = self.speed.unproven(entrant, timing)
-            if not calls:
-                break
-        if reason:
-            self.out[entrant] = reason
-        return reason is None
+        timing, results = self.speed.time_until_settled(entrant)
+        if self.lab.refusal(entrant):
+            self.out[entrant] = Reason("refused", entrant)
+            return False
+        self.speed_results[entrant] = results
+        self.median_ms[entrant] = float(np.median(timing.call_ms))
+        if missed := [result for result in results if result.status == "missed"]:
+            self.out[entrant] = over_budget(missed[0], timing)
+        return not missed
 
 
 def _is_larger(entrant: Entrant, other: Entrant) -> bool:

@@ -8,8 +8,7 @@ from contextlib import suppress
 import numpy as np
 from msgspec.structs import replace
 
-from detbench.analysis.latency import FEWEST_REPEATS
-from detbench.analysis.thresholds import Goal
+from detbench.analysis.latency import FEWEST_REPEATS, Timing
 from detbench.core.errors import DetbenchError
 from detbench.datasets.ids import UNKNOWN, find_ids
 from detbench.decide.sweep import Grid, sweep_row
@@ -19,12 +18,13 @@ from detbench.measure.start import Work
 from detbench.metrics.evaluation import Evaluation, evaluate
 from detbench.plugin.fingerprint import Fingerprinter
 from detbench.plugin.registry import Registry
+from detbench.results import runner as running
 from detbench.results.row import Row
 from detbench.results.runner import Runner, ShowProgress, pass_names
 from detbench.results.scoring import predictions_in
-from detbench.searching.lab import Entrant, Refusal, Timing
-from detbench.store.chunks import TimeChunk
-from detbench.store.folder import RunFolder
+from detbench.results.timings import disturbances
+from detbench.searching.lab import Entrant, Refusal
+from detbench.store.config import MOST_REPEATS
 from detbench.store.measurement import SAMPLING
 from detbench.store.stored_row import StoredRow
 
@@ -34,14 +34,22 @@ class FolderLab:
 
     def __init__(
         self,
-        folder: RunFolder,
+        work: Work,
         registry: Registry,
         executor: Executor,
         seconds: float,
         show_progress: ShowProgress,
         on_leader: Callable[[Entrant | None, int], None],
+        is_resumed: bool,
     ) -> None:
-        self._folder, self._registry, self._executor = folder, registry, executor
+        self._work = work
+        self._folder = folder = work.folder
+        self._registry = registry
+        self._executor = executor
+        self.timing_images = len(folder.dataset) + len(work.spare_images)
+        self._is_resumed = is_resumed
+        self._timed_now: set[int] = set()
+        self._retimed: set[int] = set()
         self._show_progress, self.show = show_progress, on_leader
         self._deadline, self.images = time.monotonic() + seconds, len(folder.dataset)
         self._names = pass_names(folder.rows())
@@ -82,7 +90,7 @@ class FolderLab:
         return self._folder.row(self._folder.manifest.rows[number - 1])
 
     def _runner(self, rows: Sequence[StoredRow]) -> Runner:
-        work = Work(self._folder, list(rows), {})
+        work = self._work._replace(rows=list(rows), files={})
         return Runner(work, self._executor, self._show_progress, lambda _: None, self._names)
 
     def measure(self, give_up_ms: Mapping[Entrant, float], images: int, seconds: float) -> None:
@@ -94,6 +102,7 @@ class FolderLab:
             if plan.network_pass in by_pass and plan.number not in self._refusals
         ]
         runner = self._runner(rows)
+        self._timed_now.update(row.plan.number for row in rows)
         runner.sample(images, by_pass, time.monotonic() + seconds)
         self._note(runner, rows)
 
@@ -126,12 +135,24 @@ class FolderLab:
     def timing(self, entrant: Entrant) -> Timing:
         """Of the calls that chose it; or of an earlier run's, if that had finished it."""
         if entrant.number not in self._timings:
-            measurement = self.row(entrant).measurement
-            chunks = list(measurement.times(SAMPLING))
-            if not chunks and not measurement.missing_times(1):
-                chunks = list(measurement.times(1))
-            self._timings[entrant.number] = _timing_of(chunks)
+            row = self.row(entrant)
+            is_of_run = not any(
+                row.measurement.times(SAMPLING)
+            ) and not row.measurement.missing_times(1)
+            self._timings[entrant.number] = _timing_of(row, [1 if is_of_run else SAMPLING])
         return self._timings[entrant.number]
+
+    def forget_doubtful_timing(self, entrant: Entrant) -> bool:
+        row = self.row(entrant)
+        if not running.RETIMINGS or entrant.number in self._retimed or row.plan.repeats:
+            return False
+        is_older = not self._is_resumed and entrant.number not in self._timed_now
+        if not is_older and not self.timing(entrant).is_disturbed:
+            return False
+        self._retimed.add(entrant.number)
+        row.measurement.forget_times(SAMPLING)
+        del self._timings[entrant.number]
+        return True
 
     def refusal(self, entrant: Entrant) -> Refusal | None:
         return self._refusals.get(entrant.number)
@@ -145,12 +166,11 @@ class FolderLab:
         if not plan.repeats:
             plan = replace(plan, timed_calls=math.ceil(calls / FEWEST_REPEATS), repeats=processes)
         each = plan.timed_calls or max(1, self.images // plan.setting.batch)
-        self._folder.replan(replace(plan, repeats=max(plan.repeats, math.ceil(calls / each))))
+        self._folder.replan(
+            replace(plan, repeats=min(MOST_REPEATS, max(plan.repeats, math.ceil(calls / each))))
+        )
         row = self.finish(entrant)
-        if self.refusal(entrant):
-            return _timing_of([])
-        repeats = range(1, row.plan.repeats + 1)
-        return _timing_of([chunk for repeat in repeats for chunk in row.measurement.times(repeat)])
+        return _timing_of(row, [] if self.refusal(entrant) else range(1, row.plan.repeats + 1))
 
     def finish(self, entrant: Entrant) -> StoredRow:
         """Give its row the figures that its plan asks for."""
@@ -165,12 +185,12 @@ class FolderLab:
         if folder.manifest.config.nms or not row.has_candidates:
             return None
         record = row.stored.sweep()
-        with suppress(DetbenchError):  # too few images to hold any out
-            record = record or sweep_row(row, Grid(), Goal(), False, self._registry, _ignore).record
-        if record is None or not record.clear:
+        if record is None or (record.clear and record.recipe is None):
+            with suppress(DetbenchError):  # too few images to hold any out
+                record = sweep_row(row, Grid(), self._registry, _ignore).record
+        if record is None or not record.nms:
             return None
-        best = record.trials[0]
-        nms = best.method if best.iou is None else f"{best.method}:{best.iou:g}"
+        nms = record.nms
         setting = replace(row.setting, nms=nms)
         planned = replace(
             row.plan,
@@ -193,7 +213,19 @@ def _ignore(share: float) -> None:
     """A sweep is over too soon for a bar of its own."""
 
 
-def _timing_of(chunks: Sequence[TimeChunk]) -> Timing:
-    peaks = [(chunk.conditions.peak_mb, chunk.conditions.gpu_peak_mb) for chunk in chunks]
-    calls = np.array([call[-1] for chunk in chunks for call in chunk.calls], float)
-    return Timing(calls, *np.fmax.reduce([(math.nan, math.nan), *peaks]).tolist())
+def _timing_of(row: StoredRow, repeats: Sequence[int]) -> Timing:
+    """Gather the calls of some repeats of a row, straight from its chunks."""
+    chunks = [(repeat, chunk) for repeat in repeats for chunk in row.measurement.times(repeat)]
+    calls = [(call[-1], call[0], repeat) for repeat, chunk in chunks for call in chunk.calls]
+    call_ms, images, processes = np.reshape(calls, (-1, 3)).T
+    peaks = [(chunk.conditions.peak_mb, chunk.conditions.gpu_peak_mb) for _, chunk in chunks]
+    peak_mb, gpu_peak_mb = np.fmax.reduce([(math.nan, math.nan), *peaks]).tolist()
+    return Timing(
+        call_ms=call_ms,
+        images=images.astype(int),
+        processes=processes.astype(int),
+        batch=row.plan.setting.batch,
+        peak_mb=peak_mb,
+        gpu_peak_mb=0.0 if row.plan.setting.device == "cpu" else gpu_peak_mb,
+        is_disturbed=bool(chunks) and any(disturbances(row, repeat) for repeat in repeats),
+    )

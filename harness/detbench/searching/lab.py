@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple, Protocol
 
-from detbench.core.arrays import Floats
+from detbench.analysis.latency import Timing
 from detbench.core.interval import Interval
 from detbench.metrics.evaluation import Evaluation
 from detbench.plugin.setting import Setting
@@ -59,13 +59,6 @@ class Entrant:
         return size, rounding, not self.is_preferred, not self.exports, self.rounding, self.number
 
 
-class Timing(NamedTuple):
-    calls: Floats
-    """In milliseconds."""
-    peak_mb: float = math.nan
-    gpu_peak_mb: float = math.nan
-
-
 class Refusal(NamedTuple):
     text: str
     cause: str = ""
@@ -80,7 +73,7 @@ class Reason(NamedTuple):
         "licence",
         "same",  # as `other`, which names the size that it has of itself
         "over",  # `figure` breaks the limit on `measure`
-        "unproven",  # `figure` is too near that limit
+        "unproven",  # it seems to fit, but a proven alternative is being looked for
         "larger",  # than `other`, which is over
         "estimated",  # to take `figure`, which is over
         "no faster",  # than `other`, which is at least as exact
@@ -94,12 +87,16 @@ class Reason(NamedTuple):
     measure: str = ""
     figure: Interval = Interval()
     images: int = 0
+    is_disturbed: bool = False
+    """Whether it rests on calls that were timed while the machine was busy or throttled."""
 
 
 class Lab(Protocol):
     """Measures on request, and never twice. Images are a prefix of one seeded order."""
 
     images: int
+    timing_images: int
+    """How many distinct images can be timed, which includes spare ones without labels."""
 
     def measure(self, give_up_ms: Mapping[Entrant, float], images: int, seconds: float) -> None:
         """Score and time each on this many images, for about `seconds` at most.
@@ -113,6 +110,12 @@ class Lab(Protocol):
     def evaluation(self, entrant: Entrant, images: int) -> Evaluation: ...
 
     def timing(self, entrant: Entrant) -> Timing: ...
+
+    def forget_doubtful_timing(self, entrant: Entrant) -> bool:
+        """Drop its times if they were disturbed or are an earlier search's, and say if so.
+
+        It does so at most once for each entrant.
+        """
 
     def refusal(self, entrant: Entrant) -> Refusal | None: ...
 

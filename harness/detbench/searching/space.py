@@ -47,7 +47,7 @@ def filled_in(requests: Sequence[Setting], data: RunData, registry: Registry) ->
                 runtime=runtime,
                 precision=precision,
             )
-            for tile in ([request.tile] if request.tile else [None, *tiles])
+            for tile in ([None, *tiles] if request.tile is None else [request.tile])
             for more, size, (runtime, precision) in product(
                 options, [request.size] if request.size else _sizes_for(tile or longer), variants
             )

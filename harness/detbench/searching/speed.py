@@ -8,17 +8,18 @@ import numpy as np
 from msgspec.structs import replace
 from scipy import special
 
-from detbench.analysis.latency import calls_to_prove
-from detbench.core.interval import Interval
-from detbench.decide.budget import Bound
+from detbench.analysis.latency import Timing
+from detbench.analysis.tail_proof import fewest_images, unseen_burst_calls
+from detbench.decide.budget import Budget, Term, TermResult
+from detbench.decide.terms import judge_timing
 from detbench.plugin.setting import Setting
-from detbench.searching.lab import Entrant, Reason, Timing
+from detbench.searching.lab import Entrant, Lab, Reason
 
-PROCESS_NOISE = 1.03  # one process may be this much slower than the next
 GIVE_UP = 1.1  # times a limit on the median, which half of a fitting row's calls may be over
-DOUBT = 0.01
-PROOF_CALLS = {None: 96, 95: 288, 99: 960}
-MOST_MORE_CALLS = 4  # times those
+DOUBT = 0.01  # chosen: the risk of calling a setting too slow that is not
+PROOF_CALLS = {50: 96, 95: 288, 99: 960}  # chosen: by percentile, the fewest that a winner is timed
+PROOF_CALLS_TO_SPARE = 1.2  # chosen: times the calls that prove a tail if none is over its limit
+MOST_MORE_CALLS = 4  # times the first attempt at a proof
 DEVICE, RUNTIME, PRECISION = ("device", "threads", "batch"), ("runtime",), ("precision",)
 MOST_GAIN = 4  # of a variant that has not been timed, over the fastest that has
 
@@ -26,77 +27,104 @@ MOST_GAIN = 4  # of a variant that has not been timed, over the fastest that has
 class SpeedLimits:
     """A budget's limits on time and memory."""
 
-    def __init__(self, bounds: Sequence[Bound]) -> None:
-        self._bounds = [bound for bound in bounds if bound.measure.kind != "accuracy"]
-        self._on_time = [bound for bound in bounds if bound.measure.kind == "speed"]
-        self.proof_calls = max(PROOF_CALLS[b.measure.percent] for b in bounds) if bounds else 96
+    def __init__(self, budget: Budget, lab: Lab) -> None:
+        self._terms = budget.of_kind("speed", "memory")
+        self._on_time = budget.of_kind("speed")
+        self._lab = lab
 
     def most_ms(self, entrant: Entrant) -> float:
-        """No typical call may take longer."""
-        return min((_limit_ms(bound, entrant) for bound in self._on_time), default=math.inf)
+        """Return the longest that a typical call may take."""
+        return min((_limit_ms(term, entrant) for term in self._on_time), default=math.inf)
 
     def percent(self, entrant: Entrant) -> int:
-        """The percentile that `most_ms` is a limit on."""
-        tightest = min(self._on_time, key=lambda bound: _limit_ms(bound, entrant), default=None)
-        return (tightest and tightest.measure.percent) or 50
+        """Return the percentile that `most_ms` is a limit on."""
+        tightest = min(self._on_time, key=lambda term: _limit_ms(term, entrant), default=None)
+        return (tightest and tightest.metric.percentile) or 50
 
     def give_up_ms(self, entrant: Entrant) -> float:
+        """Return the time that a few first calls must mostly exceed for it to be dropped."""
         limits = (
-            _limit_ms(b, entrant) * (1 if b.measure.percent else GIVE_UP) for b in self._on_time
+            _limit_ms(term, entrant) * (1 if _is_tail(term) else GIVE_UP) for term in self._on_time
         )
         return min(limits, default=math.inf)
 
-    def ratio(self, entrant: Entrant, timing: Timing) -> float:
-        """The most times its limit that any figure is."""
-        pairs = ((bound, figure_of(bound, entrant, timing)) for bound in self._bounds)
-        ratios = (b.limit / f if b.measure.is_minimum else f / b.limit for b, f in pairs)
+    def ratio(self, timing: Timing) -> float:
+        """Return how many times its limit the worst figure is."""
+        figures = {term: judge_timing(term, timing).figure.value for term in self._terms}
+        ratios = (
+            term.limit / figure if term.metric.is_minimum else figure / term.limit
+            for term, figure in figures.items()
+        )
         return max(ratios, default=0.0)
 
     def clearly_over(self, entrant: Entrant, timing: Timing) -> Reason | None:
-        calls = timing.calls
-        for bound in self._bounds:
-            figure = figure_of(bound, entrant, timing)
-            if bound.measure.kind == "memory":
-                is_over = figure > bound.limit
+        """Name a limit that these calls break beyond doubt, by a binomial test."""
+        calls = timing.call_ms
+        for term in self._terms:
+            if term.metric.kind == "memory":
+                is_over = term.excess(judge_timing(term, timing).figure.value) > 0
             else:
-                over = int((calls > _limit_ms(bound, entrant)).sum())
-                allowed = 1 - (bound.measure.percent or 50) / 100
+                over = int((calls > _limit_ms(term, entrant)).sum())
+                allowed = 1 - (term.metric.percentile or 50) / 100
                 is_over = over > 0 and special.bdtrc(over - 1, len(calls), allowed) < DOUBT
             if is_over:
-                return Reason("over", None, bound.measure.name, Interval(figure), len(calls))
+                return over_budget(judge_timing(term, timing), timing)
         return None
 
-    def unproven(self, entrant: Entrant, timing: Timing) -> tuple[Reason | None, int]:
-        """Why these calls do not show a fit; and how many would, if a few more might."""
-        for bound in self._bounds:
-            figure, count = figure_of(bound, entrant, timing), len(timing.calls)
-            reason = Reason("over", None, bound.measure.name, Interval(figure), count)
-            if not bound.excess(figure) <= 0:
-                return reason, 0
-            slower = timing._replace(calls=PROCESS_NOISE * timing.calls)
-            if bound.excess(figure_of(bound, entrant, slower)) > 0:
-                return reason._replace(kind="unproven"), 0
-            if percent := bound.measure.percent:
-                needed = calls_to_prove(timing.calls, percent, bound.limit)
-                if needed != count:
-                    is_in_reach = needed and needed <= MOST_MORE_CALLS * self.proof_calls
-                    return reason._replace(kind="unproven"), needed if needed and is_in_reach else 0
-        return None, 0
+    def proof_calls(self, entrant: Entrant) -> int:
+        """Return how many calls the first attempt to prove this setting's speed should time."""
+        counts = [PROOF_CALLS[term.metric.percentile or 50] for term in self._on_time]
+        sample = self._lab.timing(entrant).call_ms
+        for term in filter(_is_tail, self._on_time):
+            percent = term.metric.percentile or 50
+            if len(sample) and fewest_images(percent) <= self._distinct_calls(entrant):
+                burst = unseen_burst_calls(sample, percent, term.limit)
+                counts.append(math.ceil(PROOF_CALLS_TO_SPARE * fewest_images(percent) * burst))
+        return max(counts, default=PROOF_CALLS[50])
+
+    def time_until_settled(self, entrant: Entrant) -> tuple[Timing, list[TermResult]]:
+        """Time a setting afresh, and go on for as long as a few more calls may prove its tail."""
+        calls = first_attempt = self.proof_calls(entrant)
+        while True:
+            timing = self._lab.time_afresh(entrant, calls)
+            results = [judge_timing(term, timing) for term in self._terms]
+            wanted = max((self._calls_wanted(entrant, result) for result in results), default=0)
+            if (
+                not len(timing.call_ms) < wanted <= MOST_MORE_CALLS * first_attempt
+                or wanted <= calls
+            ):
+                return timing, results
+            calls = math.ceil(wanted)
+
+    def _calls_wanted(self, entrant: Entrant, result: TermResult) -> float:
+        """Return how many calls would prove a term: 0 if it needs none, infinity if none would."""
+        tail = result.tail
+        if result.status == "missed":
+            return math.inf
+        if tail is None or result.status == "proven":
+            return 0
+        if not tail.calls_needed or (tail.images_needed or math.inf) > self._distinct_calls(
+            entrant
+        ):
+            return math.inf
+        return max(tail.calls_needed, tail.calls * (tail.images_needed or 0) / tail.images)
+
+    def _distinct_calls(self, entrant: Entrant) -> int:
+        return self._lab.timing_images // entrant.setting.batch
 
 
-def _limit_ms(bound: Bound, entrant: Entrant) -> float:
-    return 1000 * entrant.setting.batch / bound.limit if bound.measure.is_minimum else bound.limit
+def over_budget(result: TermResult, timing: Timing) -> Reason:
+    """Give a missed term on speed or memory as the reason for dropping a setting."""
+    name = result.term.name
+    return Reason("over", None, name, result.figure, len(timing.call_ms), timing.is_disturbed)
 
 
-def figure_of(bound: Bound, entrant: Entrant, timing: Timing) -> float:
-    match bound.measure.name:
-        case "memory":
-            return timing.peak_mb
-        case "gpu-memory":
-            return 0.0 if entrant.setting.device == "cpu" else timing.gpu_peak_mb
-        case "throughput":
-            return float(1000 * entrant.setting.batch / timing.calls.mean())
-    return float(np.percentile(timing.calls, bound.measure.percent or 50))
+def _is_tail(term: Term) -> bool:
+    return (term.metric.percentile or 50) > 50
+
+
+def _limit_ms(term: Term, entrant: Entrant) -> float:
+    return 1000 * entrant.setting.batch / term.limit if term.metric.is_minimum else term.limit
 
 
 def estimated_ms(entrant: Entrant, timed: Mapping[Entrant, float]) -> float:

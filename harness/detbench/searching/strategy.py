@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
 
+from detbench.analysis.tail_proof import fewest_images
 from detbench.core.interval import Interval
-from detbench.decide.budget import Limit, seeks_speed
+from detbench.decide.budget import Budget, Term, TermResult
 from detbench.decide.ranking import TIE
+from detbench.decide.terms import PROCESS_NOISE, judge_timing
 from detbench.searching.field import Field
 from detbench.searching.lab import Entrant, Lab, Reason
 
@@ -16,13 +19,14 @@ from detbench.searching.lab import Entrant, Lab, Reason
 MOST_GAIN = (0.01, 0.015, 0.03, 0.03)
 SLIGHTLY_LARGER = 1.5  # times the budget
 EXPORT_IS_WORTH = 1.1  # times the latency
+MOST_FAILED_PROOFS = 3  # chosen: the hunt for a proven alternative ends after so many
 
 
 class Alternative(NamedTuple):
     """Another entrant, against the winner."""
 
     entrant: Entrant
-    ap_change: Interval
+    change: Interval
     images: int
     speedup: float
 
@@ -41,8 +45,13 @@ class Findings:
     is_complete: bool = True
 
 
-def find(entrants: Sequence[Entrant], budget: Sequence[Limit], lab: Lab) -> Findings:
+def find(entrants: Sequence[Entrant], budget: Budget, lab: Lab) -> Findings:
+    """Measure what it takes to find the best setting and, if that is unproven, a proven one."""
     return _Search(entrants, budget, lab).run()
+
+
+class _TooManyFailedProofs(Exception):
+    pass
 
 
 class _Search:
@@ -51,27 +60,34 @@ class _Search:
     If a winner fails its proof, everything is decided again from what has been measured.
     """
 
-    def __init__(self, entrants: Sequence[Entrant], budget: Sequence[Limit], lab: Lab) -> None:
-        self._field, self._budget, self._lab = Field(entrants, budget, lab), budget, lab
+    def __init__(
+        self, entrants: Sequence[Entrant], budget: Budget, lab: Lab, to_prove: Budget | None = None
+    ) -> None:
+        """With `to_prove`, a setting wins only if every term of that budget is proven for it."""
+        self._field = Field(entrants, budget, lab)
+        self._budget = budget
+        self._lab = lab
+        self._to_prove = to_prove
         self._accuracy = self._field.accuracy
         self._beaten: dict[Entrant, Reason] = {}
 
     def run(self) -> Findings:
-        by_speed = seeks_speed(self._budget)
-        proved = self._fastest() if by_speed else self._most_accurate(is_frontier=not self._budget)
+        by_speed = self._budget.rule == "fastest"
+        proved = self._winners()
+        if self._budget and not by_speed:
+            proved = [self._with_best_recipe(winner) for winner in proved]
         found = Findings(proved, proved[0] if proved else self._nearest())
         if proved and self._budget and not by_speed:
             found.beyond = self._beyond(proved[0])
         for winner in proved:
             contenders = self._contenders(winner, no_slower=by_speed or not self._budget)
-            found.optimism[winner] = (
-                self._accuracy.optimism(winner, contenders),
-                len(contenders) + 1,
-            )
+            if not self._budget.ranks_by_tradeoff:
+                bias = self._accuracy.optimism(winner, contenders)
+                found.optimism[winner] = (bias, len(contenders) + 1)
             if self._budget and not by_speed:
                 others = (self._against(winner, other) for other in contenders)
-                close = [other for other in others if not other.ap_change.excludes_zero]
-                found.rivals = sorted(close, key=lambda rival: -rival.ap_change.value)
+                close = [other for other in others if not other.change.excludes_zero]
+                found.rivals = sorted(close, key=lambda rival: -rival.change.value)
         untried = Reason("untried")
         found.reasons = {
             entrant: self._field.out.get(entrant) or self._beaten.get(entrant, untried)
@@ -79,7 +95,45 @@ class _Search:
             if entrant not in proved
         }
         found.is_complete = not self._field.is_out_of_time
+        if proved and self._budget and found.is_complete:
+            self._find_proven_alternative(proved[0], found.optimism.get(proved[0], (0.0, 1))[0])
         return found
+
+    def _winners(self) -> list[Entrant]:
+        if self._budget.rule == "fastest":
+            return self._fastest()
+        return self._most_accurate(is_frontier=not self._budget)
+
+    def _find_proven_alternative(self, winner: Entrant, selection_bias: float) -> None:
+        """If the winner is unproven, search again under limits that leave room for a proof."""
+        results = self._field.speed_results[winner]
+        results = results + self._accuracy.final_results(winner, self._budget, selection_bias)
+        unproven = {result.term: result for result in results if result.status == "unproven"}
+        stricter = [
+            _stricter(unproven[term]) if term in unproven else term for term in self._budget
+        ]
+        if unproven and None not in stricter:
+            others = [entrant for entrant in self._field.entrants if entrant is not winner]
+            budget = Budget(term for term in stricter if term)
+            with suppress(_TooManyFailedProofs):
+                _Search(others, budget, self._lab, to_prove=self._budget)._winners()
+
+    def _confirm(self, entrant: Entrant) -> bool:
+        """Measure a likely winner in full, and say whether it may win."""
+        field = self._field
+        if not field.confirm(entrant):
+            return False
+        if self._to_prove is None:
+            return True
+        timing = self._lab.time_afresh(entrant, 1)
+        results = [judge_timing(term, timing) for term in self._to_prove.of_kind("speed")]
+        results += self._accuracy.final_results(entrant, self._to_prove)
+        if all(result.status == "proven" for result in results):
+            return True
+        field.out[entrant] = Reason("unproven")
+        if sum(reason.kind == "unproven" for reason in field.out.values()) >= MOST_FAILED_PROOFS:
+            raise _TooManyFailedProofs
+        return False
 
     def _most_accurate(self, is_frontier: bool) -> list[Entrant]:
         while True:
@@ -96,8 +150,8 @@ class _Search:
             best = self._race([*finalists, *self._variants_of(first)], is_frontier)
             if self._has_lost_a_leader():
                 continue
-            if not first or (best and all(map(self._field.prove, best))):
-                return best if is_frontier else [self._with_best_recipe(e) for e in best]
+            if not first or (best and all(map(self._confirm, best))):
+                return best
 
     def _has_lost_a_leader(self) -> bool:
         """Whether any was dropped for one that has since proved not to fit."""
@@ -178,7 +232,9 @@ class _Search:
                 change = self._accuracy.change(leader, entrant, images)
                 is_clear = self._accuracy.is_behind(change, images, len(alive) - 1)
                 if is_clear or (must_decide and (change.value <= TIE or not is_frontier)):
-                    self._beaten[entrant] = Reason("behind", leader, "AP", change, images)
+                    self._beaten[entrant] = Reason(
+                        "behind", leader, self._budget.merit, change, images
+                    )
                     continue
             kept.append(entrant)
         self._show(best)
@@ -201,7 +257,7 @@ class _Search:
         field.entrants.append(other)
         pair = field.extend([winner, other], self._lab.images)
         is_better = self._without_losers(pair, self._lab.images, False) == [other]
-        return other if is_better and field.prove(other) else winner
+        return other if is_better and field.confirm(other) else winner
 
     def _fastest(self) -> list[Entrant]:
         """Take whichever may be the fastest, until one meets the floors."""
@@ -216,11 +272,12 @@ class _Search:
             elif not is_timed:  # after which it may no longer be the fastest
                 if not field.admit([entrant], {}):
                     waiting.remove(entrant)
-            elif self._is_promising(entrant) and field.prove(entrant):
+            elif not (self._is_promising(entrant) and self._confirm(entrant)):
+                waiting.remove(entrant)
+            elif self._cost(entrant) <= PROCESS_NOISE * min(map(self._cost, waiting)):
+                # It is still the fastest, now that it has been timed afresh.
                 self._beaten |= dict.fromkeys(waiting, Reason("slower", entrant))
                 return [entrant]
-            else:
-                waiting.remove(entrant)
         return []
 
     def _is_promising(self, entrant: Entrant) -> bool:
@@ -248,7 +305,7 @@ class _Search:
         field, lab = self._field, self._lab
 
         def miss(entrant: Entrant) -> tuple[float, float]:
-            over = max(1.0, field.speed.ratio(entrant, lab.timing(entrant)))
+            over = max(1.0, field.speed.ratio(lab.timing(entrant)))
             images = self._accuracy.deepest(entrant)
             return over, -self._accuracy.margin(entrant, images) if images else math.inf
 
@@ -258,17 +315,16 @@ class _Search:
         nearest = min(timed, key=miss)
         lab.measure({nearest: math.inf}, lab.images, math.inf)
         if not lab.refusal(nearest):
-            lab.time_afresh(nearest, field.speed.proof_calls)
+            field.speed.time_until_settled(nearest)
         return None if lab.refusal(nearest) else nearest
 
     def _beyond(self, winner: Entrant) -> Alternative | None:
         """Of the networks that just miss the budget, try one: of the model that came nearest."""
         field, lab = self._field, self._lab
         ratios = {
-            entrant: field.speed.ratio(entrant, lab.timing(entrant))
+            entrant: field.speed.ratio(lab.timing(entrant))
             for entrant, reason in field.out.items()
-            if reason.kind in ("over", "unproven")
-            and not field.still_in(field.networks[entrant.network])
+            if reason.kind == "over" and not field.still_in(field.networks[entrant.network])
         }
         gaps = {winner.model: 0.0}
         for entrant, reason in self._beaten.items():
@@ -304,3 +360,18 @@ class _Search:
         self._field.leader = leader
         left = set(self._field.still_in(self._field.entrants)) - self._beaten.keys()
         self._lab.show(leader, len(left))
+
+
+def _stricter(result: TermResult) -> Term | None:
+    """Tighten an unproven term so far that a setting which meets it can likely prove the original.
+
+    Return `None` if the images are too few for any setting to prove it.
+    """
+    term = result.term
+    if term.metric.kind != "speed":
+        limit = term.limit + result.figure.value - result.bound
+        return term._replace(limit=limit) if limit <= 1 else None
+    if result.tail and result.tail.images < fewest_images(term.metric.percentile or 50):
+        return None
+    factor = PROCESS_NOISE if term.metric.is_minimum else 1 / PROCESS_NOISE
+    return term._replace(limit=factor * result.figure.value)

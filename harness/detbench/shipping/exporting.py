@@ -1,7 +1,6 @@
 """Write a row's own artifact as a bundle, and check that it gives the row's boxes."""
 
 import io
-import os
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -11,13 +10,12 @@ import numpy as np
 from msgspec.structs import replace
 from PIL import Image
 
-from detbench.analysis.thresholds import Goal, Outcomes, parse_goal
 from detbench.core.errors import DetbenchError, Unsupported
-from detbench.core.files import read_record, write_file, write_record
+from detbench.core.files import write_file, write_record
 from detbench.datasets.classes import merged_names
-from detbench.decide.sweep import Replay
+from detbench.decide.assessment import Assessment, thresholds_by_detector_class
 from detbench.plugin import bundle
-from detbench.plugin.bundle import Bundle, Threshold
+from detbench.plugin.bundle import Bundle
 from detbench.plugin.detector import Detector, StagedDetector
 from detbench.plugin.fingerprint import Fingerprinter
 from detbench.plugin.loading import Loaded, Loader
@@ -26,8 +24,6 @@ from detbench.plugin.setting import Setting, Task
 from detbench.results.row import Row
 from detbench.results.table import columns_of
 from detbench.shipping.agreement import require_agreement
-from detbench.suppression.methods import BUILT_IN_METHODS
-from detbench.suppression.recipe import Recipe
 
 # Neither the weights, the options nor the notes, all of which may hold a path.
 MEASURED = """dataset split images groups copies AP AP_low AP_high AP_without_copies AP50 APs APm
@@ -36,41 +32,44 @@ MEASURED = """dataset split images groups copies AP AP_low AP_high AP_without_co
 TEST_SHAPE, BLOTCH = (480, 640), 40
 
 
-def loader_of(row: Row, registry: Registry) -> Loader:
-    name, task = f"Row {row.number}, {row.name},", row.stored.run.task
+def require_scored(row: Row) -> None:
+    """Refuse a row that has no measured model behind it."""
+    name = f"Row {row.number}, {row.name},"
     if not row.is_scored or row.setting.is_file:
         what = "a file of predictions" if row.setting.is_file else row.status
         raise DetbenchError(f"{name} is {what}, so there is no measured model to export")
     if row.setting.corruption:
-        raise DetbenchError(f"{name} was scored on spoilt images. Export its clean row.")
-    weights = row.setting.weights_path
-    if row.weights_have_changed() or (weights and not os.path.exists(weights)):
-        raise DetbenchError(f"{name} was measured with weights that are no longer at {weights}")
+        raise DetbenchError(f"{name} was scored on corrupted images. Export its clean row.")
+
+
+def loader_of(row: Row, registry: Registry) -> Loader:
+    """Return what loads a row's model, after checking that it is still the measured one."""
+    require_scored(row)
+    if not row.has_its_weights():
+        raise DetbenchError(
+            f"Row {row.number}, {row.name}, was measured with weights that are no longer at "
+            f"{row.setting.weights_path}"
+        )
+    task = row.stored.run.task
     return Loader(row.setting, Fingerprinter(registry, task)(row.setting), task, registry)
 
 
-def require_exportable(row: Row, cause: str) -> None:
-    recipe = row.execution.recipe
-    if recipe and all(method.name != recipe.method for method in BUILT_IN_METHODS):
-        cause = cause or f"Its NMS method, {recipe.method}, is a plugin's"
-    if cause:
-        raise Unsupported(f"Row {row.number}, {row.name}, cannot be bundled. {cause}.")
-
-
-def write_bundle(row: Row, registry: Registry, out: Path) -> Bundle:
-    """`out` appears only once it is whole and has passed its check."""
+def write_bundle(assessment: Assessment, registry: Registry, out: Path) -> Bundle:
+    """Write a row with its thresholds. `out` appears only once it is whole and has been checked."""
+    row = assessment.row
     detector = loader_of(row, registry).load().untiled
-    require_exportable(row, detector.cannot_export)
+    if cause := detector.cannot_export:
+        raise Unsupported(f"Row {row.number}, {row.name}, cannot be a bundle. {cause}.")
     assert isinstance(detector, StagedDetector)
-    threshold, class_map = _threshold(row, registry), row.stored.run.task.class_map
+    class_map = row.stored.run.task.class_map
     names = dict(
         zip(detector.class_names, merged_names(detector.class_names, class_map), strict=True)
     )
     floors = {names[name]: floor for name, floor in detector.recipe.class_floors.items()}
     detector.class_names = [names[name] for name in detector.class_names]
-    detector.recipe = replace(detector.recipe, class_floors=floors)
-    if threshold:
-        threshold.by_class = {names[name]: floor for name, floor in threshold.by_class.items()}
+    detector.recipe = replace(detector.recipe, class_floors=floors, goal=msgspec.UNSET)
+    if threshold := assessment.point.as_record():
+        threshold.by_class = thresholds_by_detector_class(row, assessment.point, merged=True)
 
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=".detbench-") as scratch:
@@ -81,8 +80,10 @@ def write_bundle(row: Row, registry: Registry, out: Path) -> Bundle:
             licence=row.plan.licence,
             runtime=row.setting.runtime,
             precision=row.setting.precision,
-            tile=row.setting.tile,
+            tile=row.setting.tile or None,
+            model_id=row.plan.model_id,
             threshold=threshold,
+            terms={result.term.text: result.status for result in assessment.results},
             measured={name: columns[name] for name in MEASURED}
             | {"versions": row.plan.fingerprint.versions},
         )
@@ -106,33 +107,6 @@ def _opened(folder: Path, row: Row, registry: Registry) -> Loaded:
     setting = Setting(detector=name, weights=weights, weights_path=weights, **how)
     task = Task()
     return Loader(setting, Fingerprinter(registry, task)(setting), task, registry).load()
-
-
-def _threshold(row: Row, registry: Registry) -> Threshold | None:
-    """That of the row's sweep, if that kept the row's recipe; else it is swept for now."""
-    record = row.stored.sweep()
-    goal = parse_goal(record.goal) if record else Goal()
-    if record and not record.clear:
-        recipe = read_record(row.stored.recipe_path, Recipe)
-    else:
-        try:
-            replay = Replay(row, registry) if row.has_candidates else None
-        except DetbenchError:  # too few images to hold any out
-            replay = None
-        if replay is None:
-            score = Outcomes.of(row.evaluate(row.basis)).threshold(goal)
-            return None if np.isnan(score) else Threshold(score=score, goal=str(goal))
-        record, recipe = replay.choose(replay.measured, goal, per_class=False)
-    point = record.points[0]
-    if point.threshold is None:
-        return None
-    return Threshold(
-        score=point.threshold,
-        goal=record.goal,
-        by_class=recipe.class_floors,
-        precision=point.precision,
-        recall=point.recall,
-    )
 
 
 def _write_test(detector: Detector, folder: Path) -> None:

@@ -21,9 +21,9 @@ from detbench.datasets.formats.coco import read_coco, write_coco
 from detbench.metrics.bootstrap import FEWEST_GROUPS
 from detbench.plugin.setting import Task
 from detbench.similarity.leaks import without
-from detbench.store import format_1
+from detbench.store import format_1, requirements
 from detbench.store.manifest import FORMAT, ImageRelations, Manifest, PlannedRow
-from detbench.store.search_record import SearchRecord
+from detbench.store.requirements import Requirements
 from detbench.store.stored_row import StoredRow
 
 RESULTS = Path("results")
@@ -125,7 +125,10 @@ class RunFolder:
 
     def save(self, manifest: Manifest, dataset: Dataset, relations: ImageRelations) -> None:
         """Store a plan. Only the holder of the folder's lock may."""
-        self.manifest, self.dataset, self.relations = manifest, dataset, relations
+        self.save_requirements()  # first, since an older format keeps them in its manifest
+        self.manifest = manifest = msgspec.structs.replace(manifest, format=FORMAT)
+        self.dataset = dataset
+        self.relations = relations
         if not (self.path / "dataset.json").exists():
             write_coco(dataset, self.path / "dataset.json")
         write_file(self.path / "relations.json", msgspec.json.encode(relations))
@@ -144,12 +147,14 @@ class RunFolder:
         manifest = msgspec.structs.replace(self.manifest, rows=list(rows.values()))
         self.save(manifest, self.dataset, self.relations)
 
-    def search(self) -> SearchRecord | None:
-        path = self.path / "search.json"
-        return read_record(path, SearchRecord) if path.exists() else None
+    @cached_property
+    def requirements(self) -> Requirements:
+        """The user's latest budget and goals. Changes to it last once they are saved."""
+        return requirements.read_requirements(self.path, self.manifest)
 
-    def save_search(self, record: SearchRecord) -> None:
-        write_record(self.path / "search.json", record)
+    def save_requirements(self) -> None:
+        """Store `requirements`."""
+        write_record(self.path / requirements.FILE, self.requirements)
 
     def shows_images(self) -> bool:
         """Whether the folder's report may embed images when a command rewrites it."""

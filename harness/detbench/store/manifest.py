@@ -3,15 +3,18 @@
 import msgspec
 
 from detbench.core.dataset import Category
+from detbench.core.digests import value_digest
 from detbench.core.machine import Machine
 from detbench.metrics.protocols import COCO_CAP
+from detbench.plugin.bundle import Threshold
 from detbench.plugin.fingerprint import Fingerprint
 from detbench.plugin.setting import Setting
 from detbench.similarity.leaks import Leak
 from detbench.store.config import RunConfig
 from detbench.store.outcome import Caveat, Outcome, Status
 
-FORMAT = 2
+FORMAT = 3
+BUILT_IN_PLUGINS = "detbench_plugins"
 
 
 class DataRecord(msgspec.Struct):
@@ -40,6 +43,8 @@ class DataRecord(msgspec.Struct):
     format: str = ""
     notes: tuple[str, ...] = ()
     """What the reader mended or passed over."""
+    spare_images: int = 0
+    """How many images that are not scored were at hand for timing."""
 
 
 class ImageRelations(msgspec.Struct):
@@ -72,6 +77,10 @@ class PlannedRow(msgspec.Struct, kw_only=True, omit_defaults=True):
     """Without the working folder, since tables get shared."""
     weight_files: list[str] = []
     named_by_weights: bool = False
+    bundle_threshold: Threshold | None = None
+    """The threshold that its weights came with, if they are a bundle."""
+    bundle_model: str = ""
+    """For a bundle, the `model_id` of the row that it was written from."""
     is_baseline: bool = False
     """Whether it is the plain way to run its model, from which changes in AP are given."""
     refusal: Status | None = None
@@ -86,6 +95,14 @@ class PlannedRow(msgspec.Struct, kw_only=True, omit_defaults=True):
         """Equal for rows that differ only in how the same network is run."""
         setting, contents = self.setting, (self.fingerprint.weights, self.fingerprint.options)
         return setting.detector, setting.weights, setting.size, setting.tile, *contents
+
+    @property
+    def model_id(self) -> str:
+        """A hash of its weights, options and code, which neither a move nor an upgrade changes."""
+        known = self.fingerprint
+        code = {name: digest for name, digest in known.code.items() if name != BUILT_IN_PLUGINS}
+        parts = [self.setting.detector, self.setting.card, known.weights, known.options, code]
+        return self.bundle_model or value_digest(parts)
 
 
 class Invocation(msgspec.Struct, kw_only=True):

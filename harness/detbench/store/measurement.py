@@ -41,6 +41,11 @@ class Measurement:
         self._starts = range(0, len(self.images), self._step)
         self.timed_starts = self.starts_before(plan.timed_calls * batch or len(self.images))
 
+    @property
+    def timed_images(self) -> int:
+        """How many images the chunks of one repeat time."""
+        return min(len(self.images), len(self.timed_starts) * self._step)
+
     def starts_before(self, images: int) -> range:
         """Of the chunks that hold this many of the first images."""
         return self._starts[: -(-images // self._step)]
@@ -73,6 +78,11 @@ class Measurement:
     def forget(self) -> None:
         """Drop the description, so that the row starts over with whatever code it now has."""
         self._description_path.unlink(missing_ok=True)
+
+    def forget_times(self, repeat: int | str = "*") -> None:
+        """Drop the timed calls of one repeat or of all, so that they are made again."""
+        for path in self.folder.glob(f"repeat{repeat}-*-{self._key}.msgpack"):
+            path.unlink()
 
     def has_chunks(self) -> bool:
         kinds = "boxes", "repeat1"

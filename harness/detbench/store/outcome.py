@@ -10,7 +10,7 @@ from detbench.core.interval import Interval
 from detbench.suppression.recipe import Recipe
 
 Status: TypeAlias = Literal["ok", "untrained", "skipped", "failed", "dropped"]
-CaveatKind: TypeAlias = Literal["status", "weights", "accuracy", "latency", "choice"]
+CaveatKind: TypeAlias = Literal["status", "weights", "accuracy", "latency", "choice", "disturbed"]
 NOT_MEASURED = Interval()
 
 
@@ -70,6 +70,11 @@ class Latency(msgspec.Struct, frozen=True, kw_only=True):
     """The median first call on a new input shape. Such calls are in no other figure."""
     allocator: str = ""
 
+    @property
+    def is_disturbed(self) -> bool:
+        """Whether the timing is flagged, so that these figures may be higher than the true ones."""
+        return bool(self.flags)
+
 
 class Memory(msgspec.Struct, frozen=True, kw_only=True):
     """The most that a row's process held, in MB."""
@@ -91,6 +96,8 @@ class Execution(msgspec.Struct, frozen=True, kw_only=True):
     """The longer side of the network's input, if the detector gives it."""
     parameters: int | None = None
     gflops: float = math.nan
+    cannot_export: str | None = None
+    """Why it cannot be a bundle; empty if it can, and `None` if that was not recorded."""
 
 
 class Outcome(msgspec.Struct, frozen=True, kw_only=True):

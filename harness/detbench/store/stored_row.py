@@ -5,14 +5,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
-import msgspec
 import pandas as pd
 
 from detbench.analysis.replay import Candidates
 from detbench.core.arrays import Ints
 from detbench.core.dataset import Dataset, Predictions, numbered_categories
 from detbench.core.errors import DetbenchError
-from detbench.core.files import read_record, replacing, write_file, write_record
+from detbench.core.files import read_record, replacing, write_record
 from detbench.datasets.predictions.frames import frame_table, read_parquet, to_frame
 from detbench.datasets.predictions.table import to_predictions
 from detbench.datasets.spreadsheets import Sheet
@@ -22,9 +21,8 @@ from detbench.store.chunks import Description
 from detbench.store.manifest import Manifest, PlannedRow
 from detbench.store.measurement import Measurement
 from detbench.store.outcome import Caveat, Outcome
-from detbench.store.search_record import SearchRecord
+from detbench.store.requirements import Requirements
 from detbench.store.sweep_record import SweepRecord
-from detbench.suppression.recipe import Recipe
 
 UNFINISHED = Caveat("status", "Not finished: use `detbench run --resume`.")
 UNTRIED = Caveat("status", "Not tried by the search.")
@@ -50,7 +48,12 @@ class Folder(Protocol):
 
     def chunk_folder(self, network_pass: int) -> Path: ...
 
-    def search(self) -> SearchRecord | None: ...
+    @property
+    def requirements(self) -> Requirements: ...
+
+    def save_requirements(self) -> None: ...
+
+    def row(self, plan: PlannedRow) -> "StoredRow": ...
 
 
 class StoredRow:
@@ -125,8 +128,9 @@ class StoredRow:
     def candidates(self, images: Ints) -> Candidates:
         return self.measurement.candidates(images)
 
-    def predictions(self) -> Predictions:
-        frame = read_parquet(path := self.path / "predictions.parquet")
+    def predictions(self, is_swept: bool = False) -> Predictions:
+        """Read its final boxes or, with `is_swept`, those of the recipe that its sweep chose."""
+        frame = read_parquet(path := self._predictions_path(is_swept))
         frame = frame.drop(columns=["category_name", "segmentation"], errors="ignore")
         dataset = self.run.dataset  # the file's category ids are its labels
         numbered = replace(dataset, categories=numbered_categories(dataset.class_names))
@@ -134,9 +138,12 @@ class StoredRow:
             to_predictions(frame_table(Sheet(frame, path)), numbered, path), dataset=dataset
         )
 
-    def save_predictions(self, predictions: Predictions) -> None:
-        with replacing(self.path / "predictions.parquet") as scratch:
+    def save_predictions(self, predictions: Predictions, is_swept: bool = False) -> None:
+        with replacing(self._predictions_path(is_swept)) as scratch:
             to_frame(predictions).to_parquet(scratch, index=False)
+
+    def _predictions_path(self, is_swept: bool) -> Path:
+        return self.path / ("swept.parquet" if is_swept else "predictions.parquet")
 
     def calls(self) -> pd.DataFrame:
         """Every timed call, with its repeat and hardware."""
@@ -151,6 +158,5 @@ class StoredRow:
         path = self.path / "sweep.json"
         return read_record(path, SweepRecord) if path.exists() else None
 
-    def save_sweep(self, record: SweepRecord, recipe: Recipe) -> None:
-        write_file(self.recipe_path, recipe.as_toml())
-        write_file(self.path / "sweep.json", msgspec.json.format(msgspec.json.encode(record)))
+    def save_sweep(self, record: SweepRecord) -> None:
+        write_record(self.path / "sweep.json", record)

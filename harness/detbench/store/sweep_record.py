@@ -2,6 +2,8 @@
 
 import msgspec
 
+from detbench.suppression.recipe import Recipe
+
 
 class Trial(msgspec.Struct, kw_only=True):
     """One recipe's scores: on the tuning images, and then on those held out."""
@@ -19,8 +21,8 @@ class Trial(msgspec.Struct, kw_only=True):
     nms_ms: float
 
 
-class OperatingPoint(msgspec.Struct):
-    """A threshold chosen on one half, with precision and recall on the other."""
+class ClassPoint(msgspec.Struct):
+    """The threshold of one class or of all, with the precision and recall that it gives."""
 
     name: str
     threshold: float | None
@@ -30,15 +32,15 @@ class OperatingPoint(msgspec.Struct):
 
 
 class SweepRecord(msgspec.Struct, kw_only=True):
-    """What a sweep found. Every figure is from the images that had no say in it."""
+    """What a sweep found. The recipes' figures are from images that had no say in the choice."""
 
     gain: tuple[float | None, float | None, float | None]
     """The best recipe's change in AP, with its 95% bounds."""
     clear: bool
     """Whether the gain's interval lies above zero. If not, the row's own recipe stays."""
     goal: str
-    points: list[OperatingPoint]
-    """All classes together, and then each class."""
+    points: list[ClassPoint]
+    """All classes together, and then each class, as they stood at the time of the sweep."""
     calibration_error: float | None
     images: tuple[int, int] = msgspec.field(name="photos")
     """How many tuned, and how many were held out."""
@@ -46,3 +48,7 @@ class SweepRecord(msgspec.Struct, kw_only=True):
     """The best on the tuning images first."""
     flags: list[str] | None = None
     """Those of the command that repeats it. Format 1 kept none."""
+    recipe: Recipe | None = None
+    """The best recipe without any threshold, if it is clearly better than the row's own."""
+    nms: str = ""
+    """That recipe as `METHOD:IOU`, if it differs from the detector's own in nothing else."""

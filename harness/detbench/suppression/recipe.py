@@ -24,6 +24,8 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """The width of the Gaussian in `soft-gaussian` and `matrix`."""
     class_floors: dict[str, float] = {}
     """Higher floors for the detector's classes of these names, applied last."""
+    goal: list[str] | msgspec.UnsetType = msgspec.UNSET
+    """Set by a sweep, whose floors are thresholds to ship: their terms, or none for the best F1."""
 
     def __post_init__(self) -> None:
         if not 0 <= self.iou <= 1:
@@ -41,7 +43,7 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     def as_toml(self) -> str:
         """The form that `--nms FILE.toml` reads."""
-        fields = msgspec.structs.asdict(self).items()
+        fields = msgspec.to_builtins(self).items()
         return msgspec.toml.encode({name: v for name, v in fields if v not in (None, {})}).decode()
 
 
