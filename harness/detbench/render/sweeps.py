@@ -55,7 +55,10 @@ def threshold_blocks(sweep: Sweep) -> list[Block]:
     assessment.point = sweep.threshold
     notes = term_sentences(assessment)
     if own_terms:
-        notes.append("The run's budget chooses the threshold, so --goal is not used.")
+        notes.append(
+            "The run's budget chooses the threshold, so --goal is not used. To change that, give "
+            "other terms to `export --budget`."
+        )
     if not sweep.threshold.is_usable:
         return [f"No threshold gives {record.goal}, so the recipe keeps its floor.", notes]
     overall, *classes = record.points
