@@ -176,7 +176,7 @@ def ap_trials(world, trials, rng):
 def tail_is_proven(rng, images, slow_images=0.0, slow_time=0.0, burst_calls=1):
     """Time an 8 ms model under `p95<=13ms`, for as long as a search would at first.
 
-    Some images, or some stretches of time, are 2 to 3 times as slow. A burst's length is log-normal.
+    Some images, or some stretches of time, are 2 to 3 times as slow. Bursts last log-normally.
     """
     calls = SEARCH_CALLS
     image = np.arange(calls) % images

@@ -4,9 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from detbench.decide.decision import decide
 
 import detbench
+from detbench.decide.decision import decide
 from detbench.render.verdict import verdict_on
 from helpers.graphs import write_graph
 from helpers.scenes import COLOURS, paint_dataset
