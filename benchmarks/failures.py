@@ -4,6 +4,7 @@ python benchmarks/failures.py [--trials 1000]
 """
 
 import argparse
+import tracemalloc
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from detbench.analysis.slices import Gaps, slices_of
 from detbench.core.dataset import Grouping, Slicing
 from detbench.metrics.evaluation import evaluate
 from grids import labels
+from promises import verdict
 
 SLICES = 10
 
@@ -53,6 +55,25 @@ def any_named(evaluation):
     return any(gaps.of(part.images, len(slices))[1] for part in slices)
 
 
+def comparison_cost(images, classes, slices):
+    """Time `compare` on two rows with so many slices, and trace the memory that it allocates."""
+    rng = np.random.default_rng(0)
+    sites = Slicing(tuple(map(str, range(slices))), rng.integers(0, slices, images))
+    first = scene(0, images, classes).predictions
+    first = replace(first, dataset=replace(first.dataset, slices={"site": sites}))
+    second = replace(first, xywh=first.xywh * rng.normal(1, 0.005, first.xywh.shape))
+
+    def work():
+        return verdict(first, second, "fail")
+
+    seconds = median_seconds({"seconds": work}, 2)
+    tracemalloc.start()
+    work()
+    peak_mb = tracemalloc.get_traced_memory()[1] >> 20
+    tracemalloc.stop()
+    return {"images": images, "classes": classes, "slices": slices, **seconds, "MB": peak_mb}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=1000)
@@ -67,6 +88,7 @@ def main():
         }
         for images, classes, frames in ((150, 80, 1), (500, 3, 1), (500, 80, 1), (1000, 3, 10))
     )
+    show([comparison_cost(5_000, 120, 100), comparison_cost(50_000, 1_200, 1_000)])
     for images in 5_000, 50_000:
         with scratch() as folder:
             synthetic_pair(Path(folder), images, 80, 7, 100)

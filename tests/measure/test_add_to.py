@@ -35,7 +35,8 @@ def test_more_repeats_add_to_the_same_rows(run_cli, cli):
     for repeats in (1, 2):
         assert cli("run", "--add-to", "run", "--repeats", repeats).code == 0
         [row] = detbench.open_run("run").rows
-        assert (row.latency.samples, row.accuracy.ap) == (12 * repeats, untimed.accuracy.ap)
+        calls = 12 + 24 * (repeats - 1)  # a later repeat also times as many spare images
+        assert (row.latency.samples, row.accuracy.ap) == (calls, untimed.accuracy.ap)
 
 
 def test_a_run_keeps_one_set_of_data_wherever_it_moves(run_cli, cli):

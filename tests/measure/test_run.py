@@ -91,7 +91,7 @@ def test_repeats_alternate_and_threads_are_set_before_imports(run_cli, monkeypat
     assert order == ["[1/2, repeat 1", "[2/2, repeat 1", "[1/2, repeat 2", "[2/2, repeat 2"]
     assert (
         detbench.read_results("run")[["threads", "samples", "repeats"]].to_numpy().tolist()
-        == [[3, 20, 2]] * 2
+        == [[3, 30, 2]] * 2
     )
 
 

@@ -261,8 +261,10 @@ def test_a_report_without_images_stays_so_when_other_commands_rewrite_it(cli, co
 
     assert has_images()
     cli("report", copy, "--no-photos")
-    for command in (["sweep", f"{copy}:1", "--method", "none"], ["run", "--resume", copy]):
+    later = ["sweep", f"{copy}:1", "--method", "none"], ["report", copy, "--by", "crowding"]
+    for command in (*later, ["run", "--resume", copy]):
         assert (cli(*command).code, has_images()) == (0, False)
+    assert '"jpeg":' not in detbench.report(f"{copy}:1", out="one.html").read_text()
+    (copy / ".detbench-no-photos").unlink()
     cli("report", copy)
-    cli("sweep", f"{copy}:1", "--method", "none")
     assert has_images()

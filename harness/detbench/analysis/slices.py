@@ -1,14 +1,14 @@
 """AP on slices of the images: which are weak, and on which one row overtakes another."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from scipy import special
 
 from detbench.core.arrays import Floats, Ints
-from detbench.core.dataset import Dataset
+from detbench.core.dataset import LEFT_OUT, Boxes, Dataset
 from detbench.core.interval import Interval
 from detbench.core.sorting import group_by
 from detbench.metrics.bootstrap import FEWEST_GROUPS, Resampled
@@ -17,6 +17,7 @@ from detbench.metrics.evaluation import Evaluation, evaluate
 
 RISK = 0.05  # of naming anything by chance, however many are looked at
 RESAMPLES = 128
+AnyBoxes = TypeVar("AnyBoxes", bound=Boxes)
 
 
 class Slice(NamedTuple):
@@ -51,19 +52,35 @@ def slices_of(dataset: Dataset) -> list[Slice]:
 
 
 def on_slices(evaluation: Evaluation, slices: Sequence[Slice]) -> Iterator[Evaluation]:
-    dataset = replace(evaluation.dataset, grouping=evaluation.grouping, slices={}, fields={})
-    found, protocol = evaluation.predictions, evaluation.protocol
-    order, starts = group_by(found.image, len(dataset), np.arange(len(found), dtype=np.int32))
+    """Score each slice, on only the classes that have objects in it.
+
+    The other classes have no AP there. Without them, a slice costs time and memory in proportion to
+    its own boxes, however large the whole dataset is.
+    """
+    dataset = evaluation.dataset
+    protocol = evaluation.protocol
+    objects_on = _selector(dataset.objects, len(dataset))
+    predictions_on = _selector(evaluation.predictions, len(dataset))
     for images in (part.images for part in slices):
-        counts = starts[images + 1] - starts[images]
-        rows = np.arange(counts.sum()) + (starts[images] - np.cumsum(counts) + counts).repeat(
-            counts
+        objects = objects_on(images)
+        labels = np.unique(objects.label)
+        new_labels = np.full(len(dataset.class_names), LEFT_OUT)
+        new_labels[labels] = np.arange(len(labels))
+        subset = replace(
+            dataset,
+            image_ids=[dataset.image_ids[image] for image in images],
+            files=[""] * len(images),
+            sizes=dataset.sizes[images],
+            class_names=tuple(dataset.class_names[label] for label in labels),
+            categories=(),
+            objects=objects.renumbered(labels=new_labels),
+            fields={},
+            slices={},
+            grouping=evaluation.grouping.select(images),
         )
-        image = np.arange(len(images), dtype=np.int32).repeat(counts)
-        subset = dataset.select(images)
         yield evaluate(
             subset,
-            replace(found.take(order[rows]), image=image, dataset=subset),
+            replace(predictions_on(images).renumbered(labels=new_labels), dataset=subset),
             protocol=protocol.name,
             iou_thresholds=protocol.thresholds,
             max_detections=protocol.max_detections,
@@ -71,11 +88,30 @@ def on_slices(evaluation: Evaluation, slices: Sequence[Slice]) -> Iterator[Evalu
         )
 
 
+def _selector(boxes: AnyBoxes, image_count: int) -> Callable[[Ints], AnyBoxes]:
+    """Index boxes by image. The result takes the boxes of some images, and renumbers those."""
+    order, starts = group_by(boxes.image, image_count, np.arange(len(boxes), dtype=np.int32))
+
+    def on_images(images: Ints) -> AnyBoxes:
+        counts = starts[images + 1] - starts[images]
+        offsets = starts[images] - (np.cumsum(counts) - counts)
+        rows = order[np.arange(counts.sum()) + offsets.repeat(counts)]
+        return replace(
+            boxes.take(rows), image=np.arange(len(images), dtype=np.int32).repeat(counts)
+        )
+
+    return on_images
+
+
+def resampled_slices(evaluation: Evaluation, slices: Sequence[Slice]) -> Iterator[Resampled]:
+    """Resample the AP of each slice in turn."""
+    return (scored.resampled(resamples=RESAMPLES) for scored in on_slices(evaluation, slices))
+
+
 def score_slices(evaluation: Evaluation, rows_looked_at: int = 1) -> list[SliceScore]:
     slices, scores = slices_of(evaluation.dataset), []
     gaps = Gaps(evaluation)
-    for part, scored in zip(slices, on_slices(evaluation, slices), strict=True):
-        resampled = scored.resampled(resamples=RESAMPLES)
+    for part, resampled in zip(slices, resampled_slices(evaluation, slices), strict=True):
         gap, is_weak = gaps.of(part.images, len(slices) * rows_looked_at)
         ap = resampled.ap_interval()
         scores.append(SliceScore(*part[:2], len(part.images), ap, gap, is_weak, resampled))
@@ -91,10 +127,12 @@ def widened(interval: Interval, freedom: float, looks: int) -> Interval:
     return Interval(interval.value, interval.value - half, interval.value + half)
 
 
-def change_on(before: SliceScore, after: SliceScore, looks: int) -> tuple[Interval, Interval]:
-    """The paired change in AP with its 95% interval, and with one for so many looks."""
-    paired = after.resampled - before.resampled
-    freedom = min(paired.groups.sum(), paired.all_groups, before.images) - 1
+def change_on(
+    before: Resampled, after: Resampled, images: int, looks: int
+) -> tuple[Interval, Interval]:
+    """Return a slice's paired change in AP, with its 95% interval and one for so many tests."""
+    paired = after - before
+    freedom = min(paired.groups.sum(), paired.all_groups, images) - 1
     return paired.interval(), widened(paired.interval(), max(1, freedom), looks)
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -18,6 +19,7 @@ from detbench.plugin.merged import MergedDetector
 from detbench.plugin.registry import Registry
 from detbench.plugin.resolving import examined, require_takers, resolve
 from detbench.plugin.setting import NATIVE, Setting, Task, parse_options
+from detbench.plugin.settled_cards import SettledCards
 from detbench.plugin.weights import find_weights
 from detbench.suppression.recipe import Recipe
 
@@ -60,7 +62,8 @@ def load_detector(
         class_map: Lets one class stand for several, in NMS and in `class_names`, as `--map` does.
         max_detections: For dense scenes: raises the detector's own cap on boxes per image.
         calibration: For int8: a folder of images, a list of them, or a `.txt` of paths.
-        card: For another tool's export: the `card.toml` of its row. Default: the one beside it.
+        card: For another tool's export: the `card.toml` of its row. Default: the one beside it,
+            completed by what the latest run of that file on this machine settled.
         plugins: `.py` files to load.
 
     Raises:
@@ -96,6 +99,8 @@ def load_detector(
         card=read_text(os.fspath(card)) if card else "",
         plugins=files,
     )
+    if spec.examine and not card and os.path.isfile(request.weights):
+        request = replace(request, card=SettledCards(spec, Path(request.weights)).read())
     require_takers(request.options, [spec])
     setting = resolve(request, registry, examined(request, registry))
     setting = replace(setting, weights_path=str(find_weights(spec, setting.weights) or ""))

@@ -12,6 +12,7 @@ from detbench.render import outputs
 from detbench.render.html import write_page
 from detbench.render.terminal import progress_bars
 from detbench.results.run import Rows, is_whole_run, open_run, select_rows
+from detbench.store.folder import RunFolder
 
 
 def sweep(
@@ -82,7 +83,7 @@ def report(
     Args:
         *runs: Runs or rows on the same data.
         out: A file or folder. Default: report.html in the run, or here for anything else.
-        no_photos: Keep images out. For a run's own page, later sweeps and additions do so too.
+        no_photos: Keep images out. For a run's own page, every later report does so too.
         by: Like `metadata`, as in `run`: slices to add to the runs, and to their slices.csv.
         metadata: A CSV file with a line per image.
 
@@ -104,9 +105,10 @@ def report(
     if page.is_dir() or not page.suffix:
         page /= "report.html"
     picture = "frontier.png" if page.stem == "report" else f"{page.stem}-frontier.png"
-    with_images = not no_photos and all(row.manifest.config.photos for row in rows)
+    stores = [RunFolder.open(folder) for folder in folders]
+    with_images = not no_photos and all(store.shows_images() for store in stores)
     write_page(rows, page, page.with_name(picture), with_images)
-    for folder in folders:
-        if page.resolve() == (folder / "report.html").resolve():
-            open_run(folder).store.remember_images(with_images)
+    for store in stores:
+        if no_photos and page.resolve() == (store.path / "report.html").resolve():
+            store.forbid_images()
     return page

@@ -38,7 +38,10 @@ def some_of(items: Sequence[object], most: int = 6) -> str:
 
 def shorten(text: str) -> str:
     """Cut a long message between words."""
-    return textwrap.shorten(text, 300, placeholder=" ...")
+    # Half of a secret would escape redaction, so no word is ever split.
+    return textwrap.shorten(
+        text, 300, placeholder=" ...", break_on_hyphens=False, break_long_words=False
+    )
 
 
 def counted(count: int, noun: str) -> str:

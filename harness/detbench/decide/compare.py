@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import pandas as pd
 
 from detbench.analysis import latency
-from detbench.analysis.slices import change_on, score_slices, widened
+from detbench.analysis.slices import change_on, resampled_slices, slices_of, widened
 from detbench.core.dataset import Dataset
 from detbench.core.errors import DetbenchError
 from detbench.core.interval import Interval
@@ -283,10 +283,13 @@ def _by_slice(pair: Pair, sliced: Callable[[Dataset, Dataset], Dataset], pairs: 
     dataset = sliced(pair.before.basis, pair.after.basis)
     if not dataset.slices:
         return pair
-    before, after = (score_slices(row.evaluate(dataset)) for row in (pair.before, pair.after))
+    slices = slices_of(dataset)
+    before, after = (
+        resampled_slices(row.evaluate(dataset), slices) for row in (pair.before, pair.after)
+    )
     changes = {
-        f"{one.field}={one.value}": change_on(one, other, pairs * len(before))
-        for one, other in zip(before, after, strict=True)
+        f"{part.field}={part.value}": change_on(old, new, len(part.images), pairs * len(slices))
+        for part, old, new in zip(slices, before, after, strict=True)
     }
     return replace(
         pair,

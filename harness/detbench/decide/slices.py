@@ -66,7 +66,9 @@ def slice_rows(rows: Sequence[Row], dataset: Dataset) -> Slices:
     pairs, flips = list(combinations(ranked[:MOST_RANKED], 2)), []
     for better, worse in pairs:
         for one, other in zip(scores[better], scores[worse], strict=True):
-            change, strict = change_on(one, other, len(pairs) * len(scores[better]))
+            change, strict = change_on(
+                one.resampled, other.resampled, one.images, len(pairs) * len(scores[better])
+            )
             if strict.low > 0:
                 flips.append(Flip(one.field, one.value, better, worse, change))
     return Slices(scores, sorted(flips, key=lambda flip: -flip.ap_change.low))

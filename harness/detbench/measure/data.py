@@ -14,13 +14,14 @@ from msgspec.structs import replace
 
 from detbench.core.arrays import Ints
 from detbench.core.dataset import Dataset, Predictions
+from detbench.core.digests import file_digest, value_digest
 from detbench.core.errors import DetbenchError, Unavailable
 from detbench.datasets.classes import merge_classes
 from detbench.datasets.ids import UNKNOWN, find_ids
 from detbench.datasets.image_files import require_images
 from detbench.datasets.image_summaries import Summary, summarise
 from detbench.datasets.loading import BUILT_IN, Source
-from detbench.datasets.other_splits import other_split
+from detbench.datasets.other_splits import other_split, splits_learnt_from
 from detbench.datasets.predictions.loading import load_predictions
 from detbench.datasets.slicing import sliced
 from detbench.metrics.evaluation import usual_cap
@@ -106,7 +107,7 @@ class RunData:
             format=dataset.format,
             notes=dataset.notes,
         )
-        dataset = sliced(dataset, config.by, config.metadata)
+        dataset, record = _with_slices(dataset, record, config)
         return cls._related(config, dataset, whole, record, log)
 
     @classmethod
@@ -133,11 +134,20 @@ class RunData:
             record = replace(record, images_sha256=digest)
         dataset = dataclasses.replace(dataset, slices=folder.dataset.slices)
         if (config.by, config.metadata) != (stored.by, stored.metadata):
-            dataset = sliced(dataset, config.by, config.metadata)
+            dataset, record = _with_slices(dataset, record, config)
+        elif _metadata_digest(config) not in ("", record.metadata_sha256):
+            others = {name: s for name, s in dataset.slices.items() if name not in record.slices}
+            dataset = dataclasses.replace(dataset, slices=others)
+            dataset, record = _with_slices(dataset, record, config)
         if folder.relations is None:
             return cls._related(config, dataset, whole, record, log)
         dataset = dataclasses.replace(dataset, grouping=folder.dataset.grouping)
-        return cls(config, dataset, whole, record, folder.relations)
+        # The scored images are as they were, but the training split may have changed since.
+        leaks = folder.relations.leaks
+        if os.path.isfile(dataset.path_of(0)) and splits_learnt_from(source_of(config), whole):
+            leaks = find_leaks(source_of(config), dataset, log, whole)
+        record = replace(record, leaks=dict(Counter(leak.split for leak in leaks.values())))
+        return cls(config, dataset, whole, record, replace(folder.relations, leaks=leaks))
 
     @classmethod
     def _related(
@@ -215,6 +225,13 @@ class RunData:
         return _with_objects(unscored if is_at_hand and len(unscored) >= EXAMPLES else self.dataset)
 
     @cached_property
+    def examples_digest(self) -> str:
+        """A hash of the labels and the pixels of `examples`."""
+        summaries = summarise(self.examples.paths())
+        images = [found.sha256 for found in summaries if isinstance(found, Summary)]
+        return value_digest([self.examples.labels_digest(), images])
+
+    @cached_property
     def calibration(self) -> tuple[str, ...]:
         """The user's images for int8, or else the training split's. None is a scored one's copy."""
         if self.config.calibration:
@@ -236,6 +253,22 @@ class RunData:
 
 class Changed(DetbenchError):
     """A run's data is not what it was. The message says which part."""
+
+
+def _with_slices(
+    dataset: Dataset, record: DataRecord, config: RunConfig
+) -> tuple[Dataset, DataRecord]:
+    """Add the slices that a config asks for, and record what they were made from."""
+    found = sliced(dataset, config.by, config.metadata)
+    made = [name for name in found.slices if found.slices[name] is not dataset.slices.get(name)]
+    return found, replace(record, slices=made, metadata_sha256=_metadata_digest(config))
+
+
+def _metadata_digest(config: RunConfig) -> str:
+    """Hash the metadata file. Without one there is nothing to read again."""
+    return (
+        file_digest(config.metadata) if config.metadata and os.path.isfile(config.metadata) else ""
+    )
 
 
 def _with_objects(dataset: Dataset) -> Dataset:

@@ -7,7 +7,8 @@ from typing import Protocol
 from detbench.core.errors import DetbenchError
 from detbench.measure.messages import Ended, Job, Message
 from detbench.measure.process import accelerators, run_job
-from detbench.plugin.setting import Setting, secrets_in
+from detbench.plugin.secrets import secrets_in
+from detbench.plugin.setting import Setting
 
 Receiver = Callable[[Job, Message], None]
 """Takes each message of a job. If it raises `DetbenchError`, that job fails."""

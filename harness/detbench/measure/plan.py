@@ -9,13 +9,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from detbench.core.digests import value_digest
-from detbench.core.downloads import cache_folder
 from detbench.core.errors import DetbenchError, Unavailable, shorten
-from detbench.core.files import read_text, write_file
 from detbench.datasets.image_files import image_sizes
 from detbench.measure.data import RunData
 from detbench.plugin.bundle import bundle_in
 from detbench.plugin.fingerprint import Fingerprinter
+from detbench.plugin.imports import versions_of
 from detbench.plugin.registry import Registry
 from detbench.plugin.resolving import (
     examined,
@@ -25,6 +24,7 @@ from detbench.plugin.resolving import (
     with_recipe_file,
 )
 from detbench.plugin.setting import UNTRAINED, Setting
+from detbench.plugin.settled_cards import SettledCards
 from detbench.plugin.specs import ModelFile
 from detbench.plugin.tiled import require_sane_tile
 from detbench.plugin.weights import find_weights, weight_files
@@ -87,17 +87,16 @@ class Planner:
         return list(sizes[sizes.max(1).argmax()].tolist())
 
     def _examine(self, detector: str, weights: str, card: str) -> ModelFile:
-        """Trials take a while, so what they settle is kept for as long as file and labels hold."""
+        """Say what some weights are. Trials take a while, so the card they settle is cached."""
         request = Setting(detector=detector, weights=weights, card=card)
         spec = identified(request, self._registry)
         if card or not spec.examine or not os.path.exists(weights) or spec.missing():
             return examined(request, self._registry)
-        known = self._fingerprint(Setting(detector=spec.name, weights_path=weights))
-        key = value_digest([known.key, self._data.record.labels_sha256])
-        if (stored := cache_folder() / "cards" / f"{key}.toml").exists():
-            request = replace(request, card=read_text(stored))
+        cards = SettledCards(spec, Path(weights))
+        trial_key = value_digest([versions_of(["detbench"]), self._data.examples_digest])
+        request = replace(request, card=cards.read(trial_key))
         file = examined(request, self._registry, lambda: self._data.examples)
-        write_file(stored, file.card)
+        cards.write(trial_key, file.card)
         if file.is_inferred:
             shown = (shorten(line) for line in file.card.splitlines())
             self._log(

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from typing import IO
 
@@ -15,8 +15,18 @@ import msgspec
 from msgspec.structs import replace
 
 from detbench.core.errors import DetbenchError
-from detbench.measure.messages import Ended, Job, Message, Printed, Progress, Refused, receive, send
-from detbench.plugin.setting import SECRET
+from detbench.measure.messages import (
+    Described,
+    Ended,
+    Job,
+    Message,
+    Printed,
+    Progress,
+    Refused,
+    receive,
+    send,
+)
+from detbench.plugin.secrets import redacted
 
 THREAD_SWITCHES = (
     "OMP_NUM_THREADS",
@@ -84,7 +94,7 @@ def _run_once(job: Job, deliver: Callable[[Message], None]) -> Ended:
             log.seek(printed)  # safe: the worker shares this position, but it is waiting
             if output := log.read():
                 printed += len(output)
-                deliver(Printed(_without_secrets(output.decode(errors="replace"), job)))
+                deliver(Printed(redacted(output.decode(errors="replace"), job.setting.options)))
 
         patience = job.timeout * LOADING_PATIENCE
         with contextlib.suppress(BrokenPipeError):
@@ -99,8 +109,7 @@ def _run_once(job: Job, deliver: Callable[[Message], None]) -> Ended:
                 return Ended("failed", f"Hung: no progress in {patience:g} s (see --timeout)")
             if message is None:
                 return Ended("failed", _cause_of_death(worker.returncode))
-            if isinstance(message, Ended | Refused):
-                message.reason = _without_secrets(message.reason, job)
+            _redact(message, job.setting.options)
             if isinstance(message, Ended):
                 return message
             deliver(message)
@@ -172,11 +181,19 @@ def _kill(worker: subprocess.Popen[bytes]) -> None:
             worker.kill()
 
 
-def _without_secrets(text: str, job: Job) -> str:
-    for written in job.setting.options.values():
-        if written.startswith(SECRET) and (secret := os.environ.get(written.removeprefix(SECRET))):
-            text = text.replace(secret, written)
-    return text
+def _redact(message: Message, options: Mapping[str, str]) -> None:
+    """Take the secrets out of every text in a message that a plugin may have written."""
+    match message:
+        case Ended() | Refused():
+            message.reason = redacted(message.reason, options)
+        case Described(descriptions):
+            for found in descriptions.values():
+                found.notes = [redacted(note, options) for note in found.notes]
+                found.execution = replace(
+                    found.execution,
+                    provider=redacted(found.execution.provider, options),
+                    cannot_export=redacted(found.execution.cannot_export or "", options),
+                )
 
 
 def _cause_of_death(code: int) -> str:

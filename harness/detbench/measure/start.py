@@ -14,8 +14,9 @@ from msgspec.structs import asdict, replace
 
 from detbench.core.dataset import Dataset, Predictions
 from detbench.core.downloads import cache_folder
-from detbench.core.errors import DetbenchError, some_of
+from detbench.core.errors import DetbenchError, counted, some_of
 from detbench.core.files import write_file
+from detbench.core.interval import Interval
 from detbench.core.machine import this_machine
 from detbench.measure.data import Changed, RunData, with_default_data
 from detbench.measure.executor import Executor
@@ -28,6 +29,7 @@ from detbench.plugin.setting import PREDICTIONS, Setting
 from detbench.store.config import AXES, DATA_FIELDS, RunConfig
 from detbench.store.folder import RunFolder, claimed, locked, require_empty, stored_format
 from detbench.store.manifest import DataRecord, Invocation, Manifest, PlannedRow
+from detbench.store.outcome import Caveat
 from detbench.store.requirements import Requirements
 from detbench.store.stored_row import StoredRow
 
@@ -252,6 +254,8 @@ def _with_rows(
 ) -> Work:
     """Put these rows into the folder's plan, in the place of any with their numbers."""
     folder.dataset = data.dataset
+    if folder.relations and folder.relations.leaks.keys() != data.relations.leaks.keys():
+        _forget_clean_figures(folder, len(folder.relations.leaks.keys() - data.relations.leaks))
     for stored in map(folder.row, rows):
         if retimes_disturbed and stored.outcome().latency.is_disturbed:
             stored.measurement.forget_times()
@@ -260,6 +264,26 @@ def _with_rows(
     by_number = {row.number: row for row in (*manifest.rows, *rows)}
     folder.save(replace(manifest, rows=list(by_number.values())), data.dataset, data.relations)
     return Work(folder, [folder.row(row) for row in unfinished], files, data.spare_images)
+
+
+def _forget_clean_figures(folder: RunFolder, former_copies: int) -> None:
+    """Clear the figures that leave out the copies in training, since those are now other images.
+
+    `former_copies` counts the images that training no longer has, but that a model may have seen.
+    """
+    for row in folder.rows():
+        outcome = row.outcome()
+        if outcome.status == "ok" and row.plan.format_1_index is None:
+            unknown = dict.fromkeys(("ap_without_copies", "change", "kept"), Interval())
+            caveats = list(outcome.caveats)
+            if former_copies:
+                images = counted(former_copies, "scored image")
+                text = f"When it was measured, training also had {images} that it has lost since."
+                caveats.append(
+                    Caveat("accuracy", f"{text} If it learnt from them, its AP is too high.")
+                )
+            accuracy = replace(outcome.accuracy, **unknown)
+            row.save_outcome(replace(outcome, accuracy=accuracy, caveats=tuple(caveats)))
 
 
 def _prepare(rows: Sequence[PlannedRow], data: RunData, request: Request) -> dict[int, Predictions]:

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import asdict, replace
 
-from detbench.core.digests import file_digest, value_digest
+from detbench.core.digests import file_digest, files_below, value_digest
 from detbench.plugin.imports import versions_of
 from detbench.plugin.registry import Plugin, Registry
 from detbench.plugin.setting import NATIVE, PREDICTIONS, Setting, Task
@@ -17,6 +17,7 @@ from detbench.plugin.weights import weight_files, weights_digest
 from detbench.suppression.recipe import Recipe
 
 CORE_RELEASES = ("detbench", "numpy", "numba", "pillow")
+LOCK_FILE = ".detbench-lock"  # every run folder has one
 
 
 class Fingerprint(msgspec.Struct, frozen=True, kw_only=True):
@@ -106,13 +107,23 @@ class Fingerprinter:
         return self._file_digest(value) if os.path.isfile(value) else value
 
     def _hash_code(self, plugin: Plugin) -> str:
-        return _digest_of_all(plugin.files())
+        return _digest_of_all(_files_of(plugin))
 
     def _hash_weights(self, detector: str, path: str) -> str:
         if not path:
             return ""
         spec = None if detector == PREDICTIONS else self._registry.detector(detector)
         return weights_digest(Path(path), weight_files(Path(path), spec))
+
+
+def _files_of(plugin: Plugin) -> list[Path]:
+    """List a plugin's file, or all of its package with the data files, but no run folder in it."""
+    files = []
+    for place in plugin.locations:
+        runs = [lock.parent.resolve() for lock in place.rglob(LOCK_FILE)]
+        found = files_below(place) if place.is_dir() else [place]
+        files += [f for f in found if not any(f.resolve().is_relative_to(run) for run in runs)]
+    return [file for file in files if file.is_file()]
 
 
 def _digest_of_all(files: Iterable[Path]) -> str:

@@ -28,7 +28,8 @@ from detbench.plugin.fingerprint import Fingerprint
 from detbench.plugin.imports import Import, ImportLog, versions_of
 from detbench.plugin.merged import MergedDetector
 from detbench.plugin.registry import Registry
-from detbench.plugin.setting import NATIVE, Setting, Task, secrets_in
+from detbench.plugin.secrets import secrets_in
+from detbench.plugin.setting import NATIVE, Setting, Task
 from detbench.plugin.specs import LoadOptions, Prepared, RuntimeOptions
 from detbench.plugin.tiled import TiledDetector
 

@@ -1,6 +1,5 @@
 """What to run, as plain frozen data."""
 
-import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -15,7 +14,6 @@ PRECISIONS = ("fp32", "fp16", "bf16", "int8", "int8-bf16")
 PREDICTIONS = "predictions"  # the detector that is only a file
 UNTRAINED = "untrained"
 NATIVE, DEPLOY = "native", "deploy"
-SECRET = "env:"
 
 
 class Setting(msgspec.Struct, frozen=True, kw_only=True):
@@ -121,15 +119,3 @@ def _as_list(value: Any) -> list[Any]:
 
 def _as_text(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
-
-
-def secrets_in(options: Mapping[str, str]) -> dict[str, str]:
-    """The value of each option that names an environment variable."""
-    secrets = {}
-    for key, value in options.items():
-        if value.startswith(SECRET):
-            variable = value.removeprefix(SECRET)
-            if variable not in os.environ:
-                raise DetbenchError(f"--option {key}={value}: {variable} is not set")
-            secrets[key] = os.environ[variable]
-    return secrets

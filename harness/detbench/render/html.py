@@ -140,7 +140,7 @@ class Drawings:
         self._with_images = with_images
         self._drawn: dict[Row, dict[str, Any]] = {}
         self._boxes: dict[Row, details.Confident] = {}
-        basis = self._shortlist[0].basis if found else None
+        basis = found.nearest.basis if found else None
         labels = details.commonest_classes(basis) if basis else ()
         self.class_names = [basis.class_names[label] for label in labels] if basis else []
 

@@ -32,6 +32,10 @@ def _relate(rows: list[Row]) -> None:
         outcome = stored = row.stored.outcome()
         if gflops and math.isnan(row.execution.gflops):
             outcome = replace(outcome, execution=replace(outcome.execution, gflops=gflops))
+        has_copies = len(row.basis) < len(row.dataset)
+        if row.is_scored and has_copies and not row.accuracy.ap_without_copies.is_known:
+            accuracy = replace(outcome.accuracy, ap_without_copies=row.judged.ap)
+            outcome = replace(outcome, accuracy=accuracy)
         baseline = row
         if row.is_scored and not row.accuracy.change.is_known:
             alike = baselines[row.plan.fingerprint.recipe, row.setting.corruption]

@@ -19,6 +19,7 @@ from detbench.core.errors import DetbenchError
 from detbench.core.files import SCRATCH_PREFIX, read_record, write_file, write_record
 from detbench.datasets.formats.coco import read_coco, write_coco
 from detbench.metrics.bootstrap import FEWEST_GROUPS
+from detbench.plugin.fingerprint import LOCK_FILE
 from detbench.plugin.setting import Task
 from detbench.similarity.leaks import without
 from detbench.store import format_1, requirements
@@ -27,7 +28,7 @@ from detbench.store.requirements import Requirements
 from detbench.store.stored_row import StoredRow
 
 RESULTS = Path("results")
-LOCK, NO_PHOTOS = ".detbench-lock", ".detbench-no-photos"
+NO_PHOTOS = ".detbench-no-photos"
 
 
 class _Versioned(msgspec.Struct):
@@ -129,6 +130,7 @@ class RunFolder:
         self.manifest = manifest = msgspec.structs.replace(manifest, format=FORMAT)
         self.dataset = dataset
         self.relations = relations
+        vars(self).pop("judged_dataset", None)  # which the leaks decide
         if not (self.path / "dataset.json").exists():
             write_coco(dataset, self.path / "dataset.json")
         write_file(self.path / "relations.json", msgspec.json.encode(relations))
@@ -157,15 +159,12 @@ class RunFolder:
         write_record(self.path / requirements.FILE, self.requirements)
 
     def shows_images(self) -> bool:
-        """Whether the folder's report may embed images when a command rewrites it."""
+        """Whether a report of this run may embed images."""
         return self.manifest.config.photos and not (self.path / NO_PHOTOS).exists()
 
-    def remember_images(self, shown: bool) -> None:
-        """Keep the choice that the folder's report was last written with."""
-        if shown:
-            (self.path / NO_PHOTOS).unlink(missing_ok=True)
-        else:
-            (self.path / NO_PHOTOS).touch()
+    def forbid_images(self) -> None:
+        """Keep images out of every later report of this run."""
+        (self.path / NO_PHOTOS).touch()
 
 
 def stored_format(folder: Path) -> int:
@@ -185,7 +184,7 @@ def stored_format(folder: Path) -> int:
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Be the only one that measures in a folder, and clear what a killed run left half written."""
-    lock = FileLock(folder / LOCK, timeout=0)
+    lock = FileLock(folder / LOCK_FILE, timeout=0)
     try:
         lock.acquire()
     except Timeout:

@@ -43,6 +43,9 @@ class DataRecord(msgspec.Struct):
     format: str = ""
     notes: tuple[str, ...] = ()
     """What the reader mended or passed over."""
+    metadata_sha256: str = ""
+    slices: list[str] = []
+    """The fields that the run's own `--by` and `--metadata` gave slices for."""
     spare_images: int = 0
     """How many images that are not scored were at hand for timing."""
 
