@@ -34,13 +34,14 @@ def letterboxed(xyxy, size):
 
 
 LAYOUTS = {
-    "normalised": reboxed(lambda xyxy, size: xyxy / size),
-    "are xywh": reboxed(lambda xyxy, size: boxes.xyxy_to_xywh(xyxy)),
-    "are centre boxes": reboxed(lambda xyxy, size: boxes.xyxy_to_cxcywh(xyxy)),
-    "normalised.*centre": reboxed(lambda xyxy, size: boxes.xyxy_to_cxcywh(xyxy) / size),
-    "axes are swapped": reboxed(lambda xyxy, size: xyxy[:, [1, 0, 3, 2]]),
-    "resized image": reboxed(lambda xyxy, size: xyxy / size * 320),
-    "left in the resized": reboxed(letterboxed),
+    "corners.*normalised": reboxed(lambda xyxy, size: xyxy / size),
+    "be xywh": reboxed(lambda xyxy, size: boxes.xyxy_to_xywh(xyxy)),
+    "be centres": reboxed(lambda xyxy, size: boxes.xyxy_to_cxcywh(xyxy)),
+    "centres.*normalised": reboxed(lambda xyxy, size: boxes.xyxy_to_cxcywh(xyxy) / size),
+    "y before x": reboxed(lambda xyxy, size: xyxy[:, [1, 0, 3, 2]]),
+    "resized image .about 320": reboxed(lambda xyxy, size: xyxy / size * 320),
+    "resized image .about 640": reboxed(letterboxed),
+    "width and height swapped": reboxed(lambda xyxy, size: xyxy / size * size[::-1]),
 }
 MISTAKES = LAYOUTS | {
     "out of range": changed(labels=lambda labels: labels + 1),

@@ -1,27 +1,27 @@
 """Find the classic mistakes in a detector plugin, and say which one it is."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from PIL import Image
 
-from detbench.core.arrays import Floats, Pixels
+from detbench.core.arrays import Floats, Ints, Pixels
 from detbench.core.boxes import xywh_to_xyxy, xyxy_to_xywh
-from detbench.core.dataset import LEFT_OUT, Dataset, Predictions
+from detbench.core.dataset import LEFT_OUT, Dataset, Objects, Predictions, numbered_categories
 from detbench.core.detections import Detections
 from detbench.core.errors import DetbenchError, summary_of
 from detbench.core.images import read_image
 from detbench.datasets.classes import match_classes
-from detbench.metrics.misreading import better_reading, detector_readings
-from detbench.plugin.box_readings import Evidence, Read, diagnose
+from detbench.metrics import misreading
+from detbench.metrics.evaluation import evaluate
 from detbench.plugin.detector import Detector, require_detections
 
-IMAGES, MOVED_IMAGES, BOXES = 8, 4, 5
-CONVINCING = 0.45  # mean IoU
-NOTABLY_BETTER = 1.25  # times the AP50; a detector given BGR still finds a good deal
-SHRINK, MARGIN = 0.75, (0.4, 0.1)  # of the moved copy; margins are shares of its width and height
+IMAGES = 8  # chosen
+BOXES = 5  # chosen: how many of an image's best boxes must be found again
+CONVINCING_AP50 = 0.5  # chosen: a box format that reaches this is confirmed
+SHRINK = 0.75  # chosen: the scale of the moved copy
+MARGIN = (0.4, 0.1)  # chosen: its offset, as shares of its width and height
 
 
 @dataclass
@@ -78,8 +78,8 @@ def _check_values(detector: Detector, found: Sequence[Detections], findings: Fin
     return not fault
 
 
-def _surest(found: Detections) -> Floats:
-    return found.xyxy[:BOXES][found.scores[:BOXES] >= found.scores[:1] / 2].astype(np.float64)
+def _surest(found: Detections) -> Detections:
+    return found[np.flatnonzero(found.scores[:BOXES] >= found.scores[:1] / 2)]
 
 
 def _moved(image: Pixels) -> tuple[Pixels, Floats]:
@@ -92,17 +92,65 @@ def _moved(image: Pixels) -> tuple[Pixels, Floats]:
     )
     canvas = np.empty((small.shape[0] + top, small.shape[1] + left, 3), np.uint8)
     canvas[:], canvas[top:, left:] = np.median(image, (0, 1)), small
-    return canvas[:, ::-1], np.array([left, top] * 2, float)
+    return canvas[:, ::-1], np.array([left, top], float)
 
 
-def _fixed(xyxy: Floats, read: Read) -> Floats:
-    return xyxy
+def _sizes(images: Sequence[Pixels]) -> Ints:
+    return np.array([image.shape[1::-1] for image in images])
 
 
-def _moved_back(raw: Floats, size: tuple[int, int], offset: Floats, read: Read) -> Floats:
-    unmirrored = read(raw, size)[:, [2, 1, 0, 3]] * [-1, 1, -1, 1] + [size[0], 0] * 2
-    back: Floats = (unmirrored - offset) / SHRINK
-    return back
+def _without_classes(found: Predictions, objects: Objects) -> Predictions:
+    """Put boxes and objects in one class, so that only the geometry is scored."""
+    dataset = replace(
+        found.dataset,
+        class_names=("object",),
+        categories=numbered_categories(["object"]),
+        objects=replace(objects, label=np.zeros_like(objects.label)),
+        federated=False,
+    )
+    return replace(found, label=np.zeros_like(found.label), dataset=dataset)
+
+
+def _read(found: Predictions, sizes: Ints, read: misreading.BoxReading) -> Predictions:
+    return replace(found, xywh=read(xywh_to_xyxy(found.xywh), sizes[found.image]))
+
+
+def _against_labels(
+    dataset: Dataset, images: Sequence[Pixels], found: Sequence[Detections]
+) -> Callable[[misreading.BoxReading], Predictions]:
+    boxes = _without_classes(_as_predictions(found, dataset), dataset.objects)
+    return lambda read: _read(boxes, _sizes(images), read)
+
+
+def _against_moved_copies(
+    detector: Detector, dataset: Dataset, images: Sequence[Pixels], found: Sequence[Detections]
+) -> Callable[[misreading.BoxReading], Predictions]:
+    """Let the detector's surest boxes stand in for labels, to be found again in moved copies."""
+    canvases, offsets = zip(*map(_moved, images), strict=True)
+    surest = _as_predictions([_surest(boxes) for boxes in found], dataset)
+    again = _as_predictions([_predict(detector, [canvas])[0] for canvas in canvases], dataset)
+
+    def under(read: misreading.BoxReading) -> Predictions:
+        labels = _read(surest, _sizes(images), read)
+        xywh = _read(again, _sizes(canvases), read).xywh.copy()
+        xywh[:, 0] = _sizes(canvases)[again.image, 0] - xywh[:, 0] - xywh[:, 2]
+        xywh[:, :2] -= np.array(offsets)[again.image]
+        objects = Objects.plain(labels.image, labels.label, labels.xywh)
+        return _without_classes(replace(again, xywh=xywh / SHRINK), objects)
+
+    return under
+
+
+def _judge_box_format(
+    under: Callable[[misreading.BoxReading], Predictions], raw: Floats
+) -> tuple[str, bool]:
+    """Return the fault in the box format if there is one, and whether any format is confirmed."""
+    readings = [*misreading.box_readings(raw), *misreading.resize_readings()]
+    as_given = under(lambda xyxy, sizes: xyxy_to_xywh(xyxy))
+    better = misreading.better_reading(as_given, ((text, under(read)) for text, read in readings))
+    if better and better.is_strong and better.after >= CONVINCING_AP50:
+        return better.text, True
+    return "", (evaluate(as_given.dataset, as_given).metrics["AP50"] or 0.0) >= CONVINCING_AP50
 
 
 def _check_boxes(
@@ -112,33 +160,19 @@ def _check_boxes(
     found: Sequence[Detections],
     findings: Findings,
 ) -> None:
-    """Against the labels; or, where those say little, against its own boxes on moved copies."""
-    seen = [
-        (at, _surest(boxes), images[at].shape[1::-1])
-        for at, boxes in enumerate(found)
-        if len(boxes)
-    ]
-    truth, image = xywh_to_xyxy(dataset.objects.xywh), dataset.objects.image
-    fault, fit = diagnose(
-        [Evidence(raw, size, partial(_fixed, truth[image == at])) for at, raw, size in seen]
-    )
-    if fit < CONVINCING:
-        evidence = []
-        for at, raw, size in seen[:MOVED_IMAGES]:
-            canvas, offset = _moved(images[at])
-            again = _predict(detector, [canvas])[0].xyxy[: 4 * BOXES].astype(np.float64)
-            evidence.append(
-                Evidence(raw, size, partial(_moved_back, again, canvas.shape[1::-1], offset))
-            )
-        fault, fit = diagnose(evidence)
-    whole = Detections.concatenate(found)
-    if fault and fit >= CONVINCING:
-        findings.faults.append(f"The boxes are {fault}.")
-    elif len(whole) and np.abs(whole.xyxy).max() <= 2:
+    """Judge boxes against the labels or, where those say little, against moved copies."""
+    raw = Detections.concatenate(found).xyxy.astype(np.float64)
+    fault, is_confirmed = _judge_box_format(_against_labels(dataset, images, found), raw)
+    if not is_confirmed:
+        moved = _against_moved_copies(detector, dataset, images, found)
+        fault, is_confirmed = _judge_box_format(moved, raw)
+    if fault:
+        findings.faults.append(fault)
+    elif len(raw) and np.abs(raw).max() <= misreading.LARGEST_FRACTION:
         findings.faults.append("The boxes are normalised to 0..1, not in pixels.")
-    elif (whole.xyxy[:, 2:] < whole.xyxy[:, :2]).any():
+    elif (raw[:, 2:] < raw[:, :2]).any():
         findings.faults.append("Some boxes have x2 < x1 or y2 < y1. Are they xywh or centre boxes?")
-    elif fit < CONVINCING:
+    elif not is_confirmed:
         findings.notes.append(
             "It finds too little here to confirm its box layout. Give your own images with --data."
         )
@@ -162,10 +196,13 @@ def _check_alternatives(
     as_given, as_bgr = (_as_predictions(boxes, dataset) for boxes in (found, swapped))
     others = [
         ("It seems to expect BGR, but is given RGB.", as_bgr.renumbered(labels=lookup)),
-        *detector_readings(as_given, names, dataset),
+        *misreading.detector_readings(as_given, names, dataset),
     ]
-    if better := better_reading(as_given.renumbered(labels=lookup), others, NOTABLY_BETTER):
+    better = misreading.better_reading(as_given.renumbered(labels=lookup), others)
+    if better and better.is_strong:
         findings.faults.append(str(better))
+    elif better:
+        findings.notes.append(f"{better} That is only a guess, on {len(images)} images.")
 
 
 def _as_predictions(found: Sequence[Detections], dataset: Dataset) -> Predictions:

@@ -10,13 +10,13 @@ import numpy as np
 from detbench.analysis.replay import Packed
 from detbench.core.arrays import Ints
 from detbench.core.dataset import Dataset, Predictions
-from detbench.core.errors import DetbenchError, counted
+from detbench.core.errors import counted
 from detbench.core.interval import Interval
 from detbench.datasets.classes import match_classes, require_common_class, unpredictable_note
 from detbench.metrics.cross_check import checked_within
 from detbench.metrics.evaluation import Evaluation, defined, evaluate
 from detbench.metrics.masks import has_masks
-from detbench.metrics.misreading import better_reading, detector_readings, sample_for
+from detbench.metrics.misreading import detector_readings, require_right_reading
 from detbench.store.chunks import BoxChunk
 from detbench.store.outcome import Accuracy, Caveat, Outcome
 from detbench.store.stored_row import StoredRow
@@ -47,15 +47,39 @@ def measured_predictions(row: StoredRow) -> Predictions:
     chunks = list(row.measurement.boxes())
     predictions, (found, images) = predictions_in(row, chunks), _joined(chunks)
     lookup = match_classes(class_names, dataset)
-    if len(predictions):
-        sample, unmapped = sample_for(predictions), np.arange(len(class_names))
-        others = detector_readings(
-            found.predictions(dataset, unmapped, images), class_names, sample
-        )
-        if better := better_reading(predictions.within(sample), others):
-            raise DetbenchError(f"{better} Check its class names, and try `detbench plugin check`")
-    notes = unpredictable_note(class_names, lookup, dataset), _ceiling_note(found, images, dataset)
+    with_own_labels = found.predictions(dataset, np.arange(len(class_names)), images)
+    require_right_reading(
+        replace(
+            predictions, other_readings=partial(detector_readings, with_own_labels, class_names)
+        ),
+        advice="Check its class names, and try `detbench plugin check`",
+    )
+    notes = (
+        "" if len(predictions) else _no_boxes_note(row, len(with_own_labels)),
+        unpredictable_note(class_names, lookup, dataset),
+        _ceiling_note(found, images, dataset),
+    )
     return replace(predictions, notes=tuple(filter(None, notes)))
+
+
+def _no_boxes_note(row: StoredRow, boxes_of_other_classes: int) -> str:
+    """Say that a row has no boxes to score, and what the likely cause is."""
+    if boxes_of_other_classes:
+        return (
+            "It gave no boxes of the dataset's classes, only of others. Check the order of its "
+            "class names, or match them to the dataset's with --map."
+        )
+    if row.plan.setting.precision == "int8":
+        cause = (
+            "an int8 graph whose boxes and scores share one quantisation scale, which rounds every "
+            "score to 0. Quantise it again with the last layers of its head left in float"
+        )
+    else:
+        cause = (
+            "that every score is below its score threshold. Check that threshold, its weights and "
+            "how its input is scaled"
+        )
+    return f"It gave no boxes on any image. The likely cause is {cause}."
 
 
 def _ceiling_note(found: Packed, images: Ints, dataset: Dataset) -> str:
