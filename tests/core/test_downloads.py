@@ -74,6 +74,42 @@ def test_a_file_is_announced_shared_and_then_kept(host, capsys):
     assert host.asked == []
 
 
+def test_files_of_one_name_are_kept_apart(host):
+    for owner in "ab":
+        Path("served", owner).mkdir()
+        Path("served", owner, "best.pt").write_text(owner)
+    paths = [detbench.Download(f"{host.address}/{owner}/best.pt").fetch() for owner in "ab"]
+    assert [(path.name, path.read_text()) for path in paths] == [("best.pt", "a"), ("best.pt", "b")]
+    Path("served/a/best.pt").write_bytes(CONTENT)  # a new release at the same address
+    assert detbench.Download(f"{host.address}/a/best.pt", SHA256).fetch().read_bytes() == CONTENT
+
+
+@pytest.mark.parametrize(
+    ("held", "sha256", "requests"),
+    [(CONTENT, SHA256, 0), (b"other", SHA256, 1), (b"other", "", 1)],
+    ids=["verified", "wrong checksum", "no checksum"],
+)
+def test_a_file_cached_by_name_is_used_only_if_it_is_verified(host, held, sha256, requests):
+    Path("cache/weights").mkdir(parents=True)
+    Path("cache/weights/whole.bin").write_bytes(held)
+    assert detbench.Download(f"{host.address}/whole.bin", sha256).fetch().read_bytes() == CONTENT
+    assert len(host.asked) == requests
+
+
+@pytest.mark.parametrize("has_older_copy", [False, True])
+def test_a_file_is_placed_by_hand_where_the_error_says(host, monkeypatch, has_older_copy):
+    monkeypatch.setenv("DETBENCH_OFFLINE", "1")
+    if has_older_copy:
+        shutil.copytree("served", "cache/weights")
+    download = detbench.Download(f"{host.address}/whole.bin")
+    with pytest.raises(detbench.Unavailable, match="move it" if has_older_copy else "Put") as error:
+        download.fetch()
+    place = Path(str(error.value).split()[-1])
+    place.parent.mkdir(parents=True, exist_ok=True)
+    place.write_bytes(CONTENT)
+    assert download.fetch() == place
+
+
 @pytest.mark.parametrize(
     ("name", "sha256", "cause"),
     [("cut.bin", "", "cut short"), ("whole.bin", "00", "checksum"), ("none.bin", "", "404")],

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import platformdirs
 
-from detbench.core.digests import file_digest
+from detbench.core.digests import file_digest, value_digest
 from detbench.core.errors import Unavailable
 from detbench.core.files import replacing
 
@@ -36,19 +36,36 @@ class Download:
 
     @property
     def path(self) -> Path:
-        return cache_folder() / self.folder / self.address.rsplit("/", 1)[-1]
+        """Where the file is kept. Many files are called `best.pt`, so each has its own folder."""
+        return self._path_by_name.parent / value_digest([self.address, self.sha256]) / self._name
+
+    @property
+    def _name(self) -> str:
+        return self.address.rsplit("/", 1)[-1]
+
+    @property
+    def _path_by_name(self) -> Path:
+        """Where older versions kept the file. Only a checksum can show whose file lies there."""
+        return cache_folder() / self.folder / self._name
 
     def cached(self) -> Path | None:
         """The local file, if it is there."""
-        return self.path if self.path.is_file() else None
+        if self.path.is_file():
+            return self.path
+        by_name = self._path_by_name
+        return by_name if self.sha256 and by_name.is_file() and self._matches(by_name) else None
 
     def fetch(self) -> Path:
         """The local file, downloaded first if need be."""
-        if not self.cached():
+        found = self.cached()
+        if found is None:
             self._download()
-        elif self.sha256 and not file_digest(self.path).startswith(self.sha256):
+        elif found == self.path and not self._matches(found):
             raise self._unavailable("the cached copy has the wrong checksum")
-        return self.path
+        return found or self.path
+
+    def _matches(self, file: Path) -> bool:
+        return not self.sha256 or file_digest(file).startswith(self.sha256)
 
     def _download(self) -> None:
         from detbench.core.transfer import TransferError, transfer  # slow to import
@@ -58,10 +75,13 @@ class Download:
         try:
             with replacing(self.path) as scratch:
                 transfer(self.address, scratch, self.announce)
-                if not file_digest(scratch).startswith(self.sha256):
+                if not self._matches(scratch):
                     raise self._unavailable("the download has the wrong checksum")
         except TransferError as error:
             raise self._unavailable(str(error)) from None
 
     def _unavailable(self, cause: str) -> Unavailable:
-        return Unavailable(f"Cannot fetch {self.address} ({cause}). Put the file at {self.path}")
+        remedy = f"Put the file at {self.path}"
+        if not self.sha256 and self._path_by_name.is_file():
+            remedy = f"If {self._path_by_name} came from that address, move it to {self.path}"
+        return Unavailable(f"Cannot fetch {self.address} ({cause}). {remedy}")

@@ -23,6 +23,14 @@ WORTH_THE_ARCHIVE = 1500  # images
 SMOKE_TEST = "sample is a smoke test: a few model-labelled images, too few to choose a detector by."
 
 
+class _CocoFile(Download):
+    """A file of COCO's own folder layout, in which its name identifies it."""
+
+    @property
+    def path(self) -> Path:
+        return self._path_by_name
+
+
 def load_built_in(name: str, split: str | None, limit: int | None, download: bool) -> Dataset:
     """A built-in dataset, or a sample of it."""
     choose_split(split, ["val"], Path(name))
@@ -42,7 +50,7 @@ def _coco_val(limit: int | None, download: bool) -> Dataset:
         size = f"about {len(missing) * MEAN_IMAGE_MB:.0f} MB"
         print(f"Downloading {len(missing)} COCO val2017 images ({size})", file=sys.stderr)
         into = f"{COCO_FOLDER}/val2017"
-        images = [Download(f"{COCO_HOST}/val2017/{file}", "", into, False) for file in missing]
+        images = [_CocoFile(f"{COCO_HOST}/val2017/{file}", "", into, False) for file in missing]
         images[0].fetch()  # an unreachable host should cost one timeout, not one per image
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(Download.fetch, images))
@@ -50,7 +58,7 @@ def _coco_val(limit: int | None, download: bool) -> Dataset:
 
 
 def _unpack(address: str, sha256: str, members: list[str]) -> None:
-    archive = Download(f"{COCO_HOST}/{address}", sha256, COCO_FOLDER).fetch()
+    archive = _CocoFile(f"{COCO_HOST}/{address}", sha256, COCO_FOLDER).fetch()
     with zipfile.ZipFile(archive) as packed:
         for member in members:
             write_file(archive.parent / member, packed.read(member))
