@@ -18,7 +18,8 @@ from detbench_plugins.portable.processors import resize_rule, scaling
 from detbench_plugins.pytorch.detector import Normalise, TorchDetector, as_planes
 
 LAYOUT = Layout(boxes="boxes", scores="logits", box_format="cxcywh", units="image")
-PROBE_SHAPES, PROBE_QUERIES = ((45, 70), (61, 33)), 1000
+SMALL_PROBE_SHAPES_PX = ((45, 70), (61, 33))  # chosen: both are enlarged, and a batch needs padding
+PROBE_QUERIES = 1000  # chosen: more than any processor keeps
 
 
 class TransformersDetector(TorchDetector):
@@ -59,19 +60,25 @@ class TransformersDetector(TorchDetector):
 
     @property
     def cannot_export(self) -> str:  # type: ignore[override]
-        """Unless the card gives what the processor does."""
+        """Say why not, unless the card resizes as the processor does."""
+        rule = self.card.resize
+        # Antialiasing shows only in an image that is shrunk.
+        large_shape = rule.height * 5 // 3, (rule.shorter or rule.width) * 4 // 3
+        if self._card_matches(SMALL_PROBE_SHAPES_PX) and self._card_matches([large_shape]):
+            return ""
+        return f"{type(self.processor).__name__} resizes or pads in a way that no card describes"
+
+    def _card_matches(self, shapes: Sequence[tuple[int, int]]) -> bool:
+        """Whether the card and the processor resize noise alike, to a mean of one grey level."""
         rng = np.random.default_rng(0)
-        images = [rng.integers(0, 256, (*shape, 3), np.uint8) for shape in PROBE_SHAPES]
+        images = [rng.integers(0, 256, (*shape, 3), np.uint8) for shape in shapes]
         ours = CardDetector.feed(self, images)[0].tensors
         planes = self.normalise(torch.from_numpy(ours["image"]).to(self.device))
         planes *= torch.as_tensor(ours.get("mask", np.ones((1, 1, 1))), device=self.device)[:, None]
         theirs = self.feed(images)[0].tensors["image"]
-        if (
-            planes.shape == theirs.shape
-            and ((planes - theirs) * self.normalise.std).abs().mean() < 1
-        ):
-            return ""
-        return f"{type(self.processor).__name__} resizes or pads in a way that no card describes"
+        if planes.shape != theirs.shape:
+            return False
+        return bool(((planes - theirs) * self.normalise.std).abs().mean() < 1)
 
     def feed(self, images: Sequence[detbench.Pixels]) -> tuple[Feed, list[detbench.Transform]]:
         made = self.processor(

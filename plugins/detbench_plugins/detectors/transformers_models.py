@@ -13,10 +13,10 @@ import transformers
 
 import detbench
 from detbench_plugins.detectors.catalogue import catalogue
+from detbench_plugins.hub import PROMPTED
 from detbench_plugins.pytorch.checkpoints import first_line, timm_backbone
 from detbench_plugins.pytorch.detector import seeded
 
-PROMPTED = ("owlvit", "owlv2", "grounding-dino")
 _FROM_DISK = {"local_files_only": True, "trust_remote_code": False}
 
 
@@ -42,12 +42,13 @@ def restore(name: str, options: detbench.LoadOptions) -> tuple[Any, Any]:
         folder = options.weights if options.weights.is_dir() else options.weights.parent
         try:
             config = transformers.AutoConfig.from_pretrained(folder, **_FROM_DISK)
+            _allow_any_input_size(config)
             prompted = config.model_type in PROMPTED
             kind = (
                 "AutoModelForZeroShotObjectDetection" if prompted else "AutoModelForObjectDetection"
             )
             model, report = getattr(transformers, kind).from_pretrained(
-                folder, dtype=torch.float32, output_loading_info=True, **_FROM_DISK
+                folder, config=config, dtype=torch.float32, output_loading_info=True, **_FROM_DISK
             )
             processor = transformers.AutoImageProcessor.from_pretrained(
                 folder, backend="torchvision", **_FROM_DISK
@@ -62,6 +63,17 @@ def restore(name: str, options: detbench.LoadOptions) -> tuple[Any, Any]:
             f"{folder}: lacks {len(missing)} tensors, such as {missing[0]}"
         )
     return model, processor
+
+
+def _allow_any_input_size(config: Any) -> None:
+    """Make RT-DETR, D-FINE and DEIMv2 compute position embeddings and anchors for each input.
+
+    With `eval_size` set, the original models use a stored position embedding, but transformers
+    uses none at all. With `anchor_image_size` set, its anchors fit that one input size.
+    """
+    for name in ("eval_size", "anchor_image_size"):
+        if hasattr(config, name):
+            setattr(config, name, None)
 
 
 def tokenizer_of(options: detbench.LoadOptions) -> Any:

@@ -12,6 +12,8 @@ def resize_rule(settings: Mapping[str, Any]) -> Resize:
     """From `preprocessor_config.json`, or the same keys from a processor."""
     size, pad = _sides(settings.get("size")), _sides(settings.get("pad_size"))
     kind: Any = "bicubic" if settings.get("resample") == BICUBIC else "antialias"
+    if str(settings.get("image_processor_type")).startswith("RfDetr") and kind == "antialias":
+        kind = "opencv"  # RfDetrImageProcessor passes antialias=False, and no setting says so
     if "height" in size:
         return Resize(
             mode="stretch", width=size["width"], height=size["height"], interpolation=kind

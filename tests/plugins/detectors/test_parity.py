@@ -1,12 +1,15 @@
 """A checkpoint loaded by us gives the boxes that it gives when loaded and run the vendor's way."""
 
+import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 from PIL import Image
 
 import detbench
@@ -115,6 +118,30 @@ def test_transformers(kind):
     detector = detbench.load_detector("model")
     assert detector.class_names == NAMES
     assert_matches(detector, vendors.transformers_predict("model"))
+    assert not detector.cannot_export
+
+
+def test_a_card_that_antialiases_unlike_its_processor_is_noticed():
+    vendors.save_transformers("rf_detr", "model")
+    detector = detbench.load_detector("model")
+    antialiased = replace(detector.card.resize, interpolation="antialias")
+    detector.card = replace(detector.card, resize=antialiased)
+    assert "RfDetrImageProcessor resizes" in detector.cannot_export
+
+
+@pytest.mark.parametrize(
+    ("kind", "eval_size"),
+    [("rt_detr", SIZE), ("rt_detr_v2", SIZE), ("d_fine", SIZE), ("deimv2", [SIZE, SIZE])],
+)
+def test_a_fixed_evaluation_size_keeps_the_position_embedding_at_any_size(kind, eval_size):
+    vendors.save_transformers(kind, "model")
+    expected = detbench.load_detector("model", size=192).predict(IMAGES[:1])[0]
+    config = Path("model/config.json")
+    fixed = {"eval_size": eval_size, "anchor_image_size": [SIZE, SIZE]}
+    config.write_text(json.dumps(json.loads(config.read_text()) | fixed))
+    [found] = detbench.load_detector("model", size=192).predict(IMAGES[:1])
+    np.testing.assert_array_equal(found.scores, expected.scores)
+    np.testing.assert_array_equal(found.xyxy, expected.xyxy)
 
 
 def test_published_detr_gives_the_stored_predictions(test_data):
