@@ -1,20 +1,26 @@
 """Every image becomes the same upright 8-bit RGB, whatever its format."""
 
+import logging
+import struct
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, TiffImagePlugin as Tiff, UnidentifiedImageError
 
 from detbench.core.arrays import Pixels
-from detbench.core.errors import DetbenchError
+from detbench.core.deep_images import read_deep
+from detbench.core.errors import DetbenchError, counted
 
 IMAGE_SUFFIXES = tuple(
     ".jpg .jpeg .jfif .jpe .mpo .png .bmp .tif .tiff .webp .avif .gif .ppm .pgm .jp2".split()
 )
 MAX_PIXELS = 150_000_000
+MAX_CHANNELS = 4  # colour and alpha, or CMYK
+PREVIEW_OR_MASK_BITS = 0b101  # of TIFF's NewSubfileType tag
 
 # Pillow's other formats include some that start outside programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "AVIF", "JPEG2000")
@@ -29,10 +35,20 @@ _TO_UPRIGHT = {
 }
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, module="PIL.Image")
+# Pillow logs a line about a TIFF with many bands, which our own error says better.
+logging.getLogger(Tiff.__name__).addHandler(logging.NullHandler())
+
+
+class SmallImage(NamedTuple):
+    pixels: Pixels
+    full_size: tuple[int, int]
+    """The upright width and height of the image itself."""
+    is_remapped: bool
+    """Whether the first version of the mapping to 8 bits gave other pixels for this file."""
 
 
 @contextmanager
-def _opened(path: Path | str) -> Iterator[Image.Image]:
+def _opened(path: Path | str) -> Iterator[ImageFile.ImageFile]:
     too_large = f"{path}: more than the limit of {MAX_PIXELS // 10**6} megapixels"
     try:
         # From a file object, because Pillow's memory-mapped path misreads rotated TIFFs.
@@ -43,10 +59,65 @@ def _opened(path: Path | str) -> Iterator[Image.Image]:
     except Image.DecompressionBombError:
         raise DetbenchError(too_large) from None
     except UnidentifiedImageError:
-        raise DetbenchError(f"{path}: not an image in a known format") from None
+        raise DetbenchError(f"{path}: {_why_unidentified(path)}") from None
     except (OSError, ValueError, SyntaxError) as error:
         cause = getattr(error, "strerror", None) or error
         raise DetbenchError(f"{path}: cannot read the image: {cause}") from None
+
+
+def _tiff_pages(file: IO[bytes]) -> Iterator[Tiff.ImageFileDirectory_v2]:
+    """Yield each page's tags, even where Pillow cannot decode its pixels."""
+    file.seek(0)
+    header = file.read(16)
+    header = header if header[2:3] == b"+" else header[:8]  # BigTIFF's header is the longer
+    offset = Tiff.ImageFileDirectory_v2(header).next
+    visited = set()
+    while offset and offset not in visited:
+        visited.add(offset)
+        page = Tiff.ImageFileDirectory_v2(header)
+        file.seek(offset)
+        page.load(file)
+        yield page
+        offset = page.next
+
+
+def _why_unidentified(path: Path | str) -> str:
+    with suppress(OSError, SyntaxError, ValueError, struct.error), open(path, "rb") as file:
+        for page in _tiff_pages(file):
+            if Tiff.BITSPERSAMPLE in page:
+                return _unreadable_bands(page)
+    return "not an image in a known format"
+
+
+def _unreadable_bands(page: Tiff.ImageFileDirectory_v2) -> str:
+    bands = counted(page.get(Tiff.SAMPLESPERPIXEL, 1), "band")
+    kind = "floats" if 3 in page.get(Tiff.SAMPLEFORMAT, ()) else "integers"
+    return (
+        f"this TIFF has {bands} of {page[Tiff.BITSPERSAMPLE][0]}-bit {kind}, which cannot be read "
+        "as one grey or RGB picture. Save the bands that matter as an 8-bit or 16-bit PNG."
+    )
+
+
+def _require_one_picture(image: Tiff.TiffImageFile, file: IO[bytes]) -> None:
+    """Refuse a TIFF of which Pillow would show only some bands, or only the first page."""
+    tags = image.tag_v2
+    bands = tags.get(Tiff.SAMPLESPERPIXEL, 1)
+    if bands > MAX_CHANNELS or (bands > 1 and len(image.getbands()) == 1):
+        raise ValueError(_unreadable_bands(tags))
+    if not tags.next:
+        return
+    # The levels of a pyramid and thumbnails are smaller than the picture, or are marked.
+    pages = sum(
+        page.get(Tiff.IMAGEWIDTH, 0) >= tags[Tiff.IMAGEWIDTH]
+        and page.get(Tiff.IMAGELENGTH, 0) >= tags[Tiff.IMAGELENGTH]
+        and not page.get(ExifTags.Base.NewSubfileType, 0) & PREVIEW_OR_MASK_BITS
+        for page in list(_tiff_pages(file))[1:]
+    )
+    if pages:
+        raise ValueError(
+            f"this TIFF has {pages + 1} full-size pages, such as bands or slices, and a detector "
+            "takes one picture. Save each page as a file, or three bands as one RGB image."
+        )
 
 
 def _orientation(image: Image.Image) -> int:
@@ -66,8 +137,8 @@ def photo_size(path: Path | str) -> tuple[int, int]:
         return _upright_size(image)
 
 
-def read_small(path: Path | str, size: tuple[int, int]) -> tuple[Pixels, tuple[int, int]]:
-    """An image squeezed to this width and height, and its own upright ones.
+def read_small(path: Path | str, size: tuple[int, int]) -> SmallImage:
+    """Decode an image and squeeze it to this width and height.
 
     A JPEG is decoded at a fraction of its size, which is quick and still shows it to be whole.
     """
@@ -76,8 +147,9 @@ def read_small(path: Path | str, size: tuple[int, int]) -> tuple[Pixels, tuple[i
         drafted = image.draft(None, (3 * side // 2, 3 * side // 2))
         extent = drafted[1] if drafted else None  # the last block may reach past the edge
         turned = size[::-1] if 5 <= orientation <= 8 else size
-        small = _as_rgb(image, path).resize(turned, Image.Resampling.BILINEAR, extent, 3.0)
-        return np.asarray(_upright(small, orientation)), full_size
+        rgb, is_remapped = _as_rgb(image)
+        small = rgb.resize(turned, Image.Resampling.BILINEAR, extent, 3.0)
+        return SmallImage(np.asarray(_upright(small, orientation)), full_size, is_remapped)
 
 
 def read_image(path: Path | str) -> Pixels:
@@ -87,7 +159,8 @@ def read_image(path: Path | str) -> Pixels:
         path: A JPEG, PNG, TIFF, WebP or other common file, of up to 150 megapixels.
 
     Returns:
-        uint8 of shape (height, width, 3). Alpha is dropped, and 16 bits keep their upper 8.
+        uint8 of shape (height, width, 3). Alpha is dropped. An image of more than 8 bits is
+        scaled by the range that it uses, as docs/images.md specifies.
 
     Example:
         >>> detbench.read_image("street.jpg").shape
@@ -95,17 +168,21 @@ def read_image(path: Path | str) -> Pixels:
     """
     with _opened(path) as image:
         orientation = _orientation(image)
-        return np.array(_upright(_as_rgb(image, path), orientation))
+        return np.array(_upright(_as_rgb(image)[0], orientation))
 
 
-def _as_rgb(image: Image.Image, path: Path | str) -> Image.Image:
-    if image.mode == "F":
-        raise DetbenchError(f"{path}: floating-point pixels have no known range; save as 8-bit")
-    if image.mode.startswith("I"):  # convert() would clip these to white
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    elif image.mode == "P":
-        image = image.convert("RGBA")
-    return image if image.mode == "RGB" else image.convert("RGB")
+def _as_rgb(image: ImageFile.ImageFile) -> tuple[Image.Image, bool]:
+    """Return the image in 8-bit RGB, and `SmallImage.is_remapped`."""
+    file = image.fp
+    assert file is not None
+    if isinstance(image, Tiff.TiffImageFile):
+        _require_one_picture(image, file)
+    if deep := read_deep(image, file):
+        pixels, is_remapped = deep
+        picture = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+        return picture.convert("RGB"), is_remapped
+    picture = image.convert("RGBA") if image.mode == "P" else image
+    return picture if picture.mode == "RGB" else picture.convert("RGB"), False
 
 
 def _upright(image: Image.Image, orientation: int) -> Image.Image:

@@ -1,5 +1,6 @@
 """Each image's hash, size and thumbnail, remembered for as long as its file is untouched."""
 
+import hashlib
 import os
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from detbench.core.deep_images import MAPPING_VERSION
 from detbench.core.digests import file_digest, value_digest
 from detbench.core.downloads import cache_folder
 from detbench.core.errors import DetbenchError
@@ -26,6 +28,7 @@ class Summary(msgspec.Struct, array_like=True, gc=False):
     stamp: tuple[int, int, int]
     """The file's size, and when its content and its entry last changed."""
     sha256: str
+    """The file's hash; combined with the mapping's version if that changed this file's pixels."""
     size: tuple[int, int]
     """Upright width and height."""
     thumbnail: bytes
@@ -70,15 +73,19 @@ def _stamp(path: str) -> tuple[int, int, int] | None:
 def _summary_of(path: str) -> Summary | DetbenchError:
     stamp = _stamp(path)
     try:
-        pixels, size = read_small(path, (SIDE, SIDE))
+        pixels, size, is_remapped = read_small(path, (SIDE, SIDE))
     except DetbenchError as error:
         return error.with_traceback(None)
     grey = (pixels @ LUMA).round().astype(np.uint8)
-    return Summary(stamp or (0, 0, 0), file_digest(path), size, grey.tobytes())
+    digest = file_digest(path)
+    if is_remapped:  # so that rows measured on the earlier pixels are never mixed with new ones
+        digest = hashlib.sha256(f"{digest} mapping {MAPPING_VERSION}".encode()).hexdigest()
+    return Summary(stamp or (0, 0, 0), digest, size, grey.tobytes())
 
 
 def _store_for(folder: str) -> Path:
-    return cache_folder() / "images" / f"{value_digest([VERSION, os.fsencode(folder)])}.msgpack"
+    key = value_digest([VERSION, MAPPING_VERSION, os.fsencode(folder)])
+    return cache_folder() / "images" / f"{key}.msgpack"
 
 
 @lru_cache(8)
