@@ -24,11 +24,13 @@ def train(
     device: str = "cpu",
     threads: int | None = None,
     images: PathLike | None = None,
+    group: str | None = None,
     plugin: Texts = None,
 ) -> Training:
     """Fine-tune detectors on your own classes, all under one budget, in this process.
 
-    The same call again skips those that are done, and resumes the rest.
+    The same call again skips those that are done, and resumes the rest. It refuses a folder
+    whose models were trained on other data, and never overwrites a finished checkpoint.
 
     Args:
         detector: `NAME` for its published weights, `NAME=WEIGHTS`, `NAME=timm:MODEL` for an
@@ -43,6 +45,8 @@ def train(
         device: `cpu`, `cuda` or `cuda:N`.
         threads: Default: the framework's own.
         images: The folder of images, if it is not found.
+        group: Which images belong together, as in `run`. Without a test split, whole groups are
+            held out to choose the checkpoint. It is passed on in `run.toml`.
         plugin: `.py` files to load.
 
     Example:
@@ -60,6 +64,7 @@ def train(
             texts(detector),
             os.fspath(data),
             image_root,
+            group,
             Path(out).expanduser(),
             budget,
             where,

@@ -32,6 +32,7 @@ def train(
     device: Annotated[str, Option(help="cpu, cuda or cuda:N.")] = "cpu",
     threads: Annotated[int | None, Option(min=1)] = None,
     images: options.Images = None,
+    group: options.Group = None,
     plugins: options.Plugins = None,
 ) -> None:
     """Fine-tune detectors on your own classes, all under one budget."""
@@ -48,6 +49,7 @@ def train(
         device=device,
         threads=threads,
         images=images,
+        group=group,
         plugin=plugins,
     )
     lines = [

@@ -4,26 +4,31 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import pandas as pd
 
+from detbench.core.digests import file_digest, value_digest
 from detbench.core.errors import DetbenchError, Unavailable, counted
 from detbench.core.files import read_record, write_record
 from detbench.core.images import read_image
 from detbench.core.tables import Tabular
 from detbench.core.telemetry import opt_out
+from detbench.datasets.image_summaries import Summary, summarise
 from detbench.datasets.loading import BUILT_IN, Source
 from detbench.datasets.predictions.collector import Collector
 from detbench.metrics.evaluation import evaluate
 from detbench.plugin.detector import Detector
 from detbench.plugin.registry import Registry
 from detbench.plugin.specs import DetectorSpec, LoadOptions, TrainingJob
-from detbench.plugin.weights import find_weights
+from detbench.plugin.weights import find_weights, weight_files, weights_digest
+from detbench.store.folder import locked
 from detbench.training.splits import Splits, find_splits
 
 TIMM, SCRATCH = "timm:", "scratch"
 RECORD = "training.json"
+CONFIG = "run.toml"
 
 
 class Budget(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -49,6 +54,10 @@ class TrainingRecord(msgspec.Struct, omit_defaults=True):
     val_ap: float | None = None
     status: str = ""
     wall_minutes: float | None = None
+    data_digests: dict[str, str] = {}
+    """Hashes of the rest of the data, by name. Empty in a record from before they were kept."""
+    model_digests: dict[str, str] = {}
+    """Hashes of the start weights and of a third party's plugin, by name."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +111,7 @@ def train_all(
     detectors: Sequence[str],
     data: str,
     images: Path | None,
+    group: str | None,
     out: Path,
     budget: Budget,
     options: LoadOptions,
@@ -117,18 +127,44 @@ def train_all(
     if len({name for name, *_ in named}) < len(named):
         raise DetbenchError("Name each detector once; give another --out for another start")
     starts = [starting_point(spec, written) for _, spec, written in named]
-    splits = find_splits(Source(data, registry.label_formats), images)
+    splits = find_splits(Source(data, registry.label_formats), images, group)
     if splits.left_out:
         copies = counted(splits.left_out, "image")
         report("data", 1, f"left out {copies} with a copy in a split that chooses or is reported")
-    digest = splits.train.labels_digest()
-    for (name, spec, written), (weights, backbone) in zip(named, starts, strict=True):
-        folder, wanted = out / name, TrainingRecord(written or "published", budget, digest)
-        earlier = out / spec.name / RECORD  # 0.1 named its folder as it was asked for
-        if earlier.exists() and read_record(earlier, TrainingRecord).start == wanted.start:
-            folder = earlier.parent
-        record = _claim(folder, wanted)
-        if not record.weights:
+    if splits.related:
+        shared = f"{splits.report_on} shares its {group} with {counted(splits.related, 'image')}"
+        report("data", 1, f"{shared} of the training set, so its AP may be too high")
+    labels_digest = splits.train.labels_digest()
+    data_digests = _data_digests(splits)
+    config = {
+        "data": data if data in BUILT_IN else str(Path(data).absolute()),
+        "split": splits.report_on,
+        "images": str(images.absolute()) if images else None,
+        "group": group,
+        "plugin": [str(plugin.absolute()) for plugin in plugins],
+    }
+    out.mkdir(parents=True, exist_ok=True)
+    with locked(out):
+        earlier = _records_with_work(out)
+        # One config scores every model here, so those that this call does not name count too.
+        for name, record in earlier.items():
+            _require_same_data(out / name, record, labels_digest, data_digests)
+            if not record.data_digests:
+                report(name, 1, "its record has no hashes of images or weights; assumed unchanged")
+        jobs = []
+        for (name, spec, written), (weights, backbone) in zip(named, starts, strict=True):
+            wanted = TrainingRecord(
+                start=written or "published",
+                budget=budget,
+                labels_digest=labels_digest,
+                data_digests=data_digests,
+                model_digests=_model_digests(registry, spec, weights),
+            )
+            # Version 0.1 named a folder after the detector, whatever its backbone.
+            is_named_so = spec.name in earlier and earlier[spec.name].start == wanted.start
+            folder = out / (spec.name if is_named_so else name)
+            record = earlier.get(folder.name, wanted)
+            _require_same_model(folder, record, wanted)
             start = LoadOptions(
                 weights=weights,
                 published=written is None,
@@ -138,34 +174,90 @@ def train_all(
                 class_names=splits.train.class_names,
                 backbone=spec.backbone,
             )
-            _train_one(spec, start, backbone, splits, folder, record, report)
-        records = {
-            path.parent.name: read_record(path, TrainingRecord)
-            for path in sorted(out.glob(f"*/{RECORD}"))
-        }
-        records = {name: done for name, done in records.items() if done.weights}
-        config = {
-            "data": data if data in BUILT_IN else str(Path(data).absolute()),
-            "split": splits.report_on,
-            "detector": [f"{name}={name}/{done.weights}" for name, done in records.items()],
-            "plugin": [str(plugin.absolute()) for plugin in plugins],
-        }
-        write_record(
-            out / "run.toml", config | ({"images": str(images.absolute())} if images else {})
-        )
-    return Training(out / "run.toml", records)
+            jobs.append((spec, start, backbone, folder, record))
+        for spec, start, backbone, folder, record in jobs:
+            if not record.weights:
+                write_record(folder / RECORD, record)
+                _train_one(spec, start, backbone, splits, folder, record, report)
+            finished = _write_config(out, config)
+    return Training(out / CONFIG, finished)
 
 
-def _claim(folder: Path, wanted: TrainingRecord) -> TrainingRecord:
-    path = folder / RECORD
-    if not path.exists() or list(folder.iterdir()) == [path]:  # no work to lose
-        write_record(path, wanted)
-    found = read_record(path, TrainingRecord)
-    for field in ("start", "budget", "labels_digest"):
-        if getattr(found, field) != getattr(wanted, field):
-            what = field.replace("labels_digest", "training set")
-            raise DetbenchError(f"{folder}: was trained with another {what}. Give another --out.")
-    return found
+def _data_digests(splits: Splits) -> dict[str, str]:
+    def images_digest(paths: list[str]) -> str:
+        summaries = summarise(paths)
+        return value_digest([found.sha256 for found in summaries if isinstance(found, Summary)])
+
+    return {
+        "training images": images_digest(splits.train.paths()),
+        "validation labels": splits.choose_on.labels_digest(),
+        "validation images": images_digest(splits.choose_on.paths()),
+    }
+
+
+def _model_digests(registry: Registry, spec: DetectorSpec, weights: Path | None) -> dict[str, str]:
+    digests = {}
+    if weights:
+        digests["start weights"] = weights_digest(weights, weight_files(weights, spec))
+    plugin = registry.plugin_of(spec)
+    if not plugin.built_in:  # an upgrade of detbench must not turn finished checkpoints away
+        digests["plugin code"] = value_digest([file_digest(file) for file in plugin.files()])
+    return digests
+
+
+def _records_with_work(out: Path) -> dict[str, TrainingRecord]:
+    """Return the record of each folder that also holds a checkpoint or a state to resume."""
+    return {
+        path.parent.name: read_record(path, TrainingRecord)
+        for path in sorted(out.glob(f"*/{RECORD}"))
+        if list(path.parent.iterdir()) != [path]
+    }
+
+
+def _require_same_data(
+    folder: Path, record: TrainingRecord, labels_digest: str, data_digests: dict[str, str]
+) -> None:
+    if record.labels_digest != labels_digest:
+        raise _trained_otherwise(folder, "another training set")
+    _require_same_digests(folder, record.data_digests, data_digests)
+
+
+def _require_same_model(folder: Path, record: TrainingRecord, wanted: TrainingRecord) -> None:
+    # Weights are known by their content, so the file may have been moved or renamed.
+    have_weights = all("start weights" in each.model_digests for each in (record, wanted))
+    if record.start != wanted.start and not have_weights:
+        raise _trained_otherwise(folder, "another start")
+    if record.budget != wanted.budget:
+        raise _trained_otherwise(folder, "another budget")
+    _require_same_digests(folder, record.model_digests, wanted.model_digests)
+
+
+def _require_same_digests(folder: Path, stored: dict[str, str], wanted: dict[str, str]) -> None:
+    for name, digest in stored.items():
+        if digest != wanted.get(name):
+            raise _trained_otherwise(folder, f"other {name}")
+
+
+def _trained_otherwise(folder: Path, difference: str) -> DetbenchError:
+    return DetbenchError(
+        f"{folder}: was trained with {difference}. Give another --out, or move that folder away."
+    )
+
+
+def _write_config(out: Path, config: dict[str, Any]) -> dict[str, TrainingRecord]:
+    """Write the config that scores every finished model in the folder, and return their records."""
+    finished = {name: record for name, record in _records_with_work(out).items() if record.weights}
+    path = out / CONFIG
+    earlier = read_record(path, dict[str, Any]) if path.exists() else {}
+    # The models of earlier calls still need their plugins. A file given again may have moved.
+    given = {Path(file).name for file in config["plugin"]}
+    kept = [file for file in earlier.get("plugin", []) if Path(file).name not in given]
+    config = config | {
+        "detector": [f"{name}={name}/{record.weights}" for name, record in finished.items()],
+        "plugin": [*(file for file in kept if Path(file).exists()), *config["plugin"]],
+    }
+    write_record(path, {key: value for key, value in config.items() if value is not None})
+    return finished
 
 
 def _train_one(

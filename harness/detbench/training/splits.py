@@ -11,7 +11,7 @@ from detbench.datasets.image_files import require_images
 from detbench.datasets.loading import Source
 from detbench.datasets.other_splits import other_split
 from detbench.similarity.copies import find_copies
-from detbench.similarity.groups import grouping_of
+from detbench.similarity.groups import find_groups, grouping_of
 from detbench.similarity.leaks import without
 
 HELD_OUT = 5  # one training group in this many chooses, when `val` is the split to report
@@ -23,9 +23,11 @@ class Splits(NamedTuple):
     report_on: str
     left_out: int
     """How many images were dropped for being copies of later sets' images."""
+    related: int
+    """How many training images share their value of the `--group` field with a reported image."""
 
 
-def find_splits(source: Source, images: Path | None) -> Splits:
+def find_splits(source: Source, images: Path | None, group: str | None = None) -> Splits:
     """Choose on `val` and report `test`; without a `test`, choose on part of `train`."""
     data, val = str(source.place), source.load(split="val", images=images)
     train = other_split(source, val, "train") or source.load(split="train", images=images)
@@ -35,20 +37,33 @@ def find_splits(source: Source, images: Path | None) -> Splits:
     if not train.objects.required.any():
         raise DetbenchError(f"{data}: the training split has no objects")
     given = len(train) + len(val)
-    if test is not None and len(test.objects):
-        unseen = _unseen(_unseen(train, test, data), val, data)
-        choose_on = _unseen(val, test, data)
-        return Splits(unseen, choose_on, test.split, given - len(unseen) - len(choose_on))
+    reported = test if test is not None and len(test.objects) else val
+    if group:
+        find_groups(reported, group)  # refuse now a field that `run` would refuse after training
+    if reported is not val:
+        unseen = _unseen(_unseen(train, reported, data), val, data)
+        choose_on = _unseen(val, reported, data)
+        left_out = given - len(unseen) - len(choose_on)
+        return Splits(
+            unseen, choose_on, reported.split, left_out, _related(unseen, reported, group)
+        )
     unseen = _unseen(train, val, data)
-    numbers, groups = np.unique(grouping_of(unseen).groups, return_inverse=True)
+    grouping = find_groups(unseen, group) if group else grouping_of(unseen)
+    numbers, groups = np.unique(grouping.groups, return_inverse=True)
     if len(numbers) < 2:
         raise DetbenchError(
             f"{data}: the training images form {counted(len(numbers), 'group')}, so none can be "
-            "held out to choose a checkpoint. Add a test split."
+            "held out to choose a checkpoint. Add a test split, or give another --group."
         )
     chooses = groups % HELD_OUT == min(HELD_OUT, len(numbers)) - 1
     parts = unseen.select(np.flatnonzero(~chooses)), unseen.select(np.flatnonzero(chooses))
-    return Splits(*parts, val.split, len(train) - len(unseen))
+    return Splits(*parts, val.split, len(train) - len(unseen), _related(parts[0], val, group))
+
+
+def _related(train: Dataset, reported: Dataset, field: str | None) -> int:
+    """Count the training images whose value of a field, such as a patient, is also reported."""
+    values = set(reported.fields.get(field or "", ())) - {None, ""}
+    return sum(value in values for value in train.fields.get(field or "", ()))
 
 
 def _unseen(learnt_from: Dataset, scored: Dataset, data: str) -> Dataset:

@@ -1,5 +1,6 @@
 """Training images, the same for every family: flipped, rescaled, shifted, and in mosaics."""
 
+import math
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -12,7 +13,10 @@ import detbench
 
 JITTER = 0.25  # the scale's logarithm goes this far either way
 MOSAIC_SHARE, MOSAICS_UNTIL = 0.5, 0.7  # of the images; of the budget
-LEAST_SHOWN, SHORTEST_SIDE = 0.3, 2  # of a box's area; pixels
+LEAST_SHOWN = 0.3  # of a box's area
+MIN_BOX_SIDE_PIXELS = 2  # chosen: a thinner box is left out of its batch
+ADVISED_SHARE_KEPT = 0.95  # chosen: a few slivers must not set the size that is advised
+SIZE_STEP_PIXELS = 32  # the coarsest stride of most families
 LARGEST, KEPT_BYTES, GREY = 1333, 2 << 30, (114, 114, 114)
 
 
@@ -20,6 +24,41 @@ class Example(NamedTuple):
     image: detbench.Pixels
     xyxy: Tensor
     labels: Tensor
+
+
+def check_box_sizes(job: detbench.TrainingJob) -> None:
+    """Refuse a size at which most boxes are too small to train on, and report it if some are."""
+    data = job.train
+    objects = data.objects.take(np.flatnonzero(~data.objects.crowd))
+    sizes = data.sizes.copy()
+    for image in np.unique(objects.image[sizes.min(1)[objects.image] == 0]):
+        sizes[image] = detbench.photo_size(data.path_of(image))
+    sizes = sizes[objects.image]
+    longer_sides = sizes.max(1)
+    xyxy = detbench.boxes.xywh_to_xyxy(objects.xywh).clip(0, np.tile(sizes, 2))
+    box_sides = (xyxy[:, 2:] - xyxy[:, :2]).min(1)
+    input_sides = job.start.size or np.minimum(longer_sides, LARGEST)
+    vanishes = box_sides * input_sides < MIN_BOX_SIDE_PIXELS * longer_sides
+    if not vanishes.any():
+        return
+    where = f"--size {job.start.size}" if job.start.size else "the default size"
+    message = (
+        f"{vanishes.sum():,} of the {len(objects):,} training boxes are under "
+        f"{MIN_BOX_SIDE_PIXELS} px at {where}, and vanish from training."
+    )
+    for label in np.setdiff1d(objects.label, objects.label[~vanishes]):
+        message += f" That is every box of {data.class_names[label]!r}."
+    has_area = box_sides > 0
+    if (vanishes & has_area).any():
+        # These sizes keep a box even where the scale jitter shrinks its image the most.
+        needed = MIN_BOX_SIDE_PIXELS * np.exp(JITTER) * longer_sides[has_area] / box_sides[has_area]
+        enough = np.quantile(needed[vanishes[has_area]], ADVISED_SHARE_KEPT, method="higher")
+        size = SIZE_STEP_PIXELS * math.ceil(enough / SIZE_STEP_PIXELS)
+        kept = f"{(needed <= size).sum():,} of the {len(objects):,}"
+        message += f" Give --size {size}, which keeps {kept}, or cut the images into tiles."
+    if 2 * vanishes.sum() > len(objects):
+        raise detbench.DetbenchError(f"{data.name}: {message}")
+    job.report(1, message)
 
 
 class Examples:
@@ -91,5 +130,5 @@ class Examples:
         whole = xyxy * scale + shift
         shown = whole.clip(np.tile(low, 2), np.tile(high, 2))
         sides, areas = shown[:, 2:] - shown[:, :2], (whole[:, 2:] - whole[:, :2]).prod(1)
-        stays = (sides.min(1) >= SHORTEST_SIDE) & (sides.prod(1) >= LEAST_SHOWN * areas)
+        stays = (sides.min(1) >= MIN_BOX_SIDE_PIXELS) & (sides.prod(1) >= LEAST_SHOWN * areas)
         return shown[stays], labels[stays]

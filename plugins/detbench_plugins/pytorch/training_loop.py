@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_map_only
 import detbench
 from detbench_plugins.cpu import has_bf16
 from detbench_plugins.pytorch.detector import require_device
-from detbench_plugins.pytorch.examples import Example, Examples
+from detbench_plugins.pytorch.examples import Example, Examples, check_box_sizes
 
 WARM_UP, LAST_RATE = 0.05, 0.02  # shares of the budget and of the learning rate
 CHECKS = (0.4, 0.6, 0.8, 1.0)  # the shares of the budget at which it is validated
@@ -60,6 +60,7 @@ class Progress:
 
 def fit(job: detbench.TrainingJob, trainee: Trainee) -> Path:
     """Train until the budget is spent, and return the checkpoint that did best on validation."""
+    check_box_sizes(job)
     if job.start.threads:
         torch.set_num_threads(job.start.threads)
     device = require_device(job.start.device)

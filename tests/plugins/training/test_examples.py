@@ -8,7 +8,7 @@ from PIL import Image
 
 import detbench
 from detbench_plugins.portable.proposals import selective_search
-from detbench_plugins.pytorch.examples import Examples
+from detbench_plugins.pytorch.examples import Examples, check_box_sizes
 
 BOXES = [(8, 10, 50, 44), (70, 20, 110, 70), (20, 56, 60, 84)]  # red, green and blue
 
@@ -47,6 +47,27 @@ def test_boxes_follow_their_images(dataset, size, spent):
         assert spent == 0 or covered[painted].all()  # a mosaic drops slivers
     assert (max(len(example.labels) for example in examples) > 3) == (spent == 0)
     assert len({tuple(example.xyxy.flatten().tolist()) for example in examples}) == len(examples)
+
+
+def test_boxes_that_vanish_are_counted_and_a_size_that_keeps_them_is_named(dataset):
+    def job(size):
+        start = SimpleNamespace(size=size)
+        return SimpleNamespace(train=dataset, seed=0, batch=4, start=start, report=report)
+
+    def report(share, message):
+        said.append(message)
+
+    said = []
+    check_box_sizes(job(None))
+    assert not said
+    check_box_sizes(job(10))  # too small for the boxes that are under a fifth of their image's side
+    assert said[0].startswith("2 of the 12 training boxes are under 2 px at --size 10")
+    dataset.objects.xywh[:, 2:] /= 20
+    with pytest.raises(detbench.DetbenchError, match=r"12 of the 12 .* --size 352, which keeps 12"):
+        check_box_sizes(job(32))
+    assert not any(len(example.labels) for example in Examples(job(32)).batch(0, 1))
+    check_box_sizes(job(352))
+    assert len(said) == 1
 
 
 def test_selective_search_proposes_each_plain_object():
