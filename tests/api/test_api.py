@@ -8,6 +8,7 @@ import typer
 
 import detbench
 from detbench.cli.main import app
+from detbench.plugin.setting import AXES
 from helpers.scenes import COLOUR_PLUGIN
 
 REFERENCE = Path(__file__).parents[2] / "docs/python.md"
@@ -52,7 +53,9 @@ def test_evaluate_prints_its_interval(cli, finished_run):
 @pytest.mark.parametrize("name", COMMANDS.split())
 def test_each_flag_is_a_keyword(name):
     command = typer.main.get_command(app).commands[name]
-    flags = {flag[2:].replace("-", "_") for p in command.params for flag in p.opts if "--" in flag}
+    params = command.get_params(typer.Context(command))
+    flags = {flag[2:].replace("-", "_") for p in params for flag in p.opts if "--" in flag}
+    flags -= {axis.flag for axis in AXES if name in ("run", "search")}
     only_for_printing = {"json", "markdown", "help"}
     if name == "evaluate":  # the result has these, and `iou_thresholds` is its keyword
         only_for_printing |= {"per_class", "cross_check", "iou"}

@@ -1,12 +1,19 @@
 """Take arguments in the forms that flags and Python both offer."""
 
+from __future__ import annotations
+
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from detbench.core.errors import DetbenchError
 
+if TYPE_CHECKING:
+    from detbench.plugin.setting import Axis
+
 Value = TypeVar("Value")
+Function = TypeVar("Function", bound=Callable[..., Any])
 PathLike: TypeAlias = str | os.PathLike[str]
 Texts: TypeAlias = PathLike | Iterable[PathLike] | None
 """One value, several, or one text with commas between them."""
@@ -41,6 +48,19 @@ def numbers(given: Numbers, kind: Callable[[str], Value], flag: str) -> list[Val
         return list(dict.fromkeys(kind(item) for item in items))
     except ValueError:
         raise DetbenchError(f"--{flag} takes numbers with commas between, not {items}") from None
+
+
+def documenting_axes(axes: Iterable[Axis]) -> Callable[[Function], Function]:
+    """List the axes in a function's docstring, below its entry for `**axes`."""
+
+    def document(function: Function) -> Function:
+        entries = "".join(f"\n            {axis.flag}: {axis.help}" for axis in axes)
+        function.__doc__ = re.sub(
+            r"\*\*axes:.*", lambda line: line[0] + entries, function.__doc__ or ""
+        )
+        return function
+
+    return document
 
 
 def class_map(rules: ClassRules) -> dict[str, list[str]]:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -18,24 +19,18 @@ from detbench.plugin.loading import Loader
 from detbench.plugin.merged import MergedDetector
 from detbench.plugin.registry import Registry
 from detbench.plugin.resolving import examined, require_takers, resolve
-from detbench.plugin.setting import NATIVE, Setting, Task, parse_options
+from detbench.plugin.setting import LOADING_AXES, NATIVE, Setting, Task, parse_options, require_axes
 from detbench.plugin.settled_cards import SettledCards
 from detbench.plugin.weights import find_weights
 from detbench.suppression.recipe import Recipe
 
 
+@arguments.documenting_axes(LOADING_AXES)
 def load_detector(
     name: PathLike,
     weights: PathLike | None = None,
     *,
     options: Mapping[str, object] | Sequence[str] | None = None,
-    device: str = "cpu",
-    runtime: str | None = None,
-    precision: str | None = None,
-    threads: int | None = None,
-    batch: int = 1,
-    size: int | None = None,
-    tile: int | None = None,
     nms: PathLike | Recipe = NATIVE,
     class_names: Sequence[str] = (),
     class_map: ClassRules = None,
@@ -43,6 +38,7 @@ def load_detector(
     calibration: PathLike | Sequence[str] | None = None,
     card: PathLike | None = None,
     plugins: Texts = None,
+    **axes: Any,
 ) -> Detector:
     """Load a detector in this process, just as `run` loads it to measure it.
 
@@ -50,13 +46,6 @@ def load_detector(
         name: `NAME`, `NAME=WEIGHTS` or the path of a model or bundle; see `list_plugins`.
         weights: A file, a folder, or a name such as a Hub id. Default: the published ones.
         options: For the plugin, as with `--option`.
-        device: `cpu`, `cuda` or `cuda:N`.
-        runtime: Default: the detector's own.
-        precision: `fp32`, `fp16`, `bf16`, `int8` or `int8-bf16`. Default: the file's own.
-        threads: Default: one per physical core.
-        batch: The number of images per call that an exported runtime is built for.
-        size: The longer side of the network's input, in pixels.
-        tile: Also run on overlapping tiles of this many pixels a side. Default: a bundle's own.
         nms: `native`, `deploy`, `METHOD`, `METHOD:IOU`, a recipe's `.toml`, or a `Recipe`.
         class_names: The prompts of an open-vocabulary detector.
         class_map: Lets one class stand for several, in NMS and in `class_names`, as `--map` does.
@@ -65,6 +54,7 @@ def load_detector(
         card: For another tool's export: the `card.toml` of its row. Default: the one beside it,
             completed by what the latest run of that file on this machine settled.
         plugins: `.py` files to load.
+        **axes: One value for any of these. A bundle keeps its own runtime, precision and tile.
 
     Raises:
         Unsupported: If the detector, runtime and hardware cannot work together.
@@ -74,6 +64,7 @@ def load_detector(
         >>> [found] = detector.predict([detbench.read_image("street.jpg")])
         >>> found.xyxy, found.scores, [detector.class_names[label] for label in found.labels]
     """
+    require_axes(axes, LOADING_AXES)
     files = tuple(os.path.abspath(file) for file in paths(plugins))
     shares_exports = not any_edited_in_memory(reloaded=files)
     registry = Registry(files)
@@ -82,17 +73,13 @@ def load_detector(
     spec = registry.detector(name)
     if missing := spec.missing():
         raise Unsupported(missing)
+    given: dict[str, Any] = {"precision": ""}
+    given |= {axis: value for axis, value in axes.items() if value is not None}
     request = Setting(
         detector=name,
         weights=os.fspath(weights) if weights else inline_weights,
         options=_one_of_each(parse_options(options or {})),
-        device=device,
-        runtime=runtime or "",
-        precision=precision or "",
-        threads=threads,
-        batch=batch,
-        size=size,
-        tile=tile,
+        **given,
         nms=nms.method if isinstance(nms, Recipe) else os.fspath(nms),
         recipe=nms if isinstance(nms, Recipe) else None,
         calibration=calibration_images(calibration) if calibration else (),

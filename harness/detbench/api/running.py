@@ -14,6 +14,7 @@ from detbench.api.arguments import (
     PathLike,
     Texts,
     class_map,
+    documenting_axes,
     numbers,
     paths,
     texts,
@@ -23,7 +24,7 @@ from detbench.measure.cluster import Cluster
 from detbench.measure.config import read_settings
 from detbench.measure.executor import Executor, Local
 from detbench.measure.start import Request, Work, extended_run, new_run, resumed_run
-from detbench.plugin.setting import parse_options
+from detbench.plugin.setting import AXES, parse_options, require_axes
 from detbench.render import outputs
 from detbench.render.summary import plan_lines
 from detbench.render.terminal import log, progress_bars
@@ -34,20 +35,18 @@ NEGATED = {"no_timing": "timing", "no_candidates": "candidates", "no_photos": "p
 PLACES = ("cluster", "add_to", "out", "resume")
 _READERS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("data", "images", "calibration", "metadata"), os.fspath),
-    **dict.fromkeys(
-        ("detector", "classes", "read_as", "device", "runtime", "precision", "nms"), texts
-    ),
+    **dict.fromkeys(("detector", "classes", "read_as", "by"), texts),
     **{
-        name: partial(numbers, kind=int, flag=name) for name in ("threads", "batch", "size", "tile")
+        axis.flag: texts if axis.kind is str else partial(numbers, kind=axis.kind, flag=axis.flag)
+        for axis in AXES
     },
-    "by": texts,
-    "corrupt": texts,
     "map": class_map,
     "option": parse_options,
     "plugin": paths,
 }
 
 
+@documenting_axes(AXES)
 def run(
     config: PathLike | None = None,
     *,
@@ -63,15 +62,6 @@ def run(
     read_as: Texts = None,
     subset: bool = False,
     option: Mapping[str, Any] | str | Iterable[str] | None = None,
-    device: Texts = None,
-    runtime: Texts = None,
-    precision: Texts = None,
-    threads: Numbers = None,
-    batch: Numbers = None,
-    size: Numbers = None,
-    tile: Numbers = None,
-    nms: Texts = None,
-    corrupt: Texts = None,
     by: Texts = None,
     metadata: PathLike | None = None,
     survey: bool = False,
@@ -87,10 +77,11 @@ def run(
     out: PathLike | None = None,
     resume: PathLike | None = None,
     add_to: PathLike | None = None,
+    **axes: Texts | Numbers,
 ) -> Run:
     """Measure detectors' accuracy and latency under every combination of the settings.
 
-    Each of `detector` and `device` to `nms` takes one value or a list. Progress goes to standard
+    `detector` and each axis take one value or a list. Progress goes to standard
     error. A row that fails raises nothing: see its `status` and `caveats`.
 
     Args:
@@ -110,15 +101,6 @@ def run(
         subset: Leave out a file's predictions on images that the labels lack.
         option: For plugins, as in `{"key": "value"}`. A list of values makes a row for each, and
             `env:NAME` passes that variable without storing it.
-        device: `cpu`, `cuda` or `cuda:N`.
-        runtime: See `list_plugins`.
-        precision: `fp32`, `fp16`, `bf16`, `int8` or `int8-bf16`. Default: the file's own.
-        threads: Default: one per physical core.
-        batch: Images per call.
-        size: The longer side of the network's input, in pixels.
-        tile: Also run on overlapping tiles of this many pixels a side; 0 for none.
-        nms: `native`, `deploy`, `METHOD`, `METHOD:IOU` or a recipe's `.toml`.
-        corrupt: Bad conditions to score each row under too: `all`, `KIND` or `KIND:LEVEL`.
         by: Fields to slice the images by: the labels' own, columns of `metadata`, `folder`,
             `brightness`, `sharpness` or `crowding`.
         metadata: A CSV file with a line per image. Without `by`, all its columns slice.
@@ -136,6 +118,7 @@ def run(
         resume: A run to finish.
         add_to: A run to add rows to. It gives the data, and every setting that is left out;
             `RUN:3` gives that row's settings alone.
+        **axes: The values to try on any of these.
 
     Raises:
         DetbenchError: For bad input, before any work starts.
@@ -152,10 +135,11 @@ def run(
 
 def request_of(arguments: Mapping[str, Any], command: str, more: Sequence[str] = ()) -> Request:
     """From the arguments of `run`, by name. `more` ends the command line that does the same."""
+    require_axes(arguments["axes"], AXES)
     flags = {
         name: _READERS.get(name, lambda value: value)(value)
-        for name, value in arguments.items()
-        if name not in ("config", *PLACES) and value is not None and value is not False
+        for name, value in {**arguments, **arguments["axes"]}.items()
+        if name not in ("config", "axes", *PLACES) and value is not None and value is not False
     }
     flags = {name: value for name, value in flags.items() if value not in ([], {})}
     fields = {NEGATED.get(name, name): False if name in NEGATED else flags[name] for name in flags}

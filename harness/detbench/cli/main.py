@@ -10,6 +10,7 @@ import typer
 from detbench.cli import catalogue, deciding, plugin, run, scoring, shipping, train
 from detbench.cli.exit_codes import BAD_INPUT, CRASHED, FAILED
 from detbench.core.errors import DetbenchError, Shortfall
+from detbench.core.files import DISK_FULL
 from detbench.render.terminal import log
 
 app = typer.Typer(
@@ -19,8 +20,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(run.search)
-app.command()(run.run)
+app.command(cls=run.MeasuringCommand)(run.search)
+app.command(cls=run.MeasuringCommand)(run.run)
 app.command()(deciding.pick)
 app.command()(shipping.export)
 app.command()(shipping.predict)
@@ -47,7 +48,9 @@ def main() -> None:
         log(f"Error: {error}")
         sys.exit(FAILED if isinstance(error, Shortfall) else BAD_INPUT)
     except OSError as error:
-        log(f"Error: {error.filename}: {error.strerror}" if error.filename else f"Error: {error}")
+        # A copy that fills the disk names its source first, and its target second.
+        file = (error.errno in DISK_FULL and error.filename2) or error.filename
+        log(f"Error: {file}: {error.strerror}" if file else f"Error: {error}")
         sys.exit(BAD_INPUT)
     except MemoryError:
         log("Error: ran out of memory")

@@ -1,12 +1,13 @@
 """`detbench run` and `search`"""
 
 from collections.abc import Callable
-from functools import wraps
-from inspect import Signature, signature
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Exit, Option
+from typer import Argument, Context, Exit, Option, Typer
+from typer.core import TyperCommand
+from typer.main import get_command
 
 import detbench
 from detbench.cli import options
@@ -15,7 +16,7 @@ from detbench.cli.options import Texts, joined, many
 from detbench.render.terminal import show_blocks, show_json
 
 
-def _settings(
+def _shared_flags(
     config: Annotated[Path | None, Argument(help="A TOML file of these settings.")] = None,
     detector: Annotated[
         Texts, many("NAME[=WEIGHTS]", "Or a path. Default: one of each main family.")
@@ -37,20 +38,6 @@ def _settings(
         Path | None, Option(metavar="RUN", help="Add rows to this run, with its data and settings.")
     ] = None,
     resume: Annotated[Path | None, Option(metavar="RUN", help="Finish this run.")] = None,
-    device: Annotated[Texts, many("D", "cpu, cuda or cuda:N.")] = None,
-    runtime: Annotated[Texts, many("R", "See `detbench list`.")] = None,
-    precision: Annotated[Texts, many("P", "fp32, fp16, bf16, int8, int8-bf16.")] = None,
-    threads: Annotated[Texts, many("N", "Default: one per physical core.")] = None,
-    batch: Annotated[Texts, many("N", "Images per call.")] = None,
-    size: Annotated[
-        Texts, many("N", "The input's longer side. Default: the detector's own.")
-    ] = None,
-    nms: Annotated[Texts, many("M", "native, deploy, METHOD, METHOD:IOU or RECIPE.toml.")] = None,
-    tile: Annotated[Texts, many("PIXELS", "Also run on tiles of this size; 0 for none.")] = None,
-    corrupt: Annotated[
-        Texts,
-        many("KIND[:LEVEL]", "all, low-light, low-contrast, defocus, motion-blur, noise, jpeg."),
-    ] = None,
     by: options.By = None,
     metadata: options.Metadata = None,
     option: options.PluginOptions = None,
@@ -72,67 +59,59 @@ def _settings(
     timeout: Annotated[float | None, Option(help="Seconds for one call. Default: 600.")] = None,
     plugins: options.Plugins = None,
     cluster: Annotated[str | None, Option(metavar="ADDRESS", help="A dask scheduler.")] = None,
-) -> dict[str, Any]:
-    """The flags that both commands take, as keywords for their functions."""
-    return {
-        "config": config,
-        "detector": joined(detector),
-        "data": data,
-        "split": split,
-        "images": images,
-        "limit": limit,
-        "classes": joined(classes),
-        "map": class_rules,
-        "group": group,
-        "max_detections": max_detections,
-        "read_as": joined(read_as),
-        "subset": subset,
-        "option": option,
-        "device": joined(device),
-        "runtime": joined(runtime),
-        "precision": joined(precision),
-        "threads": joined(threads),
-        "batch": joined(batch),
-        "size": joined(size),
-        "nms": joined(nms),
-        "tile": joined(tile),
-        "corrupt": joined(corrupt),
-        "by": joined(by),
-        "metadata": metadata,
-        "survey": survey,
-        "repeats": repeats,
-        "calibration": calibration,
-        "no_timing": no_timing,
-        "no_candidates": no_candidates,
-        "no_photos": no_photos,
-        "cross_check_all": cross_check_all,
-        "timeout": timeout,
-        "plugin": plugins,
-        "cluster": cluster,
-        "out": out,
-        "resume": resume,
-        "add_to": add_to,
-    }
+) -> None:
+    """Declare the flags that `run` and `search` share, apart from the axes."""
 
 
-def _taking_settings(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the flags of `_settings` as well as its own. They arrive as one argument."""
-    shared, (_, *own) = signature(_settings).parameters, signature(command).parameters.values()
+class MeasuringCommand(TyperCommand):
+    """A command that also takes the shared flags and one for each axis.
 
-    @wraps(command)
-    def with_settings(**flags: Any) -> None:
-        command(_settings(**{name: flags.pop(name) for name in shared}), **flags)
+    Their values reach the command's function as keywords for `run`, in its context's `obj`.
+    """
 
-    first, *rest = shared.values()
-    with_settings.__signature__ = Signature([first, *own, *rest])  # type: ignore[attr-defined]
-    with_settings.__annotations__ = _settings.__annotations__ | command.__annotations__
-    del with_settings.__wrapped__, with_settings.__annotations__["settings"]
-    return with_settings
+    def get_params(self, ctx: Any) -> list[Any]:
+        return [*self._shared_params, *super().get_params(ctx)]
+
+    def invoke(self, ctx: Any) -> Any:
+        ctx.obj = {}
+        for param in self._shared_params:
+            keyword = param.opts[0].removeprefix("--").replace("-", "_")
+            value = ctx.params.pop(param.name)
+            takes_commas = param.multiple and keyword not in ("map", "option", "plugin")
+            ctx.obj[keyword] = joined(value) if takes_commas else value
+        return super().invoke(ctx)
+
+    @cached_property
+    def _shared_params(self) -> list[Any]:
+        from detbench.plugin.setting import AXES
+
+        axes = [_axis_option(axis.flag, axis.kind, axis.help) for axis in AXES]
+        return [*_params_of(_shared_flags), *axes]
 
 
-@_taking_settings
+def _axis_option(flag: str, kind: type, explanation: str) -> Any:
+    """Make the option for one axis, which takes a list with commas."""
+    metavar = "NAME,..." if kind is str else "N,..."
+
+    def declare(
+        values: Annotated[Texts, Option(f"--{flag}", metavar=metavar, help=explanation)] = None,
+    ) -> None:
+        """Declare one flag."""
+
+    [option] = _params_of(declare)
+    option.name = flag
+    return option
+
+
+def _params_of(function: Callable[..., None]) -> list[Any]:
+    """Return the command-line parameters that Typer makes of a function's signature."""
+    app = Typer(add_completion=False)
+    app.command()(function)
+    return list(get_command(app).params)
+
+
 def search(
-    settings: dict[str, Any],
+    context: Context,
     budget: options.Budget = None,
     minutes: Annotated[float | None, Option(help="Stop by then, with the best so far.")] = None,
     as_json: options.Json = False,
@@ -140,7 +119,7 @@ def search(
     """Find the best setting under a budget, or with none the frontier. Exit 1 if none fits."""
     from detbench.render.searches import search_blocks, search_json
 
-    found = detbench.search(budget=joined(budget), minutes=minutes, **settings)
+    found = detbench.search(budget=joined(budget), minutes=minutes, **context.obj)
     if as_json:
         show_json(search_json(found))
     else:
@@ -148,12 +127,11 @@ def search(
     raise Exit(DONE if found.row else FAILED)
 
 
-@_taking_settings
-def run(settings: dict[str, Any]) -> None:
+def run(context: Context) -> None:
     """Measure detectors' accuracy and latency, under every combination of the settings."""
     from detbench.render.runs import terminal_blocks
 
-    finished = detbench.run(**settings)
+    finished = detbench.run(**context.obj)
     show_blocks([*terminal_blocks(finished), f"Open {finished.folder / 'report.html'}"])
     asked_for = finished.manifest.invocations[-1].requested
     if any(finished.rows[number - 1].status == "failed" for number in asked_for):

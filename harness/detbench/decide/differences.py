@@ -19,8 +19,7 @@ class Difference(NamedTuple):
 
 def differences(before: Row, after: Row) -> list[Difference]:
     first, second = _described(before), _described(after)
-    formats = {row.plan.format_1_index is None for row in (before, after)}
-    if len(formats) == 1:  # the two formats hash in different ways
+    if before.stored.hash_scheme == after.stored.hash_scheme:
         first, second = first | _hashes(before), second | _hashes(after)
     found = [Difference(name, first.get(name), second.get(name)) for name in first | second]
     versions = [row.plan.fingerprint.versions for row in (before, after)]

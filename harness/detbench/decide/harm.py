@@ -13,6 +13,7 @@ from detbench.decide.budget import Term
 from detbench.decide.decision import stored_budget
 from detbench.decide.operating_point import Goal, OperatingPoint, ThresholdFitter
 from detbench.metrics.evaluation import Evaluation
+from detbench.plugin.setting import MODEL_AXES
 from detbench.results.row import Row
 
 RISK = 0.05  # of a failure on rare images that is larger than the allowance for it
@@ -96,8 +97,9 @@ def _are_one_model(before: Row, after: Row) -> bool:
     if before.setting.is_file and after.setting.is_file:
         old, new = before.stored.predictions(), after.stored.predictions()
         return np.array_equal(np.sort(old.scores), np.sort(new.scores))
-    inputs = {
-        (row.execution.size or row.setting.size, row.setting.tile or None, row.setting.precision)
+    old_input, new_input = (
+        {name: value or None for name, value in row.setting.values_on(MODEL_AXES).items()}
+        | {"size": row.execution.size or row.setting.size, "precision": row.setting.precision}
         for row in (before, after)
-    }
-    return len(inputs) == 1 and before.plan.model_id == after.plan.model_id
+    )
+    return old_input == new_input and before.plan.model_id == after.plan.model_id

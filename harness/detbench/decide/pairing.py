@@ -7,6 +7,7 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from detbench.core.digests import value_digest
+from detbench.plugin.setting import AXES, LOADING_AXES
 from detbench.results.row import Row
 
 Key = Callable[[Row], Hashable]
@@ -54,29 +55,26 @@ def _keys() -> Iterator[Key]:
     """From the strictest to the loosest: weights, a recipe's values and threads may differ."""
     yield lambda row: (row.plan.fingerprint.key, row.setting.weights, row.setting.nms)
     yield lambda row: row.plan.fingerprint.key
-    threads: list[Key] = [lambda row: row.setting.threads, lambda row: None]
+    loose_axes = [axis for axis in LOADING_AXES if not axis.must_match]
+    loose: list[Key] = [
+        lambda row: tuple(row.setting.values_on(loose_axes).values()),
+        lambda row: None,
+    ]
     recipes: list[Key] = [_recipe_values, *_tails(lambda row: row.setting.nms)]
     weights: list[Key] = [*_tails(lambda row: row.setting.weights), lambda row: None]
-    for parts in product(threads, recipes, weights):
+    for parts in product(loose, recipes, weights):
         yield _with_fixed_axes([lambda row: row.setting.detector, *parts])
     # Names once said r50 whatever the backbone, so the same file in one family is the same model.
     files = _tails(lambda row: row.setting.weights or row.setting.detector)
-    for parts in product(threads, recipes, files[:-1]):
+    for parts in product(loose, recipes, files[:-1]):
         yield _with_fixed_axes([lambda row: row.plan.family or row.setting.detector, *parts])
 
 
 def _with_fixed_axes(parts: Sequence[Key]) -> Key:
     def key(row: Row) -> Hashable:
-        setting = row.setting
-        how = setting.device, setting.runtime, setting.precision, setting.batch, setting.size
-        options = frozenset(setting.options.items())
-        return (
-            options,
-            *how,
-            setting.tile or None,
-            setting.corruption,
-            *(part(row) for part in parts),
-        )
+        fixed = row.setting.values_on(axis for axis in AXES if axis.must_match)
+        options = frozenset(row.setting.options.items())
+        return options, *(value or None for value in fixed.values()), *(part(row) for part in parts)
 
     return key
 

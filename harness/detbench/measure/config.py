@@ -66,8 +66,9 @@ def _checked(written: dict[str, Any], folder: Path, source: str) -> dict[str, An
     config.metadata = config.metadata and path(config.metadata)
     config.calibration = config.calibration and path(config.calibration)
     config.plugin = [path(file) for file in config.plugin]
-    config.nms = [path(nms) if nms.endswith(".toml") else nms for nms in config.nms]
     config.detector = [detector(entry) for entry in config.detector]
-    for name in ("device", "runtime", "precision"):
-        setattr(config, name, [value.lower() for value in getattr(config, name)])
+    nms = [path(value) if value.endswith(".toml") else value for value in config.axis("nms")]
+    names = ("device", "runtime", "precision")
+    lower_case = {name: [value.lower() for value in config.axis(name)] for name in names}
+    config = msgspec.structs.replace(config, nms=nms, **lower_case)
     return {name: getattr(config, name) for name in written}

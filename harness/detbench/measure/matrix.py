@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from detbench.core.corruptions import parse_corruptions
 from detbench.core.errors import DetbenchError
 from detbench.plugin.registry import Registry
-from detbench.plugin.setting import Setting
+from detbench.plugin.setting import AXES, Setting
 from detbench.store.config import RunConfig
 
 MAX_ROWS = 2000
@@ -43,24 +43,18 @@ def requested_settings(
 def _axes(
     asked: RunConfig, registry: Registry, devices: Callable[[], Container[str]]
 ) -> list[list[Change]]:
-    def axis(name: str) -> list[Change]:
-        return [{name: value} for value in getattr(asked, name)]
-
+    """List each axis's changes to a setting. Rows are numbered with the last varying fastest."""
+    changes = {axis.name: [{axis.name: value} for value in asked.axis(axis.flag)] for axis in AXES}
+    if asked.survey and not any(changes[name] for name in ("device", "runtime", "precision")):
+        changes["device"] = _survey(registry, devices)
+    if corruptions := parse_corruptions(asked.axis("corrupt")):
+        changes["corruption"] = [{"corruption": kind} for kind in ("", *corruptions)]
+    changes["nms"] = [change | {"recipe": None} for change in changes["nms"]]
     detectors = [registry.read_entry(entry) for entry in asked.detector]
-    corruptions = parse_corruptions(asked.corrupt)
-    hardware = [axis("device"), axis("runtime"), axis("precision")]
-    if asked.survey and not any(hardware):
-        hardware = [_survey(registry, devices)]
     return [
         [{"detector": name, "weights": weights, "card": ""} for name, weights in detectors],
         *([{"options": {key: value}} for value in values] for key, values in asked.option.items()),
-        axis("size"),
-        axis("tile"),
-        *hardware,
-        axis("threads"),
-        axis("batch"),
-        [{"corruption": kind} for kind in ("", *corruptions)] if corruptions else [],
-        [{"nms": nms, "recipe": None} for nms in asked.nms],
+        *(changes[axis.name] for axis in sorted(AXES, key=lambda axis: not axis.changes_model)),
     ]
 
 

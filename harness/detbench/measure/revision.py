@@ -8,7 +8,6 @@ from detbench.core.errors import DetbenchError, some_of
 from detbench.measure.matrix import MAX_ROWS
 from detbench.measure.plan import Planner
 from detbench.plugin.setting import Setting
-from detbench.store import format_1
 from detbench.store.folder import RunFolder
 from detbench.store.manifest import PlannedRow
 from detbench.store.stored_row import StoredRow
@@ -31,7 +30,7 @@ def number_rows(new: Sequence[PlannedRow], existing: Sequence[PlannedRow]) -> li
 def merge_rows(folder: RunFolder, planned: Sequence[PlannedRow]) -> list[PlannedRow]:
     """For each planned row, the folder's row of the same fingerprint, or else a new one."""
     stored = {row.plan.fingerprint.key: row for row in reversed(folder.rows())}
-    older = [row for row in stored.values() if row.plan.format_1_index is not None]
+    older = [row for row in stored.values() if row.is_read_only]
     kept: dict[int, PlannedRow] = {}
     new = []
     for row in planned:
@@ -40,7 +39,7 @@ def merge_rows(folder: RunFolder, planned: Sequence[PlannedRow]) -> list[Planned
         if twin:
             repeats = max(twin.plan.repeats, row.repeats)
             kept[twin.plan.number] = replace(_refreshed(twin.plan, row), repeats=repeats)
-        elif twin := next((old for old in older if format_1.stands_for(old, row)), None):
+        elif twin := next((old for old in older if old.stands_for(row)), None):
             kept[twin.plan.number] = twin.plan
         else:
             new.append(row)
@@ -56,7 +55,7 @@ def rows_to_resume(folder: RunFolder, planner: Planner, refusal: str) -> list[Pl
     rows = [
         row
         for row in folder.rows()
-        if (row.plan.number in latest and row.plan.format_1_index is None)
+        if (row.plan.number in latest and not row.is_read_only)
         or not (row.is_finished() or row.outcome().status == "dropped")
     ]
     resumed, changes = [], []
@@ -65,7 +64,7 @@ def rows_to_resume(folder: RunFolder, planner: Planner, refusal: str) -> list[Pl
         fresh = replace(
             fresh, fingerprint=replace(fresh.fingerprint, revision=old.fingerprint.revision)
         )
-        if old.format_1_index is not None:  # what it imported is not known, so it starts over
+        if row.is_read_only:  # what it imported is not known, so it starts over
             place = {name: getattr(old, name) for name in ("number", "network_pass", "request")}
             resumed.append(replace(fresh, **place, caveats=fresh.caveats or old.caveats))
         elif not (changed := _changes(row, fresh)):

@@ -25,8 +25,8 @@ from detbench.measure.plan import Planner
 from detbench.measure.revision import merge_rows, number_rows, rows_to_resume
 from detbench.plugin.imports import versions_of
 from detbench.plugin.registry import Registry
-from detbench.plugin.setting import PREDICTIONS, Setting
-from detbench.store.config import AXES, DATA_FIELDS, RunConfig
+from detbench.plugin.setting import AXES, PREDICTIONS, Setting
+from detbench.store.config import DATA_FIELDS, RunConfig
 from detbench.store.folder import RunFolder, claimed, locked, require_empty, stored_format
 from detbench.store.manifest import DataRecord, Invocation, Manifest, PlannedRow
 from detbench.store.outcome import Caveat
@@ -70,7 +70,7 @@ def new_run(request: Request, out: Path | None) -> Iterator[Work]:
         require_empty(out)
     config = RunConfig(**request.given)
     registry = _registry(config, request)
-    if request.fill_in and not config.device and not config.survey:
+    if request.fill_in and not config.axis("device") and not config.survey:
         has_gpu = "cuda" in request.executor.devices_to_survey(config.plugin)
         config = replace(config, device=["cuda" if has_gpu else "cpu"])
     defaults = [spec.name for spec in registry.detectors.values() if spec.default]
@@ -164,8 +164,8 @@ def _keeps_to(setting: Setting, given: dict[str, Any]) -> bool:
     options = given.get("option", {}).items()
     if any(setting.options.get(key) not in values for key, values in options):
         return False
-    axes = [axis for axis in AXES if axis != "detector" and given.get(axis)]
-    return all((getattr(setting, axis) or 0) in given[axis] for axis in axes)
+    axes = [axis for axis in AXES if given.get(axis.flag) and axis.name != "corruption"]
+    return all((getattr(setting, axis.name) or 0) in given[axis.flag] for axis in axes)
 
 
 @contextmanager
@@ -273,7 +273,7 @@ def _forget_clean_figures(folder: RunFolder, former_copies: int) -> None:
     """
     for row in folder.rows():
         outcome = row.outcome()
-        if outcome.status == "ok" and row.plan.format_1_index is None:
+        if outcome.status == "ok" and not row.is_read_only:
             unknown = dict.fromkeys(("ap_without_copies", "change", "kept"), Interval())
             caveats = list(outcome.caveats)
             if former_copies:

@@ -29,7 +29,7 @@ from detbench.plugin.imports import Import, ImportLog, versions_of
 from detbench.plugin.merged import MergedDetector
 from detbench.plugin.registry import Registry
 from detbench.plugin.secrets import secrets_in
-from detbench.plugin.setting import NATIVE, Setting, Task
+from detbench.plugin.setting import GRAPH_AXES, NATIVE, Setting, Task
 from detbench.plugin.specs import LoadOptions, Prepared, RuntimeOptions
 from detbench.plugin.tiled import TiledDetector
 
@@ -190,10 +190,11 @@ class Loader:
         """Keyed by all that the graphs depend on, whatever runtime then reads them."""
         setting, known = self._setting, self._fingerprint
         has_options = setting.options.keys() - set(detector.preprocess_options)
+        left_to_runtime = ["runtime", "precision", *["size"] * detector.networks_ignore_size]
         key = (
-            (setting.detector, bool(setting.weights), setting.card, setting.batch),
+            (setting.detector, bool(setting.weights), setting.card),
+            setting.values_on(axis for axis in GRAPH_AXES if axis.name not in left_to_runtime),
             (list(detector.class_names), self._task.max_detections, setting.device == "cpu"),
-            None if detector.networks_ignore_size else setting.size,
             (known.weights, known.options if has_options else "", known.code),
             versions_of(("detbench", *self._spec.requires)),
             {name: found.content for name, found in self._local_imports().items()},
@@ -215,7 +216,7 @@ class Loader:
     def _saved_folder(self, size: int | str | None) -> Path:
         """Keyed by what is known before loading."""
         setting = self._setting
-        how = setting.runtime, setting.precision, setting.batch, setting.card, size
+        how = setting.values_on(GRAPH_AXES) | {"size": size, "card": setting.card}
         known = replace(self._fingerprint, setting=setting.detector, recipe="", revision=0).key
         return (
             cache_folder()

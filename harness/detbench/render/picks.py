@@ -7,6 +7,7 @@ import msgspec
 from detbench.decide.assessment import thresholds_by_detector_class
 from detbench.decide.decision import Decision
 from detbench.decide.operating_point import OperatingPoint
+from detbench.plugin.setting import LOADING_AXES
 from detbench.render.alternatives import rival_sentence
 from detbench.render.blocks import Block, Code
 from detbench.render.data import data_line
@@ -73,12 +74,7 @@ def loading_code(row: Row, point: OperatingPoint) -> str:
     arguments: dict[str, object] = {
         "weights": setting.weights,
         "options": setting.options,
-        "device": setting.device,
-        "runtime": setting.runtime,
-        "precision": setting.precision,
-        "threads": setting.threads,
-        "size": setting.size,
-        "tile": setting.tile,
+        **setting.values_on(LOADING_AXES),
         "batch": None if setting.batch == 1 else setting.batch,
         "nms": point.recipe or setting.recipe or setting.nms,
         "class_map": row.stored.run.task.class_map,
@@ -94,8 +90,9 @@ def loading_code(row: Row, point: OperatingPoint) -> str:
     if "glibc" in row.latency.allocator:
         lines.append("detbench.keep_freed_memory()  # as when it was timed")
     lines += ["detector = detbench.load_detector(", f"    {setting.detector!r},"]
-    lines += [f"    {name}={_literal(value)}," for name, value in arguments.items() if value]
-    lines += ["    tile=0,"] if setting.tile == 0 else []
+    lines += [
+        f"    {name}={_literal(value)}," for name, value in arguments.items() if value or value == 0
+    ]
     lines += [")", '[found] = detector.predict([detbench.read_image("photo.jpg")])']
     if not point.is_usable:
         return "\n".join(lines)

@@ -11,7 +11,7 @@ from detbench.render.blocks import Table
 from detbench.render.data import data_line
 from detbench.render.formats import EMPTY, figure, points
 from detbench.results.baselines import clean_twin
-from detbench.results.labels import AXES, axis_values, axis_words, varying_axes
+from detbench.results.labels import NAME_PARTS, axis_values, axis_words, varying_axes
 from detbench.results.row import Row
 from detbench.results.run import Run
 from detbench.suppression.recipe import DEPLOY_FLOOR
@@ -53,7 +53,7 @@ def plan_lines(run: Run, numbers: Sequence[int]) -> list[str]:
     if finished := len(run.rows) - len(rows):
         lines[0] += f" The run keeps {counted(finished, 'other row')}."
     values = [{"detector": row.setting.detector, **axis_values(row)} for row in rows]
-    for name in ("detector", *AXES):
+    for name in ("detector", *NAME_PARTS):
         distinct = list(dict.fromkeys(str(of_row[name]) for of_row in values if of_row[name]))
         if distinct not in ([], [NATIVE]):
             lines.append(f"  {name + ':':11}{some_of(distinct, 24)}")
@@ -82,9 +82,8 @@ def _shared_settings(rows: Sequence[Row]) -> str:
     hardware = "; ".join(sorted({row.execution.hardware for row in rows} - {""}))
     varying, words = varying_axes(rows), []
     if row := next((row for row in rows if not row.setting.is_file), None):
-        words = axis_words(row, [axis for axis in AXES if axis not in varying])
-        if "nms" not in varying:
-            words[-1] += " NMS"
+        words = axis_words(row, [axis for axis in NAME_PARTS if axis not in varying])
+        words = [f"{word} NMS" if word == row.label.nms else word for word in words]
     return " ".join(f"{part}." for part in (hardware, ", ".join(words)) if part)
 
 

@@ -15,7 +15,7 @@ def relate_rows(rows: Iterable[StoredRow]) -> None:
     """Fill in what is still empty. No stored figure changes."""
     models: dict[object, list[Row]] = defaultdict(list)
     for row in map(Row.of, rows):
-        if row.status in ("ok", "untrained") and row.plan.format_1_index is None:
+        if row.status in ("ok", "untrained") and not row.stored.is_read_only:
             models[row.plan.model].append(row)
     while models:  # one model's resamples at a time
         _relate(models.popitem()[1])

@@ -5,39 +5,26 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import PurePath
+from typing import Any
 
-from detbench.plugin.setting import UNTRAINED
+from detbench.plugin.setting import AXES, UNTRAINED
 from detbench.results.row import Label, Row
 
-AXES = (
-    "options",
-    "device",
-    "runtime",
-    "precision",
-    "threads",
-    "batch",
-    "size",
-    "tile",
-    "corruption",
-    "nms",
-)
+NAME_PARTS = {"options": "{}"} | {axis.name: axis.shown for axis in AXES}
+"""What a row's name can say after its detector, and how each part is written."""
 
 
-def axis_values(row: Row) -> dict[str, str | int | None]:
-    """A row's value on each of `AXES`, as it really ran. A file of predictions has none."""
+def axis_values(row: Row) -> dict[str, Any]:
+    """Return a row's options and its value on each axis, as it really ran. A file has none."""
     setting = row.setting
     if setting.is_file:
-        return dict.fromkeys(AXES)
+        return dict.fromkeys(NAME_PARTS)
     return {
         "options": " ".join(f"{key}={value}" for key, value in setting.options.items()),
-        "device": setting.device,
+        **setting.values_on(AXES),
         "runtime": row.runtime,
-        "precision": setting.precision,
         "threads": row.execution.threads or setting.threads,
-        "batch": setting.batch,
-        "size": setting.size,
         "tile": setting.tile or None,
-        "corruption": setting.corruption,
         "nms": row.label.nms,
     }
 
@@ -45,13 +32,12 @@ def axis_values(row: Row) -> dict[str, str | int | None]:
 def varying_axes(rows: Iterable[Row]) -> list[str]:
     """The axes that are not the same in every row that has them."""
     values = [axis_values(row) for row in rows if not row.setting.is_file]
-    return [axis for axis in AXES if len({of_row[axis] for of_row in values}) > 1]
+    return [axis for axis in NAME_PARTS if len({of_row[axis] for of_row in values}) > 1]
 
 
 def axis_words(row: Row, axes: Iterable[str]) -> list[str]:
-    forms = {"threads": "{} threads", "batch": "batch {}", "size": "{} px", "tile": "tile {}"}
     values = axis_values(row)
-    words = [forms.get(axis, "{}").format(values[axis]) for axis in axes if values[axis]]
+    words = [NAME_PARTS[axis].format(values[axis]) for axis in axes if values[axis]]
     return ["1 thread" if word == "1 threads" else word for word in words]
 
 

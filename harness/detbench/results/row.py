@@ -160,7 +160,7 @@ class Row:
     @cached_property
     def judged(self) -> Accuracy:
         """Its accuracy on `basis`, which is `accuracy` unless some images are also in training."""
-        is_as_stored = self.shared_basis is None and self.plan.format_1_index is None
+        is_as_stored = self.shared_basis is None and not self.stored.is_read_only
         if not self.is_scored or (is_as_stored and not self.manifest.data.leaks):
             return self.accuracy
         metrics = defined(self.evaluate(self.basis).metrics)

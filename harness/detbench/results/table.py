@@ -12,13 +12,20 @@ from detbench.core.interval import Interval
 from detbench.core.tables import read_csv
 from detbench.metrics.protocols import COCO_METRICS
 from detbench.plugin.detector import STAGES
+from detbench.plugin.setting import AXES
 from detbench.results.labels import axis_values
 from detbench.results.row import Row
 
-TEXT_COLUMNS = """detector family weights device runtime precision nms dataset split status note
-    flags nms_method provider hardware allocator licence options corruption""".split()
-WHOLE_COLUMNS = """row threads batch size images cross_check_images samples repeats parameters
-    max_detections groups copies AP_max_detections tile""".split()
+TEXT_COLUMNS = [
+    *"detector family weights options dataset split status note flags nms_method".split(),
+    *"provider hardware allocator licence".split(),
+    *(axis.name for axis in AXES if axis.kind is str),
+]
+WHOLE_COLUMNS = [
+    *"row images cross_check_images samples repeats parameters max_detections".split(),
+    *"groups copies AP_max_detections".split(),
+    *(axis.name for axis in AXES if axis.kind is int),
+]
 
 
 def columns_of(row: Row) -> dict[str, Any]:

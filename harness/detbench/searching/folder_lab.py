@@ -64,7 +64,7 @@ class FolderLab:
             self._entrant(row)
             for row in rows
             if not (row.plan.refusal or row.plan.setting.is_file or row.plan.setting.is_untrained)
-            and row.plan.format_1_index is None
+            and not row.is_read_only
             and not row.plan.setting.corruption
         ]
 
@@ -110,7 +110,7 @@ class FolderLab:
         for number, ending in runner.stopped.items():
             is_size_ours = self._row_numbered(number).plan.setting.size not in (
                 None,
-                *self._folder.manifest.config.size,
+                *self._folder.manifest.config.axis("size"),
             )
             cause = "sizes" if ending.cause == "detector" and is_size_ours else ending.cause
             self._refusals[number] = Refusal(ending.reason, cause)
@@ -182,7 +182,7 @@ class FolderLab:
 
     def better_recipe(self, entrant: Entrant) -> Entrant | None:
         folder, row = self._folder, Row.of(self.row(entrant))
-        if folder.manifest.config.nms or not row.has_candidates:
+        if folder.manifest.config.axis("nms") or not row.has_candidates:
             return None
         record = row.stored.sweep()
         if record is None or (record.clear and record.recipe is None):

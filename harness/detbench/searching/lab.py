@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, Protocol
 from detbench.analysis.latency import Timing
 from detbench.core.interval import Interval
 from detbench.metrics.evaluation import Evaluation
-from detbench.plugin.setting import Setting
+from detbench.plugin.setting import EXECUTION_AXES, MODEL_AXES, Setting
 
 ROUNDING = {"fp32": 0, "fp16": 1, "bf16": 1, "int8": 2, "int8-bf16": 3}
 
@@ -29,12 +29,14 @@ class Entrant:
 
     @cached_property
     def model(self) -> tuple[object, ...]:
+        """What its sizes and its variants have in common."""
         setting = self.setting
+        on_axes = setting.values_on(axis for axis in MODEL_AXES if axis.name != "size").values()
         return (
             setting.detector,
             setting.weights,
             setting.nms,
-            setting.tile,
+            *on_axes,
             *sorted(setting.options.items()),
         )
 
@@ -44,8 +46,7 @@ class Entrant:
 
     @cached_property
     def variant(self) -> tuple[object, ...]:
-        setting = self.setting
-        return setting.device, setting.runtime, setting.precision, setting.threads, setting.batch
+        return tuple(self.setting.values_on(EXECUTION_AXES).values())
 
     @property
     def rounding(self) -> int:

@@ -24,7 +24,7 @@ def filled_in(requests: Sequence[Setting], data: RunData, registry: Registry) ->
     """Each request, and every way to fill what it leaves open."""
     sizes = image_sizes(data.dataset, data.dataset.seeded_order()[:PROBED_IMAGES])
     longer, settings = float(np.median(sizes.max(1))), []
-    tiles = [] if data.config.tile else _tiles_for(data.dataset, longer)
+    tiles = [] if data.config.axis("tile") else _tiles_for(data.dataset, longer)
     for request in requests:
         if request.is_file or request.is_untrained or request.corruption:
             settings.append(request)

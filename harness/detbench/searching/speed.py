@@ -12,7 +12,7 @@ from detbench.analysis.latency import Timing
 from detbench.analysis.tail_proof import fewest_images, unseen_burst_calls
 from detbench.decide.budget import Budget, Term, TermResult
 from detbench.decide.terms import judge_timing
-from detbench.plugin.setting import Setting
+from detbench.plugin.setting import EXECUTION_AXES, Setting
 from detbench.searching.lab import Entrant, Lab, Reason
 
 GIVE_UP = 1.1  # times a limit on the median, which half of a fitting row's calls may be over
@@ -20,7 +20,6 @@ DOUBT = 0.01  # chosen: the risk of calling a setting too slow that is not
 PROOF_CALLS = {50: 96, 95: 288, 99: 960}  # chosen: by percentile, the fewest that a winner is timed
 PROOF_CALLS_TO_SPARE = 1.2  # chosen: times the calls that prove a tail if none is over its limit
 MOST_MORE_CALLS = 4  # times the first attempt at a proof
-DEVICE, RUNTIME, PRECISION = ("device", "threads", "batch"), ("runtime",), ("precision",)
 MOST_GAIN = 4  # of a variant that has not been timed, over the fastest that has
 
 
@@ -138,8 +137,10 @@ def estimated_ms(entrant: Entrant, timed: Mapping[Entrant, float]) -> float:
     if not others:
         return 0.0
     like_each = [replace(other.setting, size=entrant.setting.size) for other in others]
-    own, *alike = _fitted(others, [entrant.setting, *like_each], (DEVICE + RUNTIME + PRECISION,))
-    [by_parts] = _fitted(others, [entrant.setting], (DEVICE + RUNTIME, PRECISION))
+    variant = [axis.name for axis in EXECUTION_AXES]
+    own, *alike = _fitted(others, [entrant.setting, *like_each], [variant])
+    all_but_precision = [name for name in variant if name != "precision"]
+    [by_parts] = _fitted(others, [entrant.setting], [all_but_precision, ["precision"]])
     return next((ms for ms in (own, by_parts, min(alike) / MOST_GAIN) if ms < math.inf), 0.0)
 
 

@@ -1,19 +1,19 @@
 """What a run was asked to do, in the words of its flags."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 
+from detbench.plugin.setting import AXES
+
 Count = Annotated[int, msgspec.Meta(ge=1)]
-Side = Annotated[int, msgspec.Meta(ge=32, le=8192)]
 MOST_REPEATS = 100
-AXES = ("detector", "device", "runtime", "precision", "threads", "batch", "size", "tile", "nms")
-LISTS = (*AXES, "corrupt", "by", "classes", "read_as", "plugin")
+LISTS = ("detector", *(axis.flag for axis in AXES), "by", "classes", "read_as", "plugin")
 DATA_FIELDS = ("data", "split", "images", "limit", "classes", "map")
 
 
-class RunConfig(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
-    """Each field is named as its flag is. An empty axis has its one default value."""
+class _ConfigWithoutAxes(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
+    """Each field is named as its flag is."""
 
     detector: list[str] = []
     data: str | None = None
@@ -26,15 +26,6 @@ class RunConfig(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     max_detections: Count | None = None
     read_as: list[str] = []
     subset: bool = False
-    device: list[str] = []
-    runtime: list[str] = []
-    precision: list[str] = []
-    threads: list[Annotated[int, msgspec.Meta(ge=1, le=1024)]] = []
-    batch: list[Annotated[int, msgspec.Meta(ge=1, le=1024)]] = []
-    size: list[Side] = []
-    tile: list[Annotated[int, msgspec.Meta(ge=0)]] = []
-    nms: list[str] = []
-    corrupt: list[str] = []
     by: list[str] = []
     metadata: str | None = None
     option: dict[str, list[str]] = {}
@@ -47,3 +38,16 @@ class RunConfig(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     photos: bool = True
     cross_check_all: bool = False
     timeout: Annotated[float, msgspec.Meta(gt=0, le=1e6)] = 600
+
+    def axis(self, flag: str) -> list[Any]:
+        """Return the values that were asked for on an axis. With none, it has its default."""
+        return list(getattr(self, flag))
+
+
+if TYPE_CHECKING:
+    RunConfig = _ConfigWithoutAxes
+else:  # the real class also has a list for each axis
+    _axis_lists = [(axis.flag, list[axis.values], []) for axis in AXES]
+    RunConfig = msgspec.defstruct(
+        "RunConfig", _axis_lists, bases=(_ConfigWithoutAxes,), module=__name__
+    )

@@ -108,7 +108,7 @@ class RunFolder:
         return self.dataset.seeded_order()
 
     def row(self, plan: PlannedRow) -> StoredRow:
-        return (StoredRow if plan.format_1_index is None else format_1.Format1Row)(self, plan)
+        return format_1.row_class(plan)(self, plan)
 
     def rows(self) -> list[StoredRow]:
         return [self.row(plan) for plan in self.manifest.rows]

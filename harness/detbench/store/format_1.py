@@ -144,7 +144,9 @@ def _planned_row(
         calibration=tuple(stored.calibration) if cell.precision == "int8" else (),
         plugins=tuple(config.plugin) if cell.device else (),
     )
-    runtime_was_asked = bool(config.runtime) or (config.survey and cell.runtime == "openvino")
+    runtime_was_asked = bool(config.axis("runtime")) or (
+        config.survey and cell.runtime == "openvino"
+    )
     number = cell.first_row + index
     fingerprint = Fingerprint(
         setting=value_digest([stored.created, number]),  # its imports are unknown, so it is unique
@@ -158,7 +160,7 @@ def _planned_row(
         request=msgspec.structs.replace(
             setting,
             runtime=cell.runtime if runtime_was_asked else "",
-            threads=cell.threads if config.threads else None,
+            threads=cell.threads if config.axis("threads") else None,
         ),
         setting=setting,
         fingerprint=fingerprint,
@@ -176,6 +178,9 @@ def _planned_row(
 
 class Format1Row(StoredRow):
     """A row that keeps the figures that it was stored with."""
+
+    is_read_only = True
+    hash_scheme = 1
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -216,20 +221,24 @@ class Format1Row(StoredRow):
             record.trials = msgspec.json.decode(lines, type=list[Trial], strict=False)
         return record
 
+    def stands_for(self, planned: PlannedRow) -> bool:
+        """Whether this row is finished and is the planned one, as far as format 1 can show."""
+        was, setting = self.plan, planned.setting
+        if msgspec.structs.replace(was.setting, plugins=setting.plugins) != setting:
+            return False
+        plugins = {Path(file).name: file_digest(file) for file in setting.plugins}
+        weights = _weights_sha256(Path(setting.weights_path)) if setting.weights_path else ""
+        return (
+            was.fingerprint.weights == weights
+            and was.fingerprint.code.items() <= plugins.items()
+            and was.repeats >= planned.repeats
+            and self.is_finished()
+        )
 
-def stands_for(old: StoredRow, planned: PlannedRow) -> bool:
-    """Whether a finished row of format 1 is the planned one, as far as that format can show."""
-    was, setting = old.plan, planned.setting
-    if msgspec.structs.replace(was.setting, plugins=setting.plugins) != setting:
-        return False
-    plugins = {Path(file).name: file_digest(file) for file in setting.plugins}
-    weights = _weights_sha256(Path(setting.weights_path)) if setting.weights_path else ""
-    return (
-        was.fingerprint.weights == weights
-        and was.fingerprint.code.items() <= plugins.items()
-        and was.repeats >= planned.repeats
-        and old.is_finished()
-    )
+
+def row_class(plan: PlannedRow) -> type[StoredRow]:
+    """Return the class that reads a row, which may be of format 1 in a folder of any format."""
+    return StoredRow if plan.format_1_index is None else Format1Row
 
 
 def _weights_sha256(path: Path) -> str:

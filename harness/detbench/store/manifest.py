@@ -8,7 +8,7 @@ from detbench.core.machine import Machine
 from detbench.metrics.protocols import COCO_CAP
 from detbench.plugin.bundle import Threshold
 from detbench.plugin.fingerprint import Fingerprint
-from detbench.plugin.setting import Setting
+from detbench.plugin.setting import MODEL_AXES, Setting
 from detbench.similarity.leaks import Leak
 from detbench.store.config import RunConfig
 from detbench.store.outcome import Caveat, Outcome, Status
@@ -96,8 +96,9 @@ class PlannedRow(msgspec.Struct, kw_only=True, omit_defaults=True):
     @property
     def model(self) -> tuple[object, ...]:
         """Equal for rows that differ only in how the same network is run."""
-        setting, contents = self.setting, (self.fingerprint.weights, self.fingerprint.options)
-        return setting.detector, setting.weights, setting.size, setting.tile, *contents
+        contents = self.fingerprint.weights, self.fingerprint.options
+        on_axes = self.setting.values_on(MODEL_AXES).values()
+        return self.setting.detector, self.setting.weights, *on_axes, *contents
 
     @property
     def model_id(self) -> str:

@@ -59,6 +59,11 @@ class Folder(Protocol):
 class StoredRow:
     """Reads and writes `rows/N`, and leads to the row's chunks."""
 
+    is_read_only = False
+    """Whether its figures stay as they are, so that no more of it can be measured."""
+    hash_scheme = 2
+    """The hashes in two rows' fingerprints can be compared only if this is the same."""
+
     def __init__(self, run: Folder, plan: PlannedRow) -> None:
         self.run, self.plan = run, plan
         self.path = run.path / "rows" / str(plan.number)
@@ -70,6 +75,10 @@ class StoredRow:
     @cached_property
     def measurement(self) -> Measurement:
         return Measurement(self.chunk_folder, self.plan, self.run.image_order)
+
+    def stands_for(self, planned: PlannedRow) -> bool:
+        """Whether this is the same measurement as a newly planned row."""
+        return self.plan.fingerprint.key == planned.fingerprint.key
 
     def outcome(self) -> Outcome:
         """The stored figures, if they are for this very fingerprint; or why there are none."""
