@@ -10,6 +10,7 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from detbench.core.digests import file_digest, files_below, value_digest
+from detbench.datasets.image_summaries import Summary, summarise
 from detbench.plugin.imports import versions_of
 from detbench.plugin.registry import Plugin, Registry
 from detbench.plugin.setting import NATIVE, PREDICTIONS, Setting, Task
@@ -74,6 +75,7 @@ class Fingerprinter:
     def __init__(self, registry: Registry, task: Task) -> None:
         self._registry, self._task = registry, value_digest(task)
         self._file_digest, self._versions = cache(file_digest), cache(versions_of)
+        self._images_digest = cache(_images_digest)
         self._code, self._weights = cache(self._hash_code), cache(self._hash_weights)
 
     def __call__(self, setting: Setting) -> Fingerprint:
@@ -97,7 +99,7 @@ class Fingerprinter:
             ),
             weights=weights,
             options=value_digest({k: self._option(v) for k, v in setting.options.items()}),
-            calibration=value_digest([self._file_digest(image) for image in setting.calibration]),
+            calibration=self._images_digest(setting.calibration),
             task=self._task,
             versions={"python": "{}.{}".format(*sys.version_info), **versions},
             code={plugin.module: self._code(plugin) for plugin in plugins},
@@ -114,6 +116,12 @@ class Fingerprinter:
             return ""
         spec = None if detector == PREDICTIONS else self._registry.detector(detector)
         return weights_digest(Path(path), weight_files(Path(path), spec))
+
+
+def _images_digest(paths: tuple[str, ...]) -> str:
+    """Hash some images as they are read, which for a deep image includes how it is mapped."""
+    pairs = zip(paths, summarise(paths), strict=True)
+    return value_digest([s.sha256 if isinstance(s, Summary) else file_digest(p) for p, s in pairs])
 
 
 def _files_of(plugin: Plugin) -> list[Path]:
