@@ -67,6 +67,7 @@ INPUTS = {
     "fp16": (f"float16{SHAPE} images", "planes = Cast<to=1>(images)"),
     "paddle": (f"float{SHAPE} image, float[1,2] scale_factor", "planes = Identity(image)"),
     "sizes": (f"float{SHAPE} images, int64[1,2] orig_target_sizes", "planes = Identity(images)"),
+    "any size": ("float[1,3,H,W] images", "planes = Identity(images)"),
     "no batch": (f"float[3,{SIDE},{SIDE}] images", "planes = Unsqueeze(images, first)"),
 }
 
@@ -106,6 +107,8 @@ OUTPUTS = {
         "logits, pred_boxes",
         "logits = Concat<axis=2>(logits_, zero) pred_boxes = Identity(fractions)",
     ),
+    "scores-boxes": ("boxes, scores", "boxes = Identity(xyxy) scores = Identity(chances)"),
+    "boxes-scores": ("where, what", "where = Identity(fractions) what = Identity(chances)"),
     "yolov7-end2end": table("zero, xyxy, label, score", FLAT),
     "yolo-nas": table("zero, xyxy, score, label", FLAT),
     "counted": (

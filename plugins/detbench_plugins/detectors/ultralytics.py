@@ -3,16 +3,18 @@
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 import detbench
-from detbench_plugins.detectors.ultralytics_models import DEFAULT_SIZE, restore
+from detbench_plugins.detectors.ultralytics_models import DEFAULT_SIZE, input_channels, restore
 from detbench_plugins.portable.card import Card, Graph, Layout, Resize
 from detbench_plugins.pytorch.detector import Normalise, TorchDetector, round_up
 
 SCORE_FLOOR, NMS_IOU, KEPT, CANDIDATES = 0.001, 0.7, 300, 30_000
 GREY = (114, 114, 114)
 PADDING = "padding"  # the option
+LUMA_WEIGHTS = (0.299, 0.587, 0.114)  # of red, green and blue: ITU-R BT.601, as OpenCV has them
 
 
 def load(name: str, options: detbench.LoadOptions) -> TorchDetector:
@@ -36,6 +38,23 @@ def letterbox(size: int, stride: int, is_tight: bool = False) -> Resize:
         padding=GREY,
         size_step=stride,
     )
+
+
+class _NormaliseToGrey(Normalise):
+    """For a model that was trained with `channels: 1`."""
+
+    luma: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("luma", torch.tensor(LUMA_WEIGHTS)[:, None, None])
+
+    def forward(self, canvas: Tensor) -> Tensor:
+        return (super().forward(canvas) * self.luma).sum(1, keepdim=True)
+
+
+def _normaliser(model: Any) -> Normalise:
+    return _NormaliseToGrey() if input_channels(model) == 1 else Normalise()
 
 
 def _raw_head(model: Any, pixels: Tensor) -> tuple[Tensor, ...]:
@@ -79,7 +98,7 @@ class Yolo(TorchDetector):
             recipe=detbench.Recipe("none" if nms_free else "greedy", NMS_IOU, SCORE_FLOOR, KEPT),
             notes=tuple(notes),
         )
-        self.use(card, Normalise(), model=_raw_head)
+        self.use(card, _normaliser(model), model=_raw_head)
         self.dynamic_axes = {"model": [[2, 3]]}
 
 
@@ -103,4 +122,4 @@ class RtDetr(TorchDetector):
             recipe=detbench.Recipe("none", NMS_IOU, SCORE_FLOOR, KEPT),
             notes=tuple(notes),
         )
-        self.use(card, Normalise(), model=lambda model, pixels: (model(pixels)[0],))
+        self.use(card, _normaliser(model), model=lambda model, pixels: (model(pixels)[0],))

@@ -70,6 +70,12 @@ def restore(name: str, options: detbench.LoadOptions) -> tuple[Any, Card, list[s
     return model, card, []
 
 
+def input_channels(model: Any) -> int:
+    """Return how many channels a model's images have."""
+    first = next(layer for layer in model.modules() if isinstance(layer, torch.nn.Conv2d))
+    return first.in_channels
+
+
 def _open_pickle(path: Path, name: str, which: str | None) -> tuple[Any, Card, list[str]]:
     if not tasks._SafeLoad.SUPPORTED:
         raise detbench.Unsupported("This torch is too old to open an ultralytics .pt safely")
@@ -88,6 +94,10 @@ def _open_pickle(path: Path, name: str, which: str | None) -> tuple[Any, Card, l
     if head not in ("Detect", "v10Detect", "RTDETRDecoder"):
         raise detbench.DetbenchError(
             f"{path}: has a {head} head; only plain detection is supported"
+        )
+    if (channels := input_channels(model)) not in (1, 3):
+        raise detbench.DetbenchError(
+            f"{path}: takes images of {channels} channels; only grey and RGB are supported"
         )
     size = (saved.get("train_args") or {}).get("imgsz")
     class_names = [str(names[label]) for label in range(len(names))]

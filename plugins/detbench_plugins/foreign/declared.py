@@ -26,6 +26,9 @@ from detbench_plugins.portable.card import (
 CANDIDATES, KEPT, SCORE_FLOOR, NMS_IOU, GREY = 30_000, 300, 0.001, 0.7, 114
 USUAL_SIDE, USUAL_STEP = 640, 32
 PREPARATION = ("resize", "channels", "mean", "std")
+UNTRIED = "its names and shapes, and not tried on labelled images"
+PLUGIN_HINT = "A plugin can run a model that no card describes: see docs/plugins.md."
+BoxFormat = Literal["xyxy", "cxcywh", "xywh"]
 
 
 class Declared(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True, frozen=True):
@@ -36,16 +39,18 @@ class Declared(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True, f
     height: Side | None = None
     resize: Literal["letterbox", "corner", "stretch", "none"] | None = None
     shorter: Side | None = None
+    rounding: Literal["nearest", "detr"] | None = None
+    """Of the resized sides. With `shorter` the default is `detr`, as transformers rounds."""
     stride: Side | None = None
     """For a graph of any shape: pad to a multiple of this, not to the whole width and height."""
     padding: int | None = None
     interpolation: Literal["opencv", "antialias", "bicubic"] | None = None
-    channels: Literal["rgb", "bgr"] | None = None
+    channels: Literal["rgb", "bgr", "grey"] | None = None
     mean: Triple | None = None
     std: Triple | None = None
     """The network sees (pixel / 255 - mean) / std."""
     output: str | None = None
-    boxes: Literal["xyxy", "cxcywh", "xywh"] | None = None
+    boxes: BoxFormat | None = None
     normalised: bool | None = None
     recipe: detbench.Recipe | None = None
     licence: str | None = None
@@ -76,6 +81,10 @@ class Known(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
     names: list[str] = []
     needs_nms: bool = False
     has_more_outputs: bool = False
+    has_any_box_format: bool = False
+    """Whether exporters differ in the format and the unit of its boxes."""
+    has_batched_nms: bool = False
+    """Whether its exporter gives a whole batch to one NMS operation."""
     first_label: int = 0
 
     def outputs_of(self, graph: GraphFile) -> Sequence[str]:
@@ -117,21 +126,22 @@ class ImagePort(NamedTuple):
     height: int | None
     width: int | None
     batch: int | None
+    is_grey: bool
 
 
 def image_port(graph: GraphFile) -> ImagePort:
     ports = [port for port in graph.inputs if port.name not in knowledge().extra_inputs]
     shape = list(ports[0].shape) if len(ports) == 1 else []
-    if len(shape) == 3 and shape[0] in (3, None):
-        return ImagePort(ports[0], "CHW", shape[1], shape[2], 1)
-    if len(shape) == 4 and shape[3] == 3:
-        return ImagePort(ports[0], "NHWC", shape[1], shape[2], shape[0])
-    if len(shape) == 4 and shape[1] in (3, None):
-        return ImagePort(ports[0], "NCHW", shape[2], shape[3], shape[0])
+    if len(shape) == 3 and shape[0] in (1, 3, None):
+        return ImagePort(ports[0], "CHW", shape[1], shape[2], 1, shape[0] == 1)
+    if len(shape) == 4 and shape[3] in (1, 3):
+        return ImagePort(ports[0], "NHWC", shape[1], shape[2], shape[0], shape[3] == 1)
+    if len(shape) == 4 and shape[1] in (1, 3, None):
+        return ImagePort(ports[0], "NCHW", shape[2], shape[3], shape[0], shape[1] == 1)
     inputs = ", ".join(f"{port.name} {list(port.shape)}" for port in graph.inputs)
     raise detbench.DetbenchError(
-        f"{graph.path}: takes {inputs}. Expected one image of three channels, and besides that "
-        f"only {', '.join(knowledge().extra_inputs)}. A plugin can feed it."
+        f"{graph.path}: takes {inputs}. Expected one image of one or three channels, and besides "
+        f"that only {', '.join(knowledge().extra_inputs)}. {PLUGIN_HINT}"
     )
 
 
@@ -140,8 +150,11 @@ def full_card(declared: Declared, graph: GraphFile, slots: int | None = None) ->
     layouts, image = knowledge().layouts, image_port(graph)
     if declared.output not in layouts:
         raise detbench.DetbenchError(
-            f"{graph.path}: output = {declared.output!r} is none of {', '.join(layouts)}"
+            f"{graph.path}: output = {declared.output!r} is none of {', '.join(layouts)}. "
+            + PLUGIN_HINT
         )
+    if declared.channels == "grey" and not image.is_grey:
+        raise detbench.DetbenchError(f"{graph.path}: takes three channels, but its card says grey")
     known, names = layouts[declared.output], declared.class_names or []
     extras = [
         {"name": port.name, "role": role, "dtype": port.dtype}
@@ -151,24 +164,32 @@ def full_card(declared: Declared, graph: GraphFile, slots: int | None = None) ->
     layout = _layout(declared, known, graph, any(extra["role"] == "mask" for extra in extras))
     mean, std = (_in_pixels(values) for values in (declared.mean or (0, 0, 0), declared.std))
     port = {"name": image.port.name, "dtype": image.port.dtype, "axes": image.axes}
+    port["channels"] = "grey" if image.is_grey else declared.channels or "rgb"
     if image.port.dtype != "uint8":
         port |= {"mean": mean, "std": std}
     method = "greedy" if known.needs_nms else "none"
+    batch = 1 if layout.flat and not layout.image else image.batch
+    # Tracing unrolls a loop over the images into one NMS for each image of the example batch.
+    # The graph still accepts a larger batch, but gives no boxes for the images after those.
+    max_batch = None if batch or known.has_batched_nms else graph.nms_count or None
     try:
         return Card(
             class_names=names + [""] * ((slots or 0) - len(names)),
             resize=_resize(declared, image),
-            image=msgspec.convert(port | {"channels": declared.channels or "rgb"}, ImageInput),
+            image=msgspec.convert(port, ImageInput),
             extra_inputs=msgspec.convert(extras, tuple[ExtraInput, ...]),
-            batch=1 if layout.flat and not layout.image else image.batch,
+            batch=batch,
+            max_batch=max_batch,
             graphs=(_graph(graph),),
             layout=layout,
             recipe=declared.recipe or detbench.Recipe(method, NMS_IOU, SCORE_FLOOR, KEPT),
             stored_as=graph.stored,
-            notes=tuple(_notes(declared, graph)),
+            notes=tuple(_notes(declared, graph, max_batch)),
         )
     except msgspec.ValidationError as error:
-        raise detbench.DetbenchError(f"{graph.path}: its inputs cannot be fed: {error}") from None
+        raise detbench.DetbenchError(
+            f"{graph.path}: its inputs cannot be fed: {error}. {PLUGIN_HINT}"
+        ) from None
 
 
 def _in_pixels(fractions: Triple | None) -> list[float]:
@@ -186,7 +207,8 @@ def _layout(declared: Declared, known: Known, graph: GraphFile, has_mask: bool) 
     outputs = known.outputs_of(graph)
     if len(outputs) < len(known.shapes):
         raise detbench.DetbenchError(
-            f"{graph.path}: output = {declared.output!r} needs {len(known.shapes)} outputs"
+            f"{graph.path}: output = {declared.output!r} needs {len(known.shapes)} outputs. "
+            + PLUGIN_HINT
         )
     places = {k: v.format(*outputs) if isinstance(v, str) else v for k, v in known.places.items()}
     if declared.boxes:
@@ -204,6 +226,7 @@ def _resize(declared: Declared, image: ImagePort) -> Resize:
     fill: Any = (GREY if declared.padding is None else declared.padding,) * 3
     if declared.padding is None and kind == "corner" and any(declared.mean or ()):
         fill = tuple(round(255 * mean) for mean in declared.mean or ())  # 0 once it is normalised
+        fill = fill[::-1] if declared.channels == "bgr" else fill  # the canvas is always RGB
     modes: Mapping[str, Any] = {"letterbox": "fit", "corner": "fit"}
     if kind == "none" and not is_fixed:
         return Resize(mode="none", width=1, height=1, multiple=declared.stride or 1)
@@ -212,7 +235,7 @@ def _resize(declared: Declared, image: ImagePort) -> Resize:
         width=image.width or declared.width or USUAL_SIDE,
         height=image.height or declared.height or USUAL_SIDE,
         shorter=None if is_fixed else declared.shorter,
-        rounding="detr" if declared.shorter and not is_fixed else "nearest",
+        rounding=(declared.rounding or "detr") if declared.shorter and not is_fixed else "nearest",
         interpolation=declared.interpolation or "opencv",
         multiple=0 if is_fixed else declared.stride or 0,
         centred=kind == "letterbox",
@@ -221,10 +244,17 @@ def _resize(declared: Declared, image: ImagePort) -> Resize:
     )
 
 
-def _notes(declared: Declared, graph: GraphFile) -> list[str]:
+def _notes(declared: Declared, graph: GraphFile, max_batch: int | None) -> list[str]:
     notes = []
-    if declared.inferred_from:
+    if declared.inferred_from == UNTRIED:
+        notes.append(
+            "Its card is a guess from its names and shapes, and was not tried on labelled images, "
+            "so its boxes may be wrong. `detbench run` with labels of its classes settles the card."
+        )
+    elif declared.inferred_from:
         notes.append(f"Its card was inferred from {declared.inferred_from}.")
+    if max_batch:
+        notes.append(f"Its file's NMS is for a batch of {max_batch}, so larger batches are split.")
     if graph.threshold > SCORE_FLOOR:
         notes.append(f"Its file drops scores below {graph.threshold:.3g}, which lowers AP.")
     return notes

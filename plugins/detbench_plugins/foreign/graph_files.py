@@ -28,6 +28,8 @@ class GraphFile(NamedTuple):
     """The graph and its tensors, by their paths from its folder."""
     threshold: float
     """The score below which its own NMS drops boxes, or 0."""
+    nms_count: int
+    """How many NMS operations it has."""
 
 
 def graph_in(path: Path) -> Path:
@@ -47,8 +49,9 @@ def read_graph(path: Path) -> GraphFile:
 
 def files_of(path: Path) -> list[Path]:
     """None for a file that is no model, which loading then reports."""
+    configs = [*path.parent.glob("*pipeline.json"), *path.parent.glob("infer_cfg.yml")]
     try:
-        return [*read_graph(path).files.values(), *path.parent.glob("*pipeline.json")]
+        return [*read_graph(path).files.values(), *configs]
     except detbench.DetbenchError:
         return []
 
@@ -114,7 +117,8 @@ def _read_onnx(path: Path) -> GraphFile:
     nodes = [node for node in (*graph.node, *branches) if sides.isdisjoint(node.input[:1])]
     threshold = _threshold([(node.op_type, list(map(numbers.get, node.input))) for node in nodes])
     outputs = [port.name for port in graph.output]
-    return GraphFile(path, inputs, outputs, metadata, stored, files, threshold)
+    nms_count = sum(node.op_type == NMS for node in nodes)
+    return GraphFile(path, inputs, outputs, metadata, stored, files, threshold, nms_count)
 
 
 def _read_openvino(path: Path) -> GraphFile:
@@ -142,7 +146,9 @@ def _read_openvino(path: Path) -> GraphFile:
             if op.get_type_name() in (NMS, *COMPARISONS)
         ]
     )
-    return GraphFile(path, inputs, outputs, {}, "int8" if is_int8 else "fp32", files, threshold)
+    nms_count = sum(op.get_type_name() == NMS for op in model.get_ops())
+    stored: Stored = "int8" if is_int8 else "fp32"
+    return GraphFile(path, inputs, outputs, {}, stored, files, threshold, nms_count)
 
 
 def _number(op: Any) -> float | None:

@@ -10,7 +10,15 @@ from msgspec.structs import replace
 
 import detbench
 from detbench_plugins.foreign import readings
-from detbench_plugins.foreign.declared import PREPARATION, Declared, full_card, knowledge
+from detbench_plugins.foreign.declared import (
+    PLUGIN_HINT,
+    PREPARATION,
+    UNTRIED,
+    Declared,
+    full_card,
+    image_port,
+    knowledge,
+)
 from detbench_plugins.foreign.graph_files import GraphFile, read_graph
 from detbench_plugins.foreign.metadata import from_metadata, sidecar_of
 from detbench_plugins.foreign.readings import Probe
@@ -37,6 +45,10 @@ def load(options: detbench.LoadOptions) -> CardDetector:
         raise detbench.Unsupported("A graph has no untrained form")
     graph, declared = read_graph(options.weights), _parsed(options.card, options.weights)
     card = full_card(declared, graph, Probe(graph).slots(declared))
+    is_size_stated = options.size or declared.width or declared.height
+    if card.resize.size_step and not is_size_stated:
+        note = f"Its file takes any size and states none, so {card.resize.size} px is a guess."
+        card = replace(card, notes=(note, *card.notes))
     return CardDetector(with_options(card, options), graph.files)
 
 
@@ -50,7 +62,10 @@ def _parsed(card: str, path: Path) -> Declared:
 def _settled(graph: GraphFile, examples: Examples) -> Declared:
     sidecar, probe = sidecar_of(graph), Probe(graph)
     given = detbench.read_record(sidecar, Declared) if sidecar.is_file() else Declared()
-    given = replace(given, class_names=given.class_names or None)
+    if not any(given.class_names or ()):  # a template that has not been filled in
+        given = replace(given, class_names=None)
+    if image_port(graph).is_grey:
+        given = replace(given, channels="grey")
     if not _is_whole(given):
         given = given.completed_by(replace(from_metadata(graph), inferred_from="its metadata"))
     if given.output:
@@ -58,11 +73,15 @@ def _settled(graph: GraphFile, examples: Examples) -> Declared:
     meanings = list(readings.output_readings(given, probe))
     if not meanings:
         shapes = ", ".join(f"{name} {list(v.shape)}" for name, v in probe.outputs.items())
+        if not any(probe.lengths(known) is not None for known in knowledge().layouts.values()):
+            raise detbench.DetbenchError(
+                f"{graph.path}: its outputs, {shapes}, fit no known layout. {PLUGIN_HINT}"
+            )
         fitting = [replace(given, output=name) for name in probe.layouts()]
         if fitting and not given.class_names:
             _refuse(graph, fitting[0], "it does not name its classes")
         names = f" with {len(given.class_names)} classes" if given.class_names else ""
-        _refuse(graph, given, f"its outputs, {shapes}, fit no known layout{names}")
+        _refuse(graph, given, f"its outputs, {shapes}, fit no known layout{names}", PLUGIN_HINT)
     if _is_whole(given) and not given.inferred_from:
         return given
     if given.class_names and len(meanings) == 1 and _is_whole(meanings[0]):
@@ -73,11 +92,15 @@ def _settled(graph: GraphFile, examples: Examples) -> Declared:
         return best
     if not given.class_names and probe.slots(usual) is None:
         _refuse(graph, replace(usual, class_names=None), "it does not name its classes")
-    return replace(usual, inferred_from="its names and shapes, and not tried on labelled images")
+    return replace(usual, inferred_from=UNTRIED)
 
 
 def _is_whole(declared: Declared) -> bool:
-    return all(getattr(declared, field) for field in ("class_names", "output", *PREPARATION))
+    fields = ["class_names", "output", *PREPARATION]
+    known = knowledge().layouts.get(declared.output or "")
+    if known and known.has_any_box_format:
+        fields += ["boxes", "normalised"]
+    return all(getattr(declared, field) is not None for field in fields)
 
 
 class _Trials:
@@ -92,14 +115,15 @@ class _Trials:
         """`None` if its classes are given and none of them has objects here."""
         graph = self._probe.graph
         ways = [way for meaning in meanings for way in readings.preparations(meaning, graph)]
-        if given.class_names and self._score(ways[0]) is None:
+        if given.class_names and all(self._score(way) is None for way in ways):
             return None
         chosen = self._winner(readings.variations(given, self._winner(ways), graph))
         scored = self._score(chosen)
         if scored is None or _ap50_on_its_classes(scored) < PLAUSIBLE_AP50:
             if not given.class_names:
                 _refuse(graph, replace(ways[0], class_names=None), "it does not name its classes")
-            _refuse(graph, ways[0], f"no reading finds the objects in {len(self._images)} images")
+            cause = f"no reading finds the objects in {len(self._images)} images"
+            _refuse(graph, ways[0], cause, PLUGIN_HINT)
         where = f"{len(self._images)} images of {self._dataset.name} {self._dataset.split}".rstrip()
         return replace(chosen, inferred_from=f"its shapes and trials on {where}")
 
@@ -143,12 +167,17 @@ def _ap50_on_its_classes(evaluation: detbench.Evaluation) -> float:
     return float(np.nanmean(ap50)) if np.isfinite(ap50).any() else 0.0
 
 
-def _refuse(graph: GraphFile, guess: Declared, cause: str) -> NoReturn:
+def _refuse(graph: GraphFile, guess: Declared, cause: str, hint: str = "") -> NoReturn:
     """Leave a card to fill in. Its guesses are comments, so that none counts as declared."""
-    sidecar, names = sidecar_of(graph), msgspec.json.encode(guess.class_names or []).decode()
+    sidecar = sidecar_of(graph)
     if not sidecar.exists():
-        way = knowledge().preparations["letterbox"]
-        guesses = replace(guess.completed_by(way), class_names=None, inferred_from=None).as_toml()
+        names = msgspec.json.encode(guess.class_names or []).decode()
+        known = knowledge().layouts.get(guess.output or "")
+        if known and known.first_label and not guess.class_names:
+            names = '[""]  # label 0 is the background, so its empty name stays first'
+        if guess.output:  # without a layout, no preparation is more usual than another
+            guess = readings.preparations(guess, graph)[0]
+        guesses = replace(guess, class_names=None, inferred_from=None).as_toml().strip()
         lines = [
             "# Name the classes in label order. Uncomment and correct whatever else you know.",
             f"class_names = {names}",
@@ -159,4 +188,4 @@ def _refuse(graph: GraphFile, guess: Declared, cause: str) -> NoReturn:
             detbench.write_file(sidecar, "\n".join(lines) + "\n")
         except OSError:
             cause += ", and its folder cannot be written"
-    raise detbench.DetbenchError(f"{graph.path}: {cause}. Fill in {sidecar}.")
+    raise detbench.DetbenchError(f"{graph.path}: {cause}. Fill in {sidecar}. {hint}".rstrip())

@@ -10,7 +10,7 @@ import msgspec
 import yaml
 
 import detbench
-from detbench_plugins.foreign.declared import Declared, knowledge
+from detbench_plugins.foreign.declared import GREY, Declared, knowledge
 from detbench_plugins.foreign.graph_files import GraphFile
 from detbench_plugins.portable.processors import resize_rule, scaling
 
@@ -117,28 +117,89 @@ def _transformers(graph: GraphFile) -> Fields:
 def _paddle(graph: GraphFile) -> Fields:
     if not (about := _beside(graph, "infer_cfg.yml")):
         return {}
-    steps = {step["type"]: step for step in about["Preprocess"]}
     fields: Fields = {"class_names": _by_number(about["label_list"]), "channels": "rgb"}
-    if not steps.get("Resize", {}).get("keep_ratio", True):
-        height, width = steps["Resize"]["target_size"]
-        fields |= {"resize": "stretch", "width": width, "height": height}
-    scale = steps.get("NormalizeImage", {"is_scale": False, "norm_type": "none"})
-    mean, std = (
-        ([0] * 3, [1] * 3) if scale.get("norm_type") == "none" else (scale["mean"], scale["std"])
-    )
-    return fields | _scaled(mean, std, 1 if scale.get("is_scale", True) else 255)
+    fields |= _scaled([0] * 3, [1] * 3, 255)
+    for step in about["Preprocess"]:
+        if step["type"] == "Resize":
+            height, width = _pair(step["target_size"])
+            fields |= _resized(width, height, step.get("keep_ratio", True))
+        elif step["type"] == "NormalizeImage":
+            unit = 1 if step.get("is_scale", True) else 255
+            if step.get("norm_type") == "none":
+                fields |= _scaled([0] * 3, [1] * 3, unit)
+            else:
+                fields |= _scaled(step["mean"], step["std"], unit)
+        elif step["type"] == "Pad":
+            height, width = _pair(step["size"])
+            fields |= {"width": width, "height": height, "stride": None}
+            fields["padding"] = round(_pair(step.get("fill_value", GREY))[0])
+        elif step["type"] == "PadStride" and step.get("stride", 0) > 0:
+            fields |= _padded_to_stride(fields, step["stride"])
+    return fields
 
 
 def _mmdeploy(graph: GraphFile) -> Fields:
     tasks = _beside(graph, "pipeline.json").get("pipeline", {}).get("tasks", [{}])
-    steps = {step["type"]: step for step in tasks[0].get("transforms", [])}
     fields: Fields = {}
-    if scale := steps.get("Normalize"):
-        fields = _scaled(scale["mean"], scale["std"], 255)
-        fields["channels"] = "rgb" if scale.get("to_rgb") else "bgr"
-    if resize := steps.get("Resize"):
-        fields["resize"] = "corner" if resize.get("keep_ratio") else "stretch"
+    for step in tasks[0].get("transforms", []):
+        if step["type"] == "Resize":
+            width, height = _pair(step.get("size") or step.get("scale"))
+            fields |= _resized(width, height, step.get("keep_ratio", False))
+        elif step["type"] == "LetterResize":
+            width, height = _pair(step["scale"])
+            fields |= {"resize": "letterbox", "width": width, "height": height}
+            fields |= {"shorter": None, "stride": None, "padding": _mmdeploy_grey_level(step)}
+        elif step["type"] == "Normalize":
+            fields |= _scaled(step["mean"], step["std"], 255)
+            fields["channels"] = "rgb" if step.get("to_rgb") else "bgr"
+        elif step["type"] == "Pad":
+            fields |= _mmdeploy_padding(fields, step)
     return fields
+
+
+def _mmdeploy_padding(earlier: Fields, step: Fields) -> Fields:
+    fields: Fields = {}
+    if step.get("size"):
+        height, width = _pair(step["size"])
+        fields = {"width": width, "height": height, "stride": None}
+    elif step.get("pad_to_square"):
+        fields = {"stride": None}
+    elif (step.get("size_divisor") or 1) > 1:
+        fields = _padded_to_stride(earlier, step["size_divisor"])
+    if fields and not any(earlier.get("mean", ())) and "padding" not in earlier:
+        fields["padding"] = _mmdeploy_grey_level(step)
+    return fields
+
+
+def _mmdeploy_grey_level(step: Fields) -> int:
+    value = step.get("pad_val", 0)
+    return int(_pair(value.get("img", 0) if isinstance(value, dict) else value)[0])
+
+
+def _pair(value: Any) -> tuple[Any, Any]:
+    """Return a list's first two values, or a single value twice."""
+    return (value[0], value[1]) if isinstance(value, list) else (value, value)
+
+
+def _resized(width: int | None, height: int | None, keeps_ratio: bool) -> Fields:
+    """Describe the Resize step of mmdetection and of PaddleDetection.
+
+    When it keeps the ratio, its two sizes limit the image's longer and shorter side, whichever
+    way up the image is, and it adds no padding.
+    """
+    if not (keeps_ratio and width and height):
+        return {"resize": "corner" if keeps_ratio else "stretch", "width": width, "height": height}
+    shorter, longer = sorted((width, height))
+    fields = {"resize": "corner", "width": longer, "height": longer, "stride": 1}
+    return fields if shorter == longer else fields | {"shorter": shorter, "rounding": "nearest"}
+
+
+def _padded_to_stride(earlier: Fields, stride: int) -> Fields:
+    """Describe padding with zeros, after normalisation, up to a multiple of `stride`."""
+    if "padding" in earlier:  # an earlier step has already filled the canvas
+        return {}
+    # A card that has a mean pads with it by default.
+    return {"stride": stride} if any(earlier.get("mean", ())) else {"stride": stride, "padding": 0}
 
 
 def _scaled(mean: Sequence[float], std: Sequence[float], unit: float) -> Fields:

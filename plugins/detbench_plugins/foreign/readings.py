@@ -3,15 +3,18 @@
 import importlib.util
 import os
 from collections.abc import Iterator, Mapping
+from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from msgspec.structs import replace
 
 import detbench
 from detbench_plugins.foreign.declared import (
+    PLUGIN_HINT,
     PREPARATION,
+    BoxFormat,
     Declared,
     Known,
     full_card,
@@ -75,7 +78,8 @@ class Probe:
             shapes = [list(values.shape) for values in self.outputs.values()]
             raise detbench.DetbenchError(
                 f"{self.graph.path}: output = {declared.output!r} with {len(names)} class names "
-                f"needs other values per box: {known and known.shapes}. The model gives {shapes}."
+                f"needs other values per box: {known and known.shapes}. The model gives {shapes}. "
+                + PLUGIN_HINT
             )
         return lengths.get("C")
 
@@ -84,6 +88,12 @@ class Probe:
         fitting = {name: k for name, k in knowledge().layouts.items() if self._fits(name, k)}
         named = [name for name, known in fitting.items() if known.is_named_in(self.graph)]
         return named or list(fitting)
+
+    def has_normalised_boxes(self, name: str) -> bool:
+        """Whether the boxes of a layout are small enough to be fractions of the input."""
+        layout = full_card(Declared(output=name), self.graph).layout
+        boxes = decoding.parts_of(layout, self.outputs, 0)["boxes"]
+        return bool(0 < np.abs(boxes).max(initial=0) <= FRACTIONS_REACH)
 
     def _fits(self, name: str, known: Known) -> bool:
         lengths = self.lengths(known)
@@ -106,6 +116,8 @@ class Probe:
         if layout.box_format == "yolox":
             cells = len(decoding.grid_cells(self.canvas, layout.strides)[0])
             return bool(are_chances and lengths["A"] == cells and reach < YOLOX_CODES_REACH)
+        if known.has_any_box_format:
+            return bool(are_chances)
         least = YOLOX_CODES_REACH if "objectness" in parts else FRACTIONS_REACH
         is_in_its_unit = reach == 0 or (reach > least) == (layout.units == "pixels")
         return bool(are_chances == (layout.activation == "none") and is_in_its_unit)
@@ -129,9 +141,14 @@ def output_readings(given: Declared, probe: Probe) -> Iterator[Declared]:
             lists = [["", *names], names] if is_shifted else [names]
         elif known.first_label:
             lists.reverse()
-        for names in lists:
+        box_formats = [Declared()]
+        if known.has_any_box_format:
+            normalised = probe.has_normalised_boxes(name)
+            formats = [given.boxes] if given.boxes else get_args(BoxFormat)
+            box_formats = [Declared(boxes=boxes, normalised=normalised) for boxes in formats]
+        for names, box_format in product(lists, box_formats):
             if _has_room(lengths, names, name):
-                yield replace(given, output=name, class_names=names)
+                yield replace(given, output=name, class_names=names).completed_by(box_format)
 
 
 def preparations(reading: Declared, graph: GraphFile) -> list[Declared]:

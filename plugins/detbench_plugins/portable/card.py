@@ -58,7 +58,8 @@ class ImageInput(Part, frozen=True, kw_only=True):
     name: str = "image"
     dtype: Literal["uint8", "float16", "float32"] = "uint8"
     axes: Literal["NHWC", "NCHW", "CHW"] = "NHWC"
-    channels: Literal["rgb", "bgr"] = "rgb"
+    channels: Literal["rgb", "bgr", "grey"] = "rgb"
+    """`grey` is one channel of luma, which uses the first value of `mean` and of `std`."""
     mean: Triple = (0, 0, 0)
     std: Triple = (1, 1, 1)
     """The graph is given (pixel - mean) / std, with pixels from 0 to 255."""
@@ -121,6 +122,8 @@ class Card(Part, frozen=True, kw_only=True):
     extra_inputs: tuple[ExtraInput, ...] = ()
     batch: Side | None = None
     """How many images a call of the graphs takes, if that is fixed."""
+    max_batch: Side | None = None
+    """The most images that a call may have, if `batch` is not fixed."""
     graphs: tuple[Graph, ...]
     layout: Layout
     recipe: detbench.Recipe

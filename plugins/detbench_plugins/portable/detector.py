@@ -15,6 +15,7 @@ from msgspec.structs import replace
 import detbench
 from detbench_plugins.portable import decoding, pixels
 from detbench_plugins.portable.card import FILE, FORMAT, Card, Graph
+from detbench_plugins.portable.scrubbing import scrubbed
 
 
 class Feed(NamedTuple):
@@ -40,11 +41,17 @@ class CardDetector(detbench.StagedDetector):
         places = decoding.places_of(card.layout).values()
         self.outputs = list(dict.fromkeys(decoding.parse_place(place)[0] for place in places))
 
+    def _images_per_call(self, image_count: int) -> int:
+        return self.card.batch or self.card.max_batch or image_count
+
     def preprocess(self, images: Sequence[detbench.Pixels]) -> detbench.Batch:
-        step, feeds, transforms = self.card.batch or len(images), [], []
+        step = self._images_per_call(len(images))
+        feeds = []
+        transforms = []
         for start in range(0, len(images), step):
             some = list(images[start : start + step])
-            feed, of_some = self.feed(some + some[-1:] * (step - len(some)))
+            filler = some[-1:] * (step - len(some)) if self.card.batch else []
+            feed, of_some = self.feed(some + filler)
             feeds.append(feed)
             transforms += of_some[: len(some)]
         return detbench.Batch(tuple(feeds), transforms)
@@ -82,17 +89,22 @@ class CardDetector(detbench.StagedDetector):
     ) -> list[detbench.Detections]:
         found, layout = [], self.card.layout
         for position, transform in enumerate(batch.transforms):
-            call, index = divmod(position, self.card.batch or len(batch.transforms))
+            call, index = divmod(position, self._images_per_call(len(batch.transforms)))
             parts = decoding.parts_of(layout, outputs[call], index)
             canvas = batch.inputs[call].canvas
             found.append(decoding.decode(layout, parts, canvas, transform, score_floor))
         return found
 
     def save(self, folder: Path) -> None:
-        """Write the card, with the recipe and classes as they now are, and its files."""
+        """Write the card, with the recipe and classes as they now are, and its files.
+
+        The graphs are written without their annotations, which may hold the user's paths.
+        """
         for name, file in self.files.items():
             (target := folder / name).parent.mkdir(parents=True, exist_ok=True)
-            if all(place.is_relative_to(detbench.cache_folder()) for place in (file, folder)):
+            if content := scrubbed(file):
+                detbench.write_file(target, content)
+            elif all(place.is_relative_to(detbench.cache_folder()) for place in (file, folder)):
                 with suppress(OSError):  # every size of a model may have the same graphs
                     os.link(file, target)
             if not target.exists():

@@ -108,12 +108,22 @@ def as_input(port: ImageInput, canvas: Any) -> Any:
     from detbench_plugins.portable import kernels
 
     table = _value_table(port)
-    planes = np.empty((len(canvas), 3, *canvas.shape[1:3]), table.dtype)
+    if port.channels == "grey":
+        canvas = _to_grey(canvas)
+    planes = np.empty((len(canvas), canvas.shape[3], *canvas.shape[1:3]), table.dtype)
     bits = f"u{table.itemsize}"  # numba has no float16
     kernels.look_up(canvas, table.view(bits), port.channels == "bgr", planes.view(bits))
     if port.axes == "NHWC":
         return np.ascontiguousarray(planes.transpose(0, 2, 3, 1))
     return planes[0] if port.axes == "CHW" else planes
+
+
+def _to_grey(canvas: Any) -> Any:
+    """Convert (images, height, width, 3) RGB bytes to one channel of BT.601 luma."""
+    from PIL import Image
+
+    stacked = Image.fromarray(canvas.reshape(-1, *canvas.shape[2:]))
+    return np.array(stacked.convert("L")).reshape(*canvas.shape[:3], 1)
 
 
 @lru_cache(16)

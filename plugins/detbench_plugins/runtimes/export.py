@@ -193,8 +193,12 @@ def _export(
         cause = first_line(str(error.__cause__ or error))
         raise detbench.Unsupported(f"torch cannot export it to ONNX: {cause}") from error
     assert program is not None
-    for node in program.model.graph.all_nodes():  # whose stack traces name this machine's folders
-        node.metadata_props.clear()
+    # A bundle keeps no annotations. A file that has none can be linked there, not rewritten.
+    graph = program.model.graph
+    nodes = list(graph.all_nodes())
+    values = [value for node in nodes for value in node.outputs]
+    for part in (graph, *graph.inputs, *graph.initializers.values(), *nodes, *values):
+        part.metadata_props.clear()
     program.save(path, external_data=False)
 
 

@@ -61,6 +61,36 @@ def test_ultralytics(settings, precision):
         assert np.median(overlap.max(1)) > least
 
 
+def test_an_unrolled_nms_is_given_no_more_images_than_it_was_exported_for():
+    vendors.save_ultralytics("yolov3-tiny", "best.pt")
+    from ultralytics import YOLO
+
+    settings = {"dynamic": True, "nms": True, "batch": 2, "conf": 0.01, "simplify": False}
+    detector = detbench.load_detector(YOLO("best.pt").export(format="onnx", imgsz=SIZE, **settings))
+    [alone] = detector.predict([IMAGES[0]])
+    assert len(alone) >= 3
+    for found in detector.predict([IMAGES[0]] * 5):
+        assert found.scores == pytest.approx(alone.scores, abs=1e-4)
+    calls = detector.preprocess([IMAGES[0]] * 5).inputs
+    assert [len(call.tensors["images"]) for call in calls] == [2, 2, 1]
+
+
+def test_an_ultralytics_checkpoint_of_one_channel_is_given_luma():
+    from detbench_plugins.detectors.ultralytics_models import tasks
+
+    for channels in (1, 4):
+        model = tasks.DetectionModel("yolov8n.yaml", ch=channels, nc=1, verbose=False)
+        torch.save({"model": model, "train_args": {"imgsz": 64}}, f"{channels}.pt")
+    detector = detbench.load_detector("1.pt")
+    image = np.full((64, 64, 3), (250, 100, 10), np.uint8)
+    [call] = detector.preprocess([image]).inputs
+    luma = (0.299 * 250 + 0.587 * 100 + 0.114 * 10) / 255
+    assert call.tensors["image"][0, :, 32, 32].tolist() == pytest.approx([luma])
+    assert len(detector.predict([image])) == 1
+    with pytest.raises(detbench.DetbenchError, match="4 channels"):
+        detbench.load_detector("4.pt")
+
+
 def test_torchvision():
     vendor = vendors.torchvision_model("fasterrcnn_mobilenet_v3_large_320_fpn")
     torch.onnx.export(

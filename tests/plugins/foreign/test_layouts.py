@@ -1,12 +1,16 @@
 import json
+import re
 import tomllib
 from pathlib import Path
 
+import numpy as np
+import onnx
 import pytest
 
 import detbench
 from detbench_plugins.foreign.declared import knowledge
 from detbench_plugins.foreign.inference import examine
+from detbench_plugins.portable import pixels
 from helpers.graphs import write_graph
 from helpers.scenes import COLOURS, paint_dataset
 
@@ -146,3 +150,113 @@ def test_files_beside_the_graph_need_no_trials(painted, layout):
         name_classes()
     card, ap50 = settled(painted)
     assert ("trials" in card["inferred_from"], ap50) == (False, pytest.approx(1))
+
+
+IMAGENET = {"mean": [123.675, 116.28, 103.53], "std": [58.395, 57.12, 57.375]}
+MMDEPLOY_RCNN = [
+    {"type": "Resize", "keep_ratio": True, "size": [800, 1333]},
+    {"type": "Normalize", "to_rgb": True, **IMAGENET},
+    {"type": "Pad", "size_divisor": 32},
+]
+MMDEPLOY_RTMDET = [
+    {"type": "Resize", "keep_ratio": True, "size": [320, 320]},
+    {"type": "Pad", "size": [320, 320], "pad_val": {"img": [100, 100, 100]}},
+    {"type": "Normalize", "to_rgb": False, **IMAGENET},
+    {"type": "Pad", "size_divisor": 1},
+]
+MMDEPLOY_STRETCH = [{"type": "Resize", "keep_ratio": False, "size": [512, 256]}, MMDEPLOY_RCNN[1]]
+PADDLE_RCNN = [
+    {"type": "Resize", "keep_ratio": True, "target_size": [800, 1333]},
+    {"type": "NormalizeImage", "is_scale": False, **IMAGENET},
+    {"type": "PadStride", "stride": 32},
+]
+PADDLE_YOLOX = [
+    {"type": "Resize", "keep_ratio": True, "target_size": 416},
+    {"type": "Pad", "size": [416, 416], "fill_value": [114.0, 114.0, 114.0]},
+]
+MEAN_COLOUR = (124, 116, 104)
+
+
+@pytest.mark.parametrize(
+    ("layout", "steps", "shape", "resized", "canvas", "padding"),
+    [
+        ("mmdeploy", MMDEPLOY_RCNN, (480, 640), (800, 1067), (800, 1088), MEAN_COLOUR),
+        ("mmdeploy", MMDEPLOY_RCNN, (900, 300), (1333, 444), (1344, 448), MEAN_COLOUR),
+        ("mmdeploy", MMDEPLOY_RTMDET, (480, 640), (240, 320), (320, 320), (100, 100, 100)),
+        ("mmdeploy", MMDEPLOY_STRETCH, (480, 640), (256, 512), (256, 512), None),
+        ("paddle", PADDLE_RCNN, (640, 480), (1067, 800), (1088, 800), MEAN_COLOUR),
+        ("paddle", PADDLE_YOLOX, (480, 640), (312, 416), (416, 416), (114, 114, 114)),
+    ],
+)
+def test_a_graph_of_any_size_runs_at_the_size_that_its_files_state(
+    layout, steps, shape, resized, canvas, padding
+):
+    write_graph("model.onnx", "mmdeploy", "any size")
+    name_classes()
+    pipeline = {"pipeline": {"tasks": [{"transforms": steps}]}}
+    config = {"label_list": COLOURS, "Preprocess": steps}
+    Path(BESIDE[layout][0]).write_text(json.dumps(pipeline if layout == "mmdeploy" else config))
+    detector = detbench.load_detector("model.onnx")
+    placed = pixels.place(detector.card.resize, [np.zeros((*shape, 3), np.uint8)], clip=False)
+    assert (placed.spans[0][2:], placed.canvas) == (resized, canvas)
+    assert padding in (None, detector.card.resize.padding)
+    assert "guess" not in " ".join(detector.notes)
+
+
+def test_the_notes_say_what_is_a_guess(painted):
+    write_graph("model.onnx", takes="any size")
+    name_classes()
+    notes = " ".join(detbench.load_detector("model.onnx").notes)
+    assert "Its card is a guess" in notes
+    assert "640 px is a guess" in notes
+    settled(painted)
+    tried = detbench.load_detector("model.onnx", card="card.toml", size=160)
+    assert "guess" not in " ".join(tried.notes)
+
+
+@pytest.mark.parametrize("layout", ["yolox", "rf-detr", "torchvision-rcnn", "boxes-scores"])
+def test_the_template_suggests_what_is_usual_for_its_own_output(painted, layout):
+    write_graph("model.onnx", layout, TAKES.get(layout, "rgb"))
+    with pytest.raises(detbench.DetbenchError, match="does not name its classes"):
+        settled(painted)
+    template = Path("model.toml").read_text().replace("[]", json.dumps(COLOURS))
+    template = template.replace('[""]', json.dumps(["", *COLOURS]))
+    Path("model.toml").write_text(re.sub(r"^# (?=\w+ = )", "", template, flags=re.MULTILINE))
+    card, ap50 = settled(painted)
+    assert (card["output"], ap50) == (layout, pytest.approx(1))
+
+
+def test_outputs_that_no_card_can_describe_are_pointed_to_plugins():
+    write_model("float[1,3,8,8] image", "heat = Sigmoid(image)", "float[1,3,8,8] heat")
+    with pytest.raises(detbench.DetbenchError, match=r"heat \[1, 3, 8, 8\].*docs/plugins.md"):
+        detbench.load_detector("model.onnx")
+    assert not Path("model.toml").exists()
+
+
+def write_model(inputs, body, outputs="float[B,K,6] output"):
+    header = '<ir_version: 9, opset_import: ["" : 18]>'
+    text = f"{header} model ({inputs}) => ({outputs}) {{{body}}}"
+    onnx.save(onnx.parser.parse_model(text), "model.onnx")
+
+
+ROWS_CARD = DECLARED.replace("cxcywh", "xyxy").format("detections", "false")
+# One row for each image, whose score is the image's brightest value.
+BRIGHTEST = """
+    flat = Flatten(image)
+    last = Constant<value_ints=[-1]>()
+    peak = ReduceMax(flat, last)
+    score = Unsqueeze(peak, last)
+    place = Constant<value_floats=[0.0, 0.0, 0.0, 0.0, 1.0, 0.0]>()
+    box = Constant<value_floats=[8.0, 8.0, 80.0, 80.0, 0.0, 0.0]>()
+    placed = Mul(score, place)
+    output = Add(placed, box)
+"""
+
+
+@pytest.mark.parametrize("shape", ["1,1,160,160", "1,160,160,1"])
+def test_a_graph_of_one_channel_is_given_luma(shape):
+    write_model(f"float[{shape}] image", BRIGHTEST)
+    Path("model.toml").write_text(ROWS_CARD)
+    image = np.full((160, 160, 3), (250, 100, 10), np.uint8)
+    [found] = detbench.load_detector("model.onnx").predict([image])
+    assert found.scores == pytest.approx([round(0.299 * 250 + 0.587 * 100 + 0.114 * 10) / 255])
