@@ -1,4 +1,5 @@
 import json
+import shlex
 import shutil
 import subprocess
 import sys
@@ -9,8 +10,10 @@ import pytest
 from PIL import Image
 
 import detbench
+from detbench.plugin.registry import Registry
 from detbench_plugins.runtimes import openvino
 from helpers import vendors
+from helpers.full_disk import file_size_limit
 from helpers.graphs import write_graph
 from helpers.scenes import COLOURS
 
@@ -153,3 +156,45 @@ def test_a_precision_that_the_hardware_lacks_is_said(monkeypatch):
     with pytest.raises(detbench.Unsupported, match=r"no bf16.*precision fp32"):
         detbench.load_detector("copy")
     assert detbench.load_detector("copy", precision="fp32").predict([vendors.IMAGES[0]])
+
+
+def test_out_may_be_a_link_or_a_mount_point_and_have_any_name(cli, finder):
+    finder(no_timing=True)
+    Path("disk/lost+found").mkdir(parents=True)
+    inode = Path("disk").stat().st_ino
+    Path("bundle").symlink_to("disk")
+    Path("detr-r50").symlink_to("not/yet")
+    for out in "bundle", "detr-r50":
+        printed = cli("export", "run", "--out", out).out.splitlines()[-1]
+        assert cli(*shlex.split(printed)[1:]).code == 0
+    assert (Path("disk").stat().st_ino, Path("not/yet/bundle.json").exists()) == (inode, True)
+    assert not list(Path("disk").glob(".*"))
+
+    with file_size_limit(100):
+        outcome = cli("export", "run", "--out", "new/full")
+    assert (outcome.code, Path("new").exists()) == (2, False)
+    assert "Error: new/full/model.onnx: File too large" in outcome.err
+
+
+@pytest.mark.parametrize("out", ["file/below", "loop", "x" * 300])
+def test_an_out_that_cannot_be_written_is_refused_before_the_run_is_opened(cli, out):
+    Path("file").touch()
+    Path("loop").symlink_to("loop")
+    outcome = cli("export", "absent", "--out", out)
+    assert (outcome.code, f"{out}: cannot be written" in outcome.err) == (2, True)
+
+
+@pytest.mark.parametrize("name", ["bundle", "onnx", "predictions", "bundle=2"])
+def test_a_bundle_may_have_a_name_that_is_no_detector_by_itself(name):
+    path = Path(shutil.copytree(FIRST_FORMAT, name)).absolute()
+    assert Registry().read_entry(name) == ("bundle", str(path))
+
+
+def test_a_folder_does_not_change_what_a_detectors_name_means(caplog):
+    Path("detr-r50").mkdir()
+    assert (Registry().read_entry("detr-r50"), caplog.text) == (("detr-r50", ""), "")
+    shutil.copytree(FIRST_FORMAT, "detr-r50", dirs_exist_ok=True)
+    assert Registry().read_entry("detr-r50") == ("detr-r50", "")
+    assert "write ./detr-r50" in caplog.text
+    for entry in "./detr-r50", Path("detr-r50"):
+        assert Registry().read_entry(entry)[0] == "bundle"

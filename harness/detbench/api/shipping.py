@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterable
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,12 +17,19 @@ from detbench.api.detectors import load_detector
 from detbench.core.arrays import Pixels
 from detbench.core.detections import Detections
 from detbench.core.errors import DetbenchError, Shortfall, Unsupported
-from detbench.core.files import require_no_files, write_file
+from detbench.core.files import output_folder, write_file
 from detbench.plugin.bundle import Threshold, bundle_in
 from detbench.plugin.detector import Detector, StagedDetector
+from detbench.plugin.registry import Registry
 from detbench.plugin.tiled import TiledDetector
 from detbench.render.terminal import log, progress_bars
-from detbench.shipping.predicting import Predicted, named_files, predict_files
+from detbench.shipping.predicting import (
+    Find,
+    Predicted,
+    find_sources,
+    predict_files,
+    readable_images,
+)
 from detbench.suppression.recipe import DEPLOY_FLOOR
 
 if TYPE_CHECKING:
@@ -38,6 +47,7 @@ UNAFFECTED_BY_WEAKER_BOXES = (
     "matrix",
     "none",
 )
+IMAGES_TO_SEE_SCORE_RANGE = 20  # chosen; only images with boxes count
 
 
 def export(
@@ -74,20 +84,20 @@ def export(
     from detbench.shipping.choosing import Choice, settle
     from detbench.shipping.exporting import write_bundle
 
-    require_no_files(folder := Path(out).expanduser())
-    terms = given_budget(budget)
-    rows = select_rows(run)
-    if len({row.run_folder for row in rows}) > 1:
-        rows = [pick(rows, budget=budget).nearest]
-    is_folder = isinstance(run, str | os.PathLike) and Path(run).expanduser().is_dir()
-    registry = trusted_registry(rows[0].manifest.config.plugin, paths(plugin))
-    measure = partial(_measure_again, plugin=plugin)
-    earlier = open_run(rows[0].run_folder).store.requirements
+    with output_folder(folder := Path(out).expanduser()):
+        terms = given_budget(budget)
+        rows = select_rows(run)
+        if len({row.run_folder for row in rows}) > 1:
+            rows = [pick(rows, budget=budget).nearest]
+        is_folder = isinstance(run, str | os.PathLike) and Path(run).expanduser().is_dir()
+        registry = trusted_registry(rows[0].manifest.config.plugin, paths(plugin))
+        measure = partial(_measure_again, plugin=plugin)
+        earlier = open_run(rows[0].run_folder).store.requirements
 
-    choice = Choice(terms, len(rows) == 1 and not is_folder, registry, measure, _refusal)
-    shipped = settle(rows, choice)
-    bundle = write_bundle(shipped, registry, folder)
-    write_file(folder / "README.md", to_markdown(readme_blocks(bundle)))
+        choice = Choice(terms, len(rows) == 1 and not is_folder, registry, measure, _refusal)
+        shipped = settle(rows, choice)
+        bundle = write_bundle(shipped, registry, folder)
+        write_file(folder / "README.md", to_markdown(readme_blocks(bundle)))
 
     source = open_run(rows[0].run_folder)
     source.store.requirements.budget = shipped.budget.texts
@@ -130,13 +140,13 @@ def predict(
 ) -> Predicted:
     """Find objects in images and videos. Writes a COCO file of the boxes, and drawn copies.
 
-    A file that cannot be read is named, and costs only itself.
+    A file or frame that cannot be read is named, and costs only itself.
 
     Args:
         model: A bundle, or anything else that `load_detector` takes.
         *sources: Images, videos, and folders of them.
         out: An empty or new folder.
-        threshold: The lowest score to keep. Default: the bundle's, or else 0.25.
+        threshold: The lowest score to keep, such as 0.5. Default: the bundle's, or else 0.25.
         device: `cpu`, `cuda` or `cuda:N`.
         precision: Default: the model's own.
         plugin: `.py` files to load.
@@ -144,26 +154,57 @@ def predict(
     Example:
         >>> detbench.predict("shipped", "street.mp4", "photos", out="seen").boxes
     """
-    folder, bundle = Path(out).expanduser(), bundle_in(Path(model).expanduser())
-    require_no_files(folder)
     if not sources:
         raise DetbenchError("Name an image, a video or a folder")
-    files = named_files([Path(source).expanduser() for source in sources])
-    cut = Threshold(score=DEPLOY_FLOOR if threshold is None else threshold, goal="")
-    cut = bundle.threshold if bundle and bundle.threshold and threshold is None else cut
-    detector = load_detector(model, device=device, precision=precision, plugins=plugin)
-    names = list(detector.class_names)
-    floors = [cut.by_class.get(name, cut.score) if name else float("inf") for name in names]
-    _decode_from(detector, min(floors), overrides_recipe=threshold is not None)
+    if threshold is not None and not math.isfinite(threshold):
+        raise DetbenchError(f"--threshold {threshold}: give a score, such as 0.5")
+    with output_folder(folder := Path(out).expanduser()):
+        files = find_sources([Path(source).expanduser() for source in sources])
+        name, weights = Registry(paths(plugin)).read_entry(model)
+        bundle = bundle_in(Path(weights).expanduser()) if weights else None
+        cut = Threshold(score=DEPLOY_FLOOR if threshold is None else threshold, goal="")
+        cut = bundle.threshold if bundle and bundle.threshold and threshold is None else cut
+        detector = load_detector(
+            f"{name}={weights}", device=device, precision=precision, plugins=plugin
+        )
+        for note in detector.notes:
+            log(f"Note: {note}")
+        names = list(detector.class_names)
+        floors = [cut.by_class.get(name, cut.score) if name else math.inf for name in names]
 
-    def find(image: Pixels) -> Detections:
-        [found] = detector.predict([image])
-        if fault := found.fault(len(names)):
-            raise DetbenchError(f"{model}: {fault}")
-        return found[found.scores >= [floors[label] for label in found.labels]]
+        def find_all(image: Pixels) -> Detections:
+            [found] = detector.predict([image])
+            if fault := found.fault(len(names)):
+                raise DetbenchError(f"{model}: {fault}")
+            return found
 
-    with progress_bars() as show_progress:
-        return predict_files(find, names, files, folder, partial(show_progress, "predict"), log)
+        def find(image: Pixels) -> Detections:
+            found = find_all(image)
+            return found[found.scores >= [floors[label] for label in found.labels]]
+
+        if threshold is not None and not 0 <= threshold <= 1:
+            _decode_from(detector, min(threshold, DEPLOY_FLOOR), overrides_recipe=True)
+            _require_wider_scores(threshold, find_all, readable_images(files))
+        _decode_from(detector, min(floors), overrides_recipe=threshold is not None)
+        with progress_bars() as show_progress:
+            return predict_files(find, names, files, folder, partial(show_progress, "predict"), log)
+
+
+def _require_wider_scores(threshold: float, find: Find, images: Iterable[Pixels]) -> None:
+    """Refuse a threshold outside 0 to 1, unless the detector gives a score outside that range.
+
+    A detector does not declare its range, so the first images in which it finds anything decide.
+    """
+    fraction = threshold / 100 if 1 < threshold <= 100 else float(threshold > 0)
+    fix = f"Give a score from 0 to 1, such as --threshold {fraction:g}"
+    has_scores = False
+    for found in islice(filter(len, map(find, images)), IMAGES_TO_SEE_SCORE_RANGE):
+        if found.scores.min() < 0 or found.scores.max() > 1:
+            return
+        has_scores = True
+    if has_scores:
+        raise DetbenchError(f"--threshold {threshold:g}: is outside this detector's scores. {fix}")
+    log(f"Note: --threshold {threshold:g} is outside most detectors' scores. {fix}")
 
 
 def _decode_from(detector: Detector, threshold: float, overrides_recipe: bool) -> None:

@@ -1,6 +1,9 @@
 """`detbench export` and `detbench predict`"""
 
 import shlex
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -17,6 +20,21 @@ from detbench.render.terminal import show, show_blocks
 Out = Annotated[Path, Option(metavar="DIR", help="An empty or new folder.")]
 
 
+@contextmanager
+def _cleaning_up_on_sigterm() -> Iterator[None]:
+    """Let SIGTERM unwind the stack as Ctrl-C does, so that open files are finished."""
+
+    def stop(number: int, _frame: object) -> None:
+        signal.signal(number, signal.SIG_IGN)  # `timeout` sends it twice
+        raise SystemExit(128 + number)  # the code that a shell gives for a signal
+
+    previous = signal.signal(signal.SIGTERM, stop)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
 def export(
     run: Annotated[str, Argument(metavar="RUN[:ROW]", help="Default: the row that `pick` names.")],
     out: Out,
@@ -25,22 +43,18 @@ def export(
 ) -> None:
     """Write the chosen row and its threshold as a bundle that runs without torch."""
     from detbench.plugin.bundle import bundle_in
+    from detbench.plugin.registry import Registry
     from detbench.render.bundles import bundle_facts, title_of
     from detbench.render.verdict import unused_folder
 
-    folder = detbench.export(run, out=out, budget=joined(budget), plugin=plugins)
+    with _cleaning_up_on_sigterm():
+        folder = detbench.export(run, out=out, budget=joined(budget), plugin=plugins)
     bundle = bundle_in(folder)
     assert bundle is not None
-    use = shlex.join(
-        [
-            "detbench",
-            "predict",
-            str(folder),
-            str(folder / "test" / "image.png"),
-            "--out",
-            unused_folder("seen"),
-        ]
-    )
+    is_ambiguous = Registry().is_detector(str(folder)) or str(folder).startswith("-")
+    model = f"./{folder}" if is_ambiguous else str(folder)
+    image = f"{model}/test/image.png"
+    use = shlex.join(["detbench", "predict", model, image, "--out", unused_folder("seen")])
     show_blocks(
         [f"Wrote {folder}: {title_of(bundle)}.", bundle_facts(bundle), "To try it:", Code(use)]
     )
@@ -56,17 +70,18 @@ def predict(
     plugins: options.Plugins = None,
 ) -> None:
     """Find objects in images and videos, and write COCO JSON and drawn copies."""
-    done = detbench.predict(
-        model,
-        *sources,
-        out=out,
-        threshold=threshold,
-        device=device,
-        precision=precision,
-        plugin=plugins,
-    )
+    with _cleaning_up_on_sigterm():
+        done = detbench.predict(
+            model,
+            *sources,
+            out=out,
+            threshold=threshold,
+            device=device,
+            precision=precision,
+            plugin=plugins,
+        )
     amounts = f"{done.boxes:,} boxes in {counted(done.images, 'image')}"
     show(f"{amounts}: {done.path}, with drawn copies beside it.")
     if done.failures:
-        show(f"{counted(len(done.failures), 'file')} could not be read.")
+        show(f"{counted(len(done.failures), 'file')} could not be read in full.")
     raise Exit(FAILED if done.failures else DONE)

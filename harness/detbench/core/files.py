@@ -4,15 +4,16 @@ import codecs
 import errno
 import math
 import os
+import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
-from detbench.core.errors import DetbenchError
+from detbench.core.errors import DetbenchError, some_of
 
 Record = TypeVar("Record")
 
@@ -22,6 +23,7 @@ MAX_TABLE_BYTES = 2 << 30
 MAX_TEXT_BYTES = 256 << 20
 MAX_CONFIG_BYTES = 2 << 20
 SCRATCH_PREFIX = ".detbench-unfinished-"
+SCRATCH_NAME_CHARACTERS = 50  # of the real name, so that a scratch name stays within 255 bytes
 
 
 def read_bytes(path: Path | str, limit: int) -> bytes:
@@ -66,30 +68,82 @@ def read_record(path: Path, kind: type[Record]) -> Record:
 
 
 @contextmanager
+def naming(path: Path, scratch: Path | None = None) -> Iterator[None]:
+    """Make an `OSError` from writing `path`, or the `scratch` that stands in for it, name `path`.
+
+    A failed write names no file, and a failed copy names its source first. An error that names
+    some other file keeps that name.
+    """
+    try:
+        yield
+    except OSError as error:
+        named = error.filename2 or error.filename
+        if named is None and error.errno in DISK_FULL:
+            error.filename = str(path)
+        elif scratch and isinstance(named, str | Path) and Path(named).is_relative_to(scratch):
+            error.filename = str(path / Path(named).relative_to(scratch))
+            del error.filename2
+        raise
+
+
+@contextmanager
 def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` once it is whole.
 
     If `durable`, it is also on the disk by then, so that a power cut cannot leave it empty.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f"{SCRATCH_PREFIX}{uuid.uuid4().hex[:8]}-{path.name}")
+    ending = path.name[-SCRATCH_NAME_CHARACTERS:]
+    scratch = path.with_name(f"{SCRATCH_PREFIX}{uuid.uuid4().hex[:8]}-{ending}")
     try:
-        yield scratch
-        if durable:
-            with open(scratch, "rb+") as file:
-                os.fsync(file.fileno())
-        scratch.replace(path)
-    except OSError as error:
-        if error.errno in DISK_FULL:
-            error.filename = str(path)
-        raise
+        with naming(path, scratch):
+            yield scratch
+            if durable:
+                with open(scratch, "rb+") as file:
+                    os.fsync(file.fileno())
+            scratch.replace(path)
     finally:
-        scratch.unlink(missing_ok=True)
+        with suppress(OSError):  # which would hide the error that matters
+            scratch.unlink()
 
 
 def require_no_files(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise DetbenchError(f"{folder}: is not an empty folder. Empty it, or give another --out.")
+    """Refuse an `--out` that holds anything but the `lost+found` of a new file system."""
+    names = os.listdir(folder) if folder.is_dir() else []
+    held = sorted(name for name in names if name != "lost+found")
+    if held or (folder.exists() and not folder.is_dir()):
+        example = f" (it holds {some_of(held, 2)})" if held else ""
+        raise DetbenchError(
+            f"{folder}: is not an empty folder{example}. Empty it, or give another --out."
+        )
+
+
+@contextmanager
+def output_folder(folder: Path) -> Iterator[None]:
+    """Make an empty `--out` and show that it can be written, before any long work starts.
+
+    It may be a link or a mount point. Folders that this made are removed if they stay empty.
+    """
+
+    def remove_if_empty(place: Path) -> None:
+        with suppress(OSError):
+            place.rmdir()
+
+    with ExitStack() as cleanup:
+        try:
+            require_no_files(folder)
+            target = Path(os.path.realpath(folder))
+            for place in (*reversed(target.parents), target):
+                if not place.exists():
+                    place.mkdir(exist_ok=True)
+                    cleanup.callback(remove_if_empty, place)
+            with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
+                probe.write(b"0")
+        except OSError as error:
+            raise DetbenchError(
+                f"{folder}: cannot be written ({error.strerror}). Give another --out."
+            ) from None
+        yield
 
 
 def write_file(path: Path, content: bytes | str, durable: bool = True) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import logging
 import os
 import re
 import sys
@@ -113,11 +114,37 @@ class Registry:
                 self._detectors_by_alias[name], self._origins[id(made)] = made, self.plugin_of(spec)
                 return
 
-    def read_entry(self, entry: str) -> tuple[str, str]:
-        """Split `NAME`, `NAME=WEIGHTS` or a bare path into a detector's name and its weights."""
+    def is_detector(self, name: str) -> bool:
+        """Return whether a detector has this name or alias."""
+        return name in self._detectors_by_alias
+
+    def read_entry(self, entry: str | os.PathLike[str]) -> tuple[str, str]:
+        """Split `NAME`, `NAME=WEIGHTS` or a bare path into a detector's name and its weights.
+
+        A model's path that also reads as a name is taken as the path, unless that name works as
+        it stands. `./NAME` and a `Path` object always mean the path.
+        """
+        is_text = isinstance(entry, str)
+        entry = os.fspath(entry)
         name, _, weights = entry.partition("=")
         path = Path(os.path.expanduser(entry))
-        if name in self._detectors_by_alias or name == "predictions" or not os.path.exists(path):
+        if not os.path.exists(path):
+            return name, weights
+        spec = self._detectors_by_alias.get(name)
+        if is_text and (spec or name == "predictions"):
+            if weights:
+                works_as_name = os.path.exists(os.path.expanduser(weights))
+            else:
+                works_as_name = spec is not None and not spec.needs_weights
+            try:
+                as_path = self.read_entry(path)
+            except DetbenchError:  # it is no model, and only shares the name
+                return name, weights
+            if not works_as_name:
+                return as_path
+            logging.getLogger("detbench").warning(
+                f"{entry} means the detector of that name. For the model here, write ./{entry}"
+            )
             return name, weights
         openers = [spec.name for spec in self.detectors.values() if spec.opens and spec.opens(path)]
         if len(openers) != 1:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from PIL import Image
 
 from detbench.core.errors import DetbenchError, Unsupported
-from detbench.core.files import write_file, write_record
+from detbench.core.files import SCRATCH_PREFIX, naming, write_file, write_record
 from detbench.datasets.classes import merged_names
 from detbench.decide.assessment import Assessment, thresholds_by_detector_class
 from detbench.plugin import bundle
@@ -55,7 +55,7 @@ def loader_of(row: Row, registry: Registry) -> Loader:
 
 
 def write_bundle(assessment: Assessment, registry: Registry, out: Path) -> Bundle:
-    """Write a row with its thresholds. `out` appears only once it is whole and has been checked."""
+    """Write a row with its thresholds into the empty folder `out`, if it passes its check."""
     row = assessment.row
     detector = loader_of(row, registry).load().untiled
     if cause := detector.cannot_export:
@@ -71,9 +71,12 @@ def write_bundle(assessment: Assessment, registry: Registry, out: Path) -> Bundl
     if threshold := assessment.point.as_record():
         threshold.by_class = thresholds_by_detector_class(row, assessment.point, merged=True)
 
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out.parent, prefix=".detbench-") as scratch:
-        detector.save(folder := Path(scratch, "bundle"))
+    # A link or a mount point cannot be replaced, so the bundle is built inside it and moved up.
+    with (
+        tempfile.TemporaryDirectory(dir=out, prefix=SCRATCH_PREFIX) as scratch,
+        naming(out, folder := Path(scratch, "bundle").absolute()),
+    ):
+        detector.save(folder)
         columns = columns_of(row)
         record = Bundle(
             name=row.setting.detector,
@@ -93,9 +96,9 @@ def write_bundle(assessment: Assessment, registry: Registry, out: Path) -> Bundl
         record.check = require_agreement(copy.detector, row)
         _write_test(copy.untiled, folder / "test")
         write_record(folder / bundle.FILE, record)
-        if out.exists():
-            out.rmdir()
-        folder.rename(out)
+        # bundle.json is what makes a folder a bundle, so it comes last.
+        for entry in sorted(folder.iterdir(), key=lambda entry: entry.name == bundle.FILE):
+            entry.rename(out / entry.name)
     return record
 
 
