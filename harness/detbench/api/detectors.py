@@ -69,7 +69,7 @@ def load_detector(
     shares_exports = not any_edited_in_memory(reloaded=files)
     registry = Registry(files)
     task = Task(tuple(map(str, class_names)), arguments.class_map(class_map), max_detections)
-    name, inline_weights = registry.read_entry(os.fspath(name))
+    name, inline_weights = registry.read_entry(name)
     spec = registry.detector(name)
     if missing := spec.missing():
         raise Unsupported(missing)
