@@ -197,7 +197,8 @@ def _export(
     graph = program.model.graph
     nodes = list(graph.all_nodes())
     values = [value for node in nodes for value in node.outputs]
-    for part in (graph, *graph.inputs, *graph.initializers.values(), *nodes, *values):
+    parts: list[Any] = [graph, *graph.inputs, *graph.initializers.values(), *nodes, *values]
+    for part in parts:
         part.metadata_props.clear()
     program.save(path, external_data=False)
 
