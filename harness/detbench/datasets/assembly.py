@@ -3,7 +3,7 @@
 import os
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,7 +15,12 @@ from detbench.core.errors import DetbenchError, counted, some_of
 from detbench.core.images import photo_size
 from detbench.datasets import records
 from detbench.datasets.image_files import by_name, stem_of
-from detbench.datasets.image_search import ImageFolder, image_folder, without_image_suffix
+from detbench.datasets.image_search import (
+    ImageFolder,
+    image_folder,
+    is_named_for_backgrounds,
+    without_image_suffix,
+)
 from detbench.datasets.labels import LabelledBox, LabelledImage, Labels, LabelSource
 
 
@@ -76,14 +81,26 @@ def _located(
         notes.append(f"Labels without an image, {fate}: {some_of(lost)}.")
     if len(lost) == len(files) or labels.unlisted == "other splits":
         return folder.path, images
-    if unlisted := sorted(set(folder.files).difference(files)):
-        some = f"{counted(len(unlisted), 'image')} that the labels do not list"
-        if labels.unlisted == "backgrounds" and len(unlisted) < len(images):
-            images += [LabelledImage(file, ()) for file in unlisted]
-            notes.append(f"Taken as backgrounds, {some}: {some_of(unlisted, 3)}.")
-        else:
-            notes.append(f"Passed over {some}: {some_of(unlisted, 3)}.")
+    unlisted = set(folder.files).difference(files)
+    backgrounds = _backgrounds(unlisted, images) if labels.unlisted == "backgrounds" else []
+    passed_over = sorted(unlisted.difference(backgrounds))
+    for fate, some in ("Taken as backgrounds,", backgrounds), ("Passed over", passed_over):
+        if some:
+            count = counted(len(some), "image")
+            notes.append(f"{fate} {count} that the labels do not list: {some_of(some, 3)}.")
+    images += [LabelledImage(file, ()) for file in backgrounds]
     return folder.path, images
+
+
+def _backgrounds(unlisted: Set[str], listed: Sequence[LabelledImage]) -> list[str]:
+    """Return the unlisted images that have no objects, in a format that lists only boxes.
+
+    The others more likely lost their labels: a whole folder of them, or the majority of images.
+    """
+    labelled_folders = {os.path.dirname(image.file) for image in listed}
+    declared = {file for file in unlisted if is_named_for_backgrounds(os.path.dirname(file))}
+    likely = {file for file in unlisted - declared if os.path.dirname(file) in labelled_folders}
+    return sorted(declared | likely if len(likely) < len(listed) else declared)
 
 
 def _names_of(image: LabelledImage, labels: Path) -> tuple[str, ...]:

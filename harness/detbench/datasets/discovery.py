@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from detbench.core.errors import DetbenchError, some_of
 from detbench.core.images import IMAGE_SUFFIXES
+from detbench.datasets.archives import refuse_archive, refuse_archives_in
 from detbench.datasets.formats import (
     box_csv,
     coco,
@@ -49,6 +50,8 @@ def find_labels(
         return _choose(found, path, split)
     if found:
         return found[0]
+    refuse_archive(path)
+    refuse_archives_in(path)
     if module := BY_SUFFIX.get(path.suffix.lower()):  # whose reader says best what is wrong
         return Found(module.FORMAT, path)
     names = ", ".join(dict.fromkeys(known.name for known in FORMATS))

@@ -12,6 +12,7 @@ from detbench.core.images import IMAGE_SUFFIXES
 from detbench.datasets.image_files import list_files
 
 IMAGE_FOLDERS = ("images", "jpegimages", "image_2", "imgs", "img", "image", "data")
+BACKGROUND_FOLDERS = ("background", "backgrounds", "negative", "negatives")
 PROBED = 5
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")  # which Label Studio adds
 
@@ -22,6 +23,12 @@ def name_key(name: str) -> str:
         return name.strip().lower()
     text = name.encode("utf-8", "surrogateescape").decode("utf-8", "replace")  # an ASCII locale's
     return unicodedata.normalize("NFKC", text).strip().casefold()
+
+
+def is_named_for_backgrounds(folder: str) -> bool:
+    """Return whether a folder, or the one whose `images` it is, has a name like `backgrounds`."""
+    names = [name for name in Path(folder.lower()).parts[-2:] if name not in IMAGE_FOLDERS]
+    return any(name in BACKGROUND_FOLDERS for name in names)
 
 
 def without_image_suffix(name: str) -> str:

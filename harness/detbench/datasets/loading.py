@@ -11,6 +11,7 @@ import numpy as np
 from detbench.core.boxes import xywh_to_xyxy, xyxy_to_xywh
 from detbench.core.dataset import Dataset
 from detbench.core.errors import DetbenchError, summary_of
+from detbench.datasets.archives import refuse_archive
 from detbench.datasets.assembly import assemble
 from detbench.datasets.classes import ClassMap, merge_classes, narrow_classes
 from detbench.datasets.discovery import FORMATS, find_labels
@@ -44,6 +45,7 @@ class Source(NamedTuple):
             raise DetbenchError(f"The limit must be at least 1, not {limit}")
         image_root = None if images is None else Path(images).expanduser().absolute()
         if image_root and not image_root.is_dir():
+            refuse_archive(image_root)
             raise DetbenchError(f"{images}: no such folder of images")
         if isinstance(self.place, str) and self.place in BUILT_IN:
             from detbench.datasets.built_in import load_built_in

@@ -102,7 +102,8 @@ class Sheet:
             numeric = {*SCORE, *(box_columns(header.keys) or ("", []))[1]}
             if twice := next((key for key in numeric if header.keys.count(key) > 1), None):
                 raise DetbenchError(f"{path}, line {header.line + 1}: two columns are {twice}")
-            kinds = {at: "category" for at, key in enumerate(header.keys) if key not in numeric}
+            # Not "category": pandas 3.1 parses such a column as numbers if it can, so 007 is 7.
+            kinds = {at: "str" for at, key in enumerate(header.keys) if key not in numeric}
             frame = _parse(path, header, kinds)
             if not all(frame.dtypes.iloc[at].kind in "if" for at in _others(header, kinds)):
                 frame = _parse(path, header, dict.fromkeys(_others(header, kinds), "str") | kinds)

@@ -1,6 +1,5 @@
 """CSV with a box per row, as TensorFlow's tools, makesense and Open Images write it."""
 
-import csv
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -9,15 +8,18 @@ from typing import Any
 import numpy as np
 
 from detbench.core.boxes import to_xywh
+from detbench.core.dataset import Dataset
 from detbench.core.errors import DetbenchError
-from detbench.core.files import read_text
 from detbench.core.images import IMAGE_SUFFIXES
 from detbench.datasets import spreadsheets
+from detbench.datasets.assembly import assemble
+from detbench.datasets.formats import open_images
 from detbench.datasets.formats.class_lists import classes_beside
 from detbench.datasets.formats.yolo import FRACTION_LIMIT
 from detbench.datasets.image_files import list_files
 from detbench.datasets.labels import LabelFormat, LabelledBox, LabelledImage, Labels, LabelSource
 from detbench.datasets.records import first_bad_box
+from detbench.datasets.splits import split_of
 from detbench.datasets.spreadsheets import SCORE, Sheet, find_header
 
 SUFFIXES = (".csv", ".tsv")
@@ -27,7 +29,7 @@ OPEN_IMAGES = "isgroupof"  # its splits have a folder each, and its confidence i
 OF_A_BOX = "confidence source isoccluded istruncated isdepiction isinside area difficult".split()
 
 
-def _read(source: LabelSource) -> Labels:
+def _read(source: LabelSource) -> Labels | Dataset:
     sheet = Sheet.read(source.path)
     image_key, class_key = sheet.key(IMAGE), sheet.key(CLASS)
     found = spreadsheets.box_columns(sheet.names)
@@ -42,7 +44,9 @@ def _read(source: LabelSource) -> Labels:
     xywh = to_xywh(np.where(has_box[:, None], raw, 0), layout)
     _require_whole_rows(sheet, files, names, has_box, xywh)
 
-    labels: Sequence[Any] = _described(names, source.path)
+    has_machine_ids = any(name.startswith("/m/") for name in set(names))
+    described = open_images.class_names_beside(source.path) if has_machine_ids else {}
+    labels: Sequence[Any] = [described.get(name, name) for name in names]
     classes = None
     if all(name.isdecimal() for name in set(labels) - {""}):
         labels, classes = [int(name or 0) for name in labels], classes_beside(source.path.parent)
@@ -65,13 +69,17 @@ def _read(source: LabelSource) -> Labels:
         if has_box[rows].any() or file.lower().endswith(IMAGE_SUFFIXES)  # not a footer
     ]
     others = [file for file in list_files(source.path.parent, SUFFIXES, False) if _is_truth(file)]
-    return Labels(
+    content = Labels(
         images,
         classes,
         in_fractions=bool(has_box.any() and np.abs(raw[has_box]).max() <= FRACTION_LIMIT),
         unlisted="backgrounds" if len(others) < 2 or OPEN_IMAGES in sheet.names else "other splits",
         notes=["The labels have scores, as a model's output does."] if _has_scores(sheet) else [],
     )
+    if OPEN_IMAGES not in sheet.names and not has_machine_ids:
+        return content
+    dataset = assemble(content, source, split_of(source.path))
+    return open_images.with_checked_classes(dataset, source.path)
 
 
 def _require_whole_rows(
@@ -114,18 +122,6 @@ def _fields(sheet: Sheet, rows_of: dict[str, list[int]], used: set[str]) -> dict
         if not name.startswith("Unnamed:")
         and all(values[row] == values[rows[0]] for rows in rows_of.values() for row in rows)
     }
-
-
-def _described(names: list[str], path: Path) -> list[str]:
-    """Open Images writes machine ids, which a file beside it turns into names."""
-    known: dict[str, str] = {}
-    if any(name.startswith("/m/") for name in names[:100]):
-        for file in list_files(path.parent, (".csv",), deep=False):
-            if "class" in Path(file).name.lower():
-                known |= {
-                    r[0]: r[1].strip() for r in csv.reader(read_text(file).splitlines()) if r[1:]
-                }
-    return [known.get(name, name) for name in names]
 
 
 def _has_scores(sheet: Sheet) -> bool:

@@ -1,6 +1,7 @@
 """LabelMe: a JSON file of shapes per image."""
 
 import math
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,9 @@ from detbench.datasets.shapes import box_around
 from detbench.datasets.sniffing import ends_of, first_files, has_keys, has_scores
 
 WITHOUT_AREA = ("point", "points", "line", "linestrip")
+# LabelMe's examples and converters reserve these two labels, which are not classes.
+IGNORED_REGION = "__ignore__"
+BACKGROUND = "_background_"
 
 
 class Shape(msgspec.Struct, gc=False):
@@ -33,7 +37,10 @@ class File(msgspec.Struct, gc=False, rename="camel"):
 
 
 def _read(source: LabelSource) -> Labels:
-    images, others, without_area = [], [], 0
+    images = []
+    others = []
+    without_area = 0
+    label_counts = Counter[str]()
     for file in list_files(source.path, (".json",)):
         try:
             content = read_json(file, File, "a LabelMe file")
@@ -44,6 +51,7 @@ def _read(source: LabelSource) -> Labels:
             continue
         with_area = [shape for shape in content.shapes if shape.shape_type not in WITHOUT_AREA]
         without_area += len(content.shapes) - len(with_area)
+        label_counts.update(shape.label.strip() for shape in with_area)
         size = content.image_width or 0, content.image_height or 0
         boxes = _boxes(with_area, file)
         images.append(
@@ -52,6 +60,10 @@ def _read(source: LabelSource) -> Labels:
     notes = [f"Passed over {name}, which is no LabelMe file." for name in others[:3]]
     if without_area:
         notes.append(f"Passed over {counted(without_area, 'shape')} without area, such as points.")
+    if count := label_counts[IGNORED_REGION]:
+        notes.append(f"False alarms are excused in {counted(count, f'`{IGNORED_REGION}` region')}.")
+    if count := label_counts[BACKGROUND]:
+        notes.append(f"Passed over {counted(count, f'`{BACKGROUND}` shape')}.")
     return Labels(images, notes=notes)
 
 
@@ -66,12 +78,18 @@ def _boxes(shapes: list[Shape], file: str) -> list[LabelledBox]:
             (x, y), radius = shape.points[0], math.dist(*shape.points[:2])
             coordinates = [x - radius, y - radius, x + radius, y + radius]
         is_part = shape.group_id is not None and shape.shape_type in ("polygon", None)
+        is_part &= shape.label.strip() != IGNORED_REGION
         key = (shape.label, shape.group_id) if is_part else number
         objects.setdefault(key, (shape, []))[1].extend(coordinates)
-    return [
-        LabelledBox(shape.label.strip(), box_around(coordinates), difficult=bool(shape.difficult))
-        for shape, coordinates in objects.values()
-    ]
+    boxes = []
+    for shape, coordinates in objects.values():
+        label = shape.label.strip()
+        box = box_around(coordinates)
+        if label == IGNORED_REGION:
+            boxes.append(LabelledBox(None, box))
+        elif label != BACKGROUND:
+            boxes.append(LabelledBox(label, box, difficult=bool(shape.difficult)))
+    return boxes
 
 
 def _opens(path: Path) -> bool:

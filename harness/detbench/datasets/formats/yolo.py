@@ -5,14 +5,15 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 
 from detbench.core.errors import DetbenchError, counted, some_of
 from detbench.core.files import read_text
 from detbench.core.images import IMAGE_SUFFIXES
 from detbench.datasets.formats.class_lists import classes_beside, is_class_list
-from detbench.datasets.image_files import by_name, list_files
-from detbench.datasets.image_search import image_twins, name_key
+from detbench.datasets.image_files import by_name, list_files, stem_of
+from detbench.datasets.image_search import image_twins, is_named_for_backgrounds, name_key
 from detbench.datasets.labels import LabelFormat, LabelledBox, LabelledImage, Labels, LabelSource
 from detbench.datasets.shapes import box_of_centre
 from detbench.datasets.sniffing import first_files
@@ -29,10 +30,6 @@ def read_labels(
     """Read the label file of each image, given the folder where it should be."""
     paths = list(by_name(label_folders).values())
     files, notes = _pair(label_folders)
-    if not files:
-        stem = os.path.splitext(os.path.basename(paths[0]))[0]
-        wanted = os.path.join(label_folders[paths[0]], f"{stem}.txt")
-        raise DetbenchError(f"No image has a label file; looked for {wanted}")
     rows = {path: _numbers_in(file) for path, file in files.items()}
     is_pose = is_pose or _have_keypoints([row for found in rows.values() for row in found.values()])
     top, images, repeating = os.path.commonpath({os.path.dirname(p) for p in paths}), [], []
@@ -58,8 +55,10 @@ def _pair(label_folders: Mapping[str, str]) -> tuple[dict[str, str], list[str]]:
         by_folder[os.path.dirname(image), label_folder].append(image)
     paired, texts, with_image = {}, set(), set()
     unreadable: list[str] = []
+    unlabelled = {}
     for (folder, label_folder), images in by_folder.items():
-        apart = _by_stem(list_files(label_folder, (".txt",), deep=False))
+        home = label_folder if os.path.isdir(label_folder) else folder
+        apart = _by_stem(list_files(home, (".txt",), deep=False))
         labels = _by_stem(list_files(folder, (".txt",), deep=False)) | apart
         for image in images:
             stem = os.path.splitext(os.path.basename(image))[0]
@@ -67,17 +66,56 @@ def _pair(label_folders: Mapping[str, str]) -> tuple[dict[str, str], list[str]]:
                 paired[image] = file
         # Images that a list leaves out are another split's.
         present = _by_stem(list_files(folder, IMAGE_SUFFIXES, deep=False))
+        if labels.keys().isdisjoint(present):
+            unlabelled[folder, label_folder] = images
         with_image |= {apart[stem] for stem in apart.keys() & present.keys()}
         texts |= set(apart.values())
         unreadable += map(os.path.basename, list_files(folder, OTHER_IMAGES, deep=False))
     names = sorted(os.path.basename(file) for file in texts - with_image)
-    notes = []
+    if not paired:
+        raise DetbenchError(
+            f"No image has a label file; looked for {_label_file(*min(label_folders.items()))}"
+        )
+    notes = _background_folder_notes(unlabelled)
     if orphans := [name for name in names if not is_class_list(name)]:
         some = counted(len(orphans), "label file")
         notes.append(f"Passed over {some} without an image: {some_of(orphans, 3)}.")
     if unreadable:
         notes.append(f"Passed over images of a kind that is not read: {some_of(unreadable, 3)}.")
     return paired, notes
+
+
+def _label_file(image: str, label_folder: str) -> str:
+    return os.path.join(label_folder, f"{stem_of(image)}.txt")
+
+
+def _background_folder_notes(unlabelled: Mapping[tuple[str, str], Sequence[str]]) -> list[str]:
+    """Refuse a folder without any label file, unless it is declared to hold only backgrounds.
+
+    Labels that were lost or misplaced would otherwise turn every detection there into a false
+    alarm. `unlabelled` gives the images of each such folder, by that folder and its label folder.
+    """
+    for (folder, label_folder), images in unlabelled.items():
+        is_empty = os.path.isdir(label_folder) and not list_files(label_folder, ("",))
+        if not is_empty and not is_named_for_backgrounds(folder):
+            raise DetbenchError(
+                f"{folder}: no image in this folder has a label file; looked for "
+                f"{_label_file(images[0], label_folder)}. Put the labels there. If these images "
+                "are all backgrounds, create that one file and leave it empty."
+            )
+    if not unlabelled:
+        return []
+    count = counted(sum(map(len, unlabelled.values())), "image")
+    folders = some_of([folder for folder, _ in unlabelled], 3)
+    return [f"Taken as backgrounds, {count} in folders without label files: {folders}."]
+
+
+def label_folder_of(images: str) -> str:
+    """Return where the labels of a folder of images belong: its last `images` becomes `labels`."""
+    if not (parts := re.fullmatch(r"(.*[/\\])(?i:images|jpegimages)([/\\].*)?", images)):
+        return images
+    twins = [f"{parts[1]}{name}{parts[2] or ''}" for name in ("labels", "Labels")]
+    return next(filter(os.path.isdir, twins), twins[0])
 
 
 def _by_stem(files: Sequence[str]) -> dict[str, str]:
@@ -149,7 +187,15 @@ def _read(source: LabelSource) -> Labels:
     else:
         raise DetbenchError(f"{source.path}: YOLO's fractions need the images. Give --images.")
     start = len(str(place))
-    folders = {image: f"{labels}{os.path.dirname(image)[start:]}" for image in images}
+
+    @cache
+    def label_folder(image_folder: str) -> str:
+        mirrored = f"{labels}{image_folder[start:]}"
+        # One folder may hold several sets, each with its own `images` and `labels`.
+        twin = label_folder_of(mirrored)
+        return twin if place == labels and Path(twin).is_relative_to(labels) else mirrored
+
+    folders = {image: label_folder(os.path.dirname(image)) for image in images}
     return read_labels(folders, classes_beside(labels), is_pose=False)
 
 

@@ -63,7 +63,8 @@ def _whole_file_table(content: bytes, path: Path) -> Table:
     for row in whole.annotations:
         row.file_name = files.get(str(row.image_id), row.file_name)
         row.category_name = names.get(str(row.category_id), row.category_name)
-    return _results_table([whole.annotations], path, is_plain=False)
+    table = _results_table([whole.annotations], path, is_plain=False)
+    return table._replace(listed_files=list(files.values()))
 
 
 def _in_pieces(content: bytes) -> Iterator[list[Result]]:

@@ -15,6 +15,7 @@ import numpy as np
 from detbench.core.dataset import Dataset, Predictions
 from detbench.core.errors import DetbenchError
 from detbench.core.files import MAX_JSON_BYTES, read_bytes
+from detbench.datasets.archives import refuse_archive
 from detbench.datasets.formats.yolo import FRACTION_LIMIT
 from detbench.datasets.ids import find_ids
 from detbench.datasets.predictions import readings
@@ -62,6 +63,7 @@ def _tables(source: Any, dataset: Dataset, asked: Reading) -> tuple[object, str,
         return "results", "COCO results", {"": parse_results(content, Path("results"))}
     if isinstance(source, str | os.PathLike):
         source = Path(source).expanduser()
+        refuse_archive(source)
         if source.is_dir():
             from detbench.datasets.predictions.text_files import read_text_files
 

@@ -12,10 +12,11 @@ from detbench.core.dataset import LEFT_OUT, Dataset, Id, Predictions
 from detbench.core.errors import DetbenchError, counted, some_of, suggestion
 from detbench.datasets import records
 from detbench.datasets.classes import match_classes, require_common_class
-from detbench.datasets.ids import UNKNOWN, find_files, find_images
+from detbench.datasets.ids import UNKNOWN, find_files, find_ids, find_images
 from detbench.datasets.image_files import image_sizes
 from detbench.datasets.predictions import readings
 from detbench.datasets.predictions.readings import AS_WRITTEN, Reading
+from detbench.datasets.predictions.video_frames import find_frames
 from detbench.datasets.records import whole_id
 
 
@@ -44,6 +45,8 @@ class Table(NamedTuple):
     """What the format says that `boxes` are."""
     place: Callable[[int], str] | None = None
     """Where a row is written, if not simply at its position in the source."""
+    listed_files: Sequence[str] = ()
+    """Every image that the detector saw, if the source lists them."""
 
 
 def to_predictions(table: Table, dataset: Dataset, source: object) -> Predictions:
@@ -97,7 +100,10 @@ class Lookup:
         dataset, column, positions = self._dataset, self.table.file_name, None
         if column is not None and all(column.values):
             positions = find_files(column.values, dataset.files)
-        if column is None or positions is None or (positions == UNKNOWN).all():
+        is_named = positions is not None and (positions != UNKNOWN).any()
+        if not is_named and column is not None and (frames := self._frames(column)) is not None:
+            positions = frames
+        elif column is None or positions is None or not is_named:
             column = self.table.image_id
             wanted = [whole_id(given, self._source) for given in column.values]
             positions = find_images(wanted, dataset.image_ids, dataset.files, self._source)
@@ -119,6 +125,14 @@ class Lookup:
                 f"{some_of(dataset.image_ids, 3)}.{advice}",
             )
         return positions[column.codes]
+
+    def _frames(self, files: Coded) -> Ints | None:
+        """Return the position of each of these files, if they are frames of labelled videos."""
+        listed = self.table.listed_files
+        if not set(listed).issuperset(files.values):
+            return None
+        positions = find_frames(listed, self._dataset, self._source, self._notes)
+        return None if positions is None else positions[find_ids(files.values, listed)]
 
     def _labels(self, numbering: str, rows: Any) -> Ints:
         """By name where there is one, since a name means the same everywhere; else by number."""

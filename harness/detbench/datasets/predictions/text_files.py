@@ -13,6 +13,7 @@ from detbench.core.boxes import cxcywh_to_xyxy, xyxy_to_cxcywh
 from detbench.core.dataset import Dataset
 from detbench.core.errors import DetbenchError
 from detbench.core.files import read_text
+from detbench.datasets.archives import refuse_archives_in
 from detbench.datasets.classes import require_common_class
 from detbench.datasets.formats.class_lists import classes_beside, is_class_list
 from detbench.datasets.formats.yolo import FRACTION_LIMIT, parse_numbers
@@ -69,6 +70,7 @@ def _files_in(folder: Path, deep: bool) -> list[str]:
 def _read_rows(folder: Path) -> Rows:
     files = by_name(_files_in(folder, deep=True))
     if not files:
+        refuse_archives_in(folder)
         raise DetbenchError(f"{folder}: holds no .txt predictions")
     of_file, lines, numbers = [], [], []
     classes: list[int | str] = []
