@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -72,11 +73,24 @@ def test_each_mistake_gets_its_own_diagnosis(diagnosis, painted):
 
 @pytest.mark.parametrize("diagnosis", LAYOUTS)
 def test_box_layouts_are_told_apart_without_labels(diagnosis, painted):
-    from dataclasses import replace
-
     dataset = detbench.load_dataset(painted)
     [fault] = faults_of(LAYOUTS[diagnosis], replace(dataset, objects=dataset.objects.take([])))
     assert re.search(diagnosis, fault)
+
+
+def test_a_wrong_box_format_is_named_for_a_detector_that_misses_most_objects(painted):
+    dataset = detbench.load_dataset(painted)
+    unseen = replace(dataset.objects, xywh=dataset.objects.xywh / 4)
+    crowded = replace(dataset, objects=dataset.objects.followed_by(unseen).followed_by(unseen))
+    [fault] = faults_of(LAYOUTS["resized image .about 320"], crowded)
+    assert "about 320" in fault
+
+
+def test_boxes_that_ignore_the_image_suggest_no_other_format(painted):
+    def find(image, batch):  # read as a centre and a size, this box covers any copy of the image
+        return Detections([np.tile(image.shape[1::-1], 2) * [0.45, 0.5, 1, 1]], [0.9], [0])
+
+    assert faults_of(find, detbench.load_dataset(painted)) == []
 
 
 @pytest.mark.parametrize("name", ["plain", "colours"])

@@ -147,7 +147,7 @@ def resize_readings() -> Iterator[tuple[str, BoxReading]]:
     """Yield the ways in which a detector may fail to undo its own resizing."""
     yield "Its boxes seem to be scaled with width and height swapped.", _from_swapped_sides
     for side, fit in product(INPUT_SIDES_PX, ("stretch", "longer", "letterbox", "shorter")):
-        text = f"Its boxes seem to be left in the resized image (about {side} px)."
+        text = f"Its boxes seem to be left in the resized image (about {side} px, {fit} fit)."
         yield text, partial(_from_input, side, fit)
 
 

@@ -1,6 +1,6 @@
 """Find the classic mistakes in a detector plugin, and say which one it is."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -19,7 +19,7 @@ from detbench.plugin.detector import Detector, require_detections
 
 IMAGES = 8  # chosen
 BOXES = 5  # chosen: how many of an image's best boxes must be found again
-CONVINCING_AP50 = 0.5  # chosen: a box format that reaches this is confirmed
+GREY = 114  # the level that YOLO pads with
 SHRINK = 0.75  # chosen: the scale of the moved copy
 MARGIN = (0.4, 0.1)  # chosen: its offset, as shares of its width and height
 
@@ -51,7 +51,7 @@ def check_detector(load: Callable[[], Detector], dataset: Dataset) -> Findings:
             _check_alternatives(detector, dataset, images, found, findings)
         doing = "predicting on an empty scene"
         _check_values(
-            detector, _predict(detector, [np.full((360, 480, 3), 114, np.uint8)]), findings
+            detector, _predict(detector, [np.full((360, 480, 3), GREY, np.uint8)]), findings
         )
         doing = "predicting on a batch of two"
         _check_neighbours(
@@ -79,7 +79,7 @@ def _check_values(detector: Detector, found: Sequence[Detections], findings: Fin
 
 
 def _surest(found: Detections) -> Detections:
-    return found[np.flatnonzero(found.scores[:BOXES] >= found.scores[:1] / 2)]
+    return found[found.scores >= found.scores.max(initial=0) / 2]
 
 
 def _moved(image: Pixels) -> tuple[Pixels, Floats]:
@@ -123,10 +123,16 @@ def _against_labels(
 
 
 def _against_moved_copies(
-    detector: Detector, dataset: Dataset, images: Sequence[Pixels], found: Sequence[Detections]
+    detector: Detector,
+    dataset: Dataset,
+    images: Sequence[Pixels],
+    found: Sequence[Detections],
+    is_blank: bool = False,
 ) -> Callable[[misreading.BoxReading], Predictions]:
     """Let the detector's surest boxes stand in for labels, to be found again in moved copies."""
     canvases, offsets = zip(*map(_moved, images), strict=True)
+    if is_blank:
+        canvases = tuple(np.full_like(canvas, GREY) for canvas in canvases)
     surest = _as_predictions([_surest(boxes) for boxes in found], dataset)
     again = _as_predictions([_predict(detector, [canvas])[0] for canvas in canvases], dataset)
 
@@ -142,15 +148,16 @@ def _against_moved_copies(
 
 
 def _judge_box_format(
-    under: Callable[[misreading.BoxReading], Predictions], raw: Floats
+    under: Callable[[misreading.BoxReading], Predictions],
+    readings: Mapping[str, misreading.BoxReading],
 ) -> tuple[str, bool]:
-    """Return the fault in the box format if there is one, and whether any format is confirmed."""
-    readings = [*misreading.box_readings(raw), *misreading.resize_readings()]
+    """Return the reading that shows a fault, if any does, and whether any format is confirmed."""
     as_given = under(lambda xyxy, sizes: xyxy_to_xywh(xyxy))
-    better = misreading.better_reading(as_given, ((text, under(read)) for text, read in readings))
-    if better and better.is_strong and better.after >= CONVINCING_AP50:
+    others = ((text, under(read)) for text, read in readings.items())
+    better = misreading.better_reading(as_given, others)
+    if better and better.is_strong:
         return better.text, True
-    return "", (evaluate(as_given.dataset, as_given).metrics["AP50"] or 0.0) >= CONVINCING_AP50
+    return "", (evaluate(as_given.dataset, as_given).metrics["AP50"] or 0.0) >= misreading.VERY_LOW
 
 
 def _check_boxes(
@@ -162,10 +169,18 @@ def _check_boxes(
 ) -> None:
     """Judge boxes against the labels or, where those say little, against moved copies."""
     raw = Detections.concatenate(found).xyxy.astype(np.float64)
-    fault, is_confirmed = _judge_box_format(_against_labels(dataset, images, found), raw)
+    readings = dict([*misreading.box_readings(raw), *misreading.resize_readings()])
+    fault, is_confirmed = _judge_box_format(_against_labels(dataset, images, found), readings)
     if not is_confirmed:
         moved = _against_moved_copies(detector, dataset, images, found)
-        fault, is_confirmed = _judge_box_format(moved, raw)
+        fault, is_confirmed = _judge_box_format(moved, readings)
+        if fault:
+            # Boxes that ignore the image can agree by accident, but then do so on blank copies too.
+            read = readings[fault]
+            blank = _against_moved_copies(detector, dataset, images, found, is_blank=True)
+            better = misreading.better_reading(blank(read), [(fault, moved(read))])
+            if not (better and better.is_strong):
+                fault, is_confirmed = "", False
     if fault:
         findings.faults.append(fault)
     elif len(raw) and np.abs(raw).max() <= misreading.LARGEST_FRACTION:
