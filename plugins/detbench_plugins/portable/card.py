@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 import detbench
 
-FORMAT = 1
+FORMAT = 2
 FILE = "card.json"
 Triple: TypeAlias = tuple[float, float, float]
 Side: TypeAlias = Annotated[int, msgspec.Meta(ge=1, le=8192)]
