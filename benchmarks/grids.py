@@ -11,8 +11,9 @@ from pathlib import Path
 import numpy as np
 
 import detbench
-from detbench.analysis.latency import Timing, mostly_over
+from detbench.analysis.latency import Timing
 from detbench.core.dataset import Grouping, Objects, numbered_categories
+from detbench.measure.messages import mostly_over
 from detbench.metrics.evaluation import evaluate
 from detbench.searching.lab import ROUNDING, Entrant
 from detbench.store.measurement import CHUNK_IMAGES

@@ -29,7 +29,8 @@ def isolated(tmp_path_factory):
     }
     # Tests share the machine, and most have no use for a tail latency.
     brief = mock.patch.multiple(runner, CALL_TARGETS=(), RETIMINGS=0)
-    with mock.patch.dict(os.environ, settings), brief:
+    one_thread = mock.patch("detbench.plugin.resolving.default_threads", return_value=1)
+    with mock.patch.dict(os.environ, settings), brief, one_thread:
         detbench.opt_out()
         yield
 
@@ -47,9 +48,8 @@ def in_scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def on_one_thread(monkeypatch):
+def on_one_thread():
     """Unless a test asks for more: threads that share a core wait for each other."""
-    monkeypatch.setattr("detbench.plugin.loading.default_threads", lambda: 1)
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
 

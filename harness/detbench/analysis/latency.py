@@ -111,12 +111,6 @@ def percentile_change(before: Sequence[Floats], after: Sequence[Floats], percent
     return Interval(*np.expm1([change, change - half, change + half]).tolist())
 
 
-def mostly_over(calls: Sequence[float] | Floats, limit: float) -> bool:
-    """Whether a few calls are enough to give up: three over, and two more for each that is not."""
-    over = sum(call > limit for call in calls)
-    return bool(over >= 3 + 2 * (len(calls) - over))
-
-
 def drifts(calls: Floats) -> bool:
     """Whether the last third of the calls is clearly slower or faster than the first."""
     third = len(calls) // 3

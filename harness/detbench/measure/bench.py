@@ -12,7 +12,6 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from detbench.analysis.latency import mostly_over
 from detbench.core import machine
 from detbench.core.arrays import Pixels
 from detbench.core.corruptions import corrupted
@@ -31,6 +30,7 @@ from detbench.measure.messages import (
     Message,
     Progress,
     Refused,
+    mostly_over,
 )
 from detbench.measure.tensors import has_nan, shapes_of
 from detbench.measure.timing import choose_clock, load_kernels

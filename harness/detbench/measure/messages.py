@@ -1,10 +1,12 @@
 """All that crosses between a run and its worker processes."""
 
 import math
+from collections.abc import Sequence
 from typing import IO, Any, Literal, TypeAlias
 
 import msgspec
 
+from detbench.core.arrays import Floats
 from detbench.plugin.fingerprint import Fingerprint
 from detbench.plugin.setting import Setting, Task
 from detbench.store.chunks import BoxChunk, Description, TimeChunk
@@ -110,6 +112,12 @@ class Ended(msgspec.Struct, tag=True):
 
 
 Message: TypeAlias = Progress | Printed | Described | Measured | Refused | Ended
+
+
+def mostly_over(calls: Sequence[float] | Floats, limit: float) -> bool:
+    """Whether a few calls are enough to give up: three over, and two more for each that is not."""
+    over = sum(call > limit for call in calls)
+    return bool(over >= 3 + 2 * (len(calls) - over))
 
 
 def send(pipe: IO[bytes], record: object) -> None:

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from detbench.analysis.latency import mostly_over
 from detbench.core.interval import Interval
 from detbench.decide.budget import Budget, TermResult
 from detbench.decide.terms import judge_licence
+from detbench.measure.messages import mostly_over
 from detbench.searching.accuracy import Prefixes
 from detbench.searching.lab import Entrant, Lab, Reason, Refusal
 from detbench.searching.speed import GIVE_UP, SpeedLimits, estimated_ms, over_budget
