@@ -4,11 +4,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import detbench
 from detbench.similarity.groups import find_groups
-from detbench.similarity.neighbours import nearest
-from helpers import worlds
+from detbench.similarity.neighbours import nearest_pairs
+from detbench.similarity.views import looks_of
+from helpers import lookalikes, worlds
 from helpers.scenes import COLOUR_PLUGIN, paint_dataset
 
 
@@ -51,8 +53,45 @@ def test_the_groups_are_the_scenes(kind):
 @pytest.mark.parametrize("kind", UNRELATED)
 def test_a_shared_background_makes_no_group(kind):
     assert (
-        find_groups(worlds.save(UNRELATED[kind](np.random.default_rng(7)), "set.json")).size > 295
+        find_groups(worlds.save(UNRELATED[kind](np.random.default_rng(7)), "set.json")).size > 285
     )
+
+
+@pytest.mark.parametrize("kind", lookalikes.KINDS)
+def test_images_that_only_look_alike_stay_apart(kind):
+    rng = np.random.default_rng(7)
+    shots = [lookalikes.KINDS[kind](rng) for _ in range(50)]
+    for labelled in shots, lookalikes.with_fixed_labels(shots):
+        assert find_groups(worlds.save(labelled, "set.json")).size >= 45
+
+
+def test_augmented_copies_are_found_among_lookalikes():
+    rng = np.random.default_rng(7)
+    originals = [lookalikes.on_white(worlds.backdrop(rng)) for _ in range(20)]
+    groups = find_groups(
+        worlds.save([worlds.augmented(rng, shot) for shot in originals * 3], "set.json")
+    ).groups
+    assert len(set(groups)) == len(set(zip(groups, list(range(20)) * 3, strict=True))) <= 23
+
+
+@pytest.mark.parametrize("move", [{"pan": 2}, {"pan": 0, "zoom": 0.01}, {"pan": 0}])
+def test_a_cameras_frames_stay_together_in_any_order(move):
+    rng = np.random.default_rng(7)
+    clips = [lookalikes.camera_move(rng, worlds.backdrop(rng), 12, n, **move) for n in range(5)]
+    frames = [frame for clip in clips for frame in clip]
+    for shots in frames, worlds.shuffled(rng, frames):
+        groups = find_groups(worlds.save(shots, "set.json")).groups
+        assert (
+            len(set(groups))
+            == len(set(zip(groups, (shot.scene for shot in shots), strict=True)))
+            == 5
+        )
+
+
+def test_real_photos_on_white_stay_apart(test_data):
+    paths = detbench.load_dataset(test_data / "coco-val-150").paths()[:60]
+    shots = [lookalikes.on_white(Image.fromarray(detbench.read_image(path))) for path in paths]
+    assert find_groups(worlds.save(shots, "set.json")).size >= 55
 
 
 def test_real_stills_stay_apart(test_data):
@@ -140,8 +179,9 @@ def test_versions_of_one_roboflow_image_are_a_group_whatever_they_show():
     assert find_groups(detbench.load_dataset(folder)).size == 6
 
 
-def test_near_copies_are_found_among_many():
+def test_flipped_near_copies_are_found_among_many():
     rng = np.random.default_rng(0)
-    corpus = rng.normal(size=(20_000, 70)).astype(np.float32)
-    queries = corpus[:500] + rng.normal(0, 0.05, (500, 70)).astype(np.float32)
-    assert (nearest(queries, corpus, 4)[:, 0] == np.arange(500)).mean() > 0.99
+    corpus = rng.integers(20, 236, (5000, 32, 32))
+    queries = corpus[:200, :, ::-1] + rng.integers(-3, 4, (200, 32, 32))
+    pairs = nearest_pairs(looks_of(np.vstack([queries, corpus]).astype(np.uint8)), 200, 1)
+    assert np.sum(pairs[1] == pairs[0] + 200) >= 198

@@ -8,7 +8,7 @@ from PIL import Image
 import detbench
 from detbench.datasets import image_summaries
 from detbench.similarity.copies import find_copies
-from helpers import worlds
+from helpers import lookalikes, worlds
 from helpers.runs import write_plugin
 from helpers.scenes import COLOUR_PLUGIN
 
@@ -104,6 +104,14 @@ def test_a_fixed_cameras_images_are_no_copies_however_small_their_objects():
     test = worlds.save([*frames(6), empty, resized(train[3], 0.5)], "test.json")
     assert find_copies(test, worlds.save([*train, empty], "train.json")).keys() <= {6, 7}
     assert find_copies(test, worlds.save(train, "train.json")) == {7: 3}
+
+
+@pytest.mark.parametrize("kind", lookalikes.KINDS)
+def test_among_lookalikes_only_the_real_copies_are_found(kind):
+    rng = np.random.default_rng(0)
+    shots = lookalikes.with_fixed_labels([lookalikes.KINDS[kind](rng) for _ in range(30)])
+    test = worlds.save([resized(shot, 0.75) for shot in shots[:4]] + shots[20:], "test.json")
+    assert find_copies(test, worlds.save(shots[:20], "train.json")) == {n: n for n in range(4)}
 
 
 def yolo_set(shots_by_split):

@@ -1,124 +1,106 @@
 """Find the images of one set that are also in another, perhaps resized, re-saved or flipped."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from detbench.core.arrays import Bools, Floats, Ints
-from detbench.core.compiled import kernel
+from detbench.core.arrays import Floats
 from detbench.core.dataset import Dataset
 from detbench.core.images import read_small
 from detbench.core.threads import in_blocks
 from detbench.datasets.image_summaries import LUMA, Summary, summarise
-from detbench.similarity.neighbours import descriptors, nearest
-from detbench.similarity.scenes import agreement, best_turn, turned
-from detbench.similarity.views import Views, thumbnails_of, views_of
+from detbench.similarity.neighbours import nearest_pairs
+from detbench.similarity.views import layouts_of, looks_of, thumbnails_of, turned_distances
 
-NEIGHBOURS, LOOKALIKES = 4, 3
-CLOSE_LOOK = 320  # pixels along the longer side, at most
-NOISE, EDGE_NOISE = 9.0, 0.3  # what re-saving may change: grey levels, and a share of an edge
-THUMBNAIL_NOISE, COLOUR_NOISE = 4.0, 4.0
-SAME_BOXES = 0.8
+# These were tuned on images that were resized and saved again at JPEG quality 50 and up.
+NEIGHBOUR_COUNT = 6
+COPY_DISTANCE = 0.1  # between looks; a pair that is further apart is no copy
+CLOSE_LOOK_PIXELS = 512  # along the longer side, at most
+NOISE_LEVELS = 9.0  # of 255: what saving again may change in a patch of 2 by 2 pixels
+COLOUR_NOISE_LEVELS = 4.0  # of 255, in a channel's mean
+EDGE_NOISE_SHARE = 0.3  # at an edge, this share of its contrast comes on top
+OWN_DETAIL_SHARE = 0.68  # between a look-alike, which has 0.5, and an exact copy
 
 
 def find_copies(images: Dataset | Sequence[str], others: Dataset) -> dict[int, int]:
-    """For each of `images` that has a copy among the others, that copy's position.
+    """Map each of `images` that has a copy among the others to that copy's position."""
+    paths = [*(images.paths() if isinstance(images, Dataset) else images), *others.paths()]
+    count = len(images)
+    summaries = summarise(paths)
+    digests = [summary.sha256 if isinstance(summary, Summary) else None for summary in summaries]
+    position = {digest: other for other, digest in enumerate(digests[count:]) if digest}
+    thumbnails, sizes = thumbnails_of(summaries)
+    looks = looks_of(thumbnails)
 
-    Before a fixed camera many images differ only in a few small objects. Where an image has
-    several such lookalikes, one counts only if their boxes agree too.
-    """
-    paths = images.paths() if isinstance(images, Dataset) else images, others.paths()
-    summaries, other_summaries = map(summarise, paths)
-    position = {s.sha256: i for i, s in enumerate(other_summaries) if isinstance(s, Summary)}
-    copies = {
-        image: position[summary.sha256]
-        for image, summary in enumerate(summaries)
-        if isinstance(summary, Summary) and summary.sha256 in position
-    }
-    (thumbnails, sizes), (targets, other_sizes) = map(thumbnails_of, (summaries, other_summaries))
-    near = nearest(descriptors(thumbnails), descriptors(targets), NEIGHBOURS)
-    near[list(copies)] = near[~sizes.all(1)] = -1
-    turns = _lookalike_turns(thumbnails, targets, other_sizes[:, 0] > 0, near)
-    crowded = np.flatnonzero((turns >= 0).sum(1) >= LOOKALIKES)
-    if len(crowded) and isinstance(images, Dataset):
-        near[crowded] = _with_same_boxes(views_of(images), views_of(others), crowded)
-        turns = _lookalike_turns(thumbnails, targets, other_sizes[:, 0] > 0, near)
+    lookalikes: dict[int, dict[int, int]] = defaultdict(dict)  # image: {other: turn}, nearest first
+
+    def search(spectra: Floats) -> None:
+        pairs = nearest_pairs(spectra, count, NEIGHBOUR_COUNT)
+        gaps, turns = turned_distances(looks, pairs)
+        for image, other, turn in np.vstack([pairs, turns]).T[gaps < COPY_DISTANCE].tolist():
+            lookalikes[image][other] = turn
+
+    search(looks)
+    if isinstance(images, Dataset) and NEIGHBOUR_COUNT in map(len, lookalikes.values()):
+        # Among look-alikes whose objects are too small for a thumbnail, the boxes find the copy.
+        layouts = layouts_of(images, sizes[:count])[0], layouts_of(others, sizes[count:])[0]
+        search(np.concatenate(layouts))
 
     def copy_of(image: int) -> int | None:
-        for other, turn in zip(near[image].tolist(), turns[image].tolist(), strict=True):
-            sides = sizes[image], other_sizes[other]
-            if turn >= 0 and _is_same_picture(paths[0][image], paths[1][other], turn, *sides):
-                return int(other)
+        if digests[image] in position:
+            return position[digests[image]]
+        candidates = list(lookalikes[image].items())
+        for other, turn in candidates:
+            grey = _turned(thumbnails[image], turn)
+            if _differ_only_by_noise(grey, thumbnails[other]):
+                rivals = [paths[rival] for rival, _ in candidates if rival != other]
+                rival = rivals[-1] if len(candidates) >= NEIGHBOUR_COUNT else None
+                if is_same_picture(paths[image], paths[other], turn, rival):
+                    return other - count
         return None
 
-    suspects = np.flatnonzero((turns >= 0).any(1)).tolist()
-    found = zip(suspects, in_blocks(copy_of, suspects, 8), strict=True)
-    return dict(sorted((copies | {i: other for i, other in found if other is not None}).items()))
+    copies = in_blocks(copy_of, range(count), 8)
+    return {image: other for image, other in enumerate(copies) if other is not None}
 
 
-def _with_same_boxes(views: Views, others: Views, images: Ints) -> Ints:
-    """For these images, the others whose boxes agree with theirs; -1 where there are no more."""
-    near = nearest(_layouts(views)[images], _layouts(others), NEIGHBOURS)
-    for row, rank in zip(*np.nonzero(near >= 0), strict=True):
-        boxes = views.boxes[slice(*views.starts[images[row] :][:2])]
-        targets = others.boxes[slice(*others.starts[near[row, rank] :][:2])]
-        # Whatever their classes, since each split may number its own.
-        labels, target_labels = np.zeros(len(boxes), np.int32), np.zeros(len(targets), np.int32)
-        if not len(boxes) or agreement(boxes, labels, targets, target_labels, 0.0) < SAME_BOXES:
-            near[row, rank] = -1
-    return near
+def is_same_picture(path: str, other_path: str, turn: int, rival_path: str | None = None) -> bool:
+    """Read two images again, and return whether they differ only as saving again makes them.
 
-
-def _layouts(views: Views) -> Floats:
-    """A unit vector for where each image's boxes lie."""
-    angles = np.hstack([np.pi * views.boxes * waves for waves in (1, 4)])
-    running = np.cumsum(np.vstack([np.zeros(16), np.hstack([np.cos(angles), np.sin(angles)])]), 0)
-    sums = np.diff(running[views.starts], axis=0).astype(np.float32)
-    unit: Floats = sums / np.maximum(np.linalg.norm(sums, axis=1, keepdims=True), 1e-6)
-    return unit
-
-
-@kernel
-def _lookalike_turns(
-    thumbnails: NDArray[np.uint8], targets: NDArray[np.uint8], is_readable: Bools, near: Ints
-) -> Ints:
-    """For each neighbour, the turn under which the thumbnails are the same; or -1."""
-    turns = np.full(near.shape, -1)
-    for image, rank in np.ndindex(near.shape):
-        other = near[image, rank]
-        if other >= 0 and is_readable[other]:
-            turn, _ = best_turn(thumbnails[image], targets[other])
-            pixels, target = turned(thumbnails[image], turn), turned(targets[other], 0)
-            if _differ_only_by_noise(pixels, target, THUMBNAIL_NOISE):
-                turns[image, rank] = turn
-    return turns
-
-
-def _is_same_picture(path: str, other_path: str, turn: int, size: Ints, other_size: Ints) -> bool:
-    """Look closely, at a size at which the smaller of the two has lost nothing yet."""
-    sides = np.minimum(size[::-1] if turn & 4 else size, other_size) * 0.6
-    width, height = np.maximum(8, sides * min(1, CLOSE_LOOK / sides.max())).astype(int).tolist()
-    pixels = read_small(path, (height, width) if turn & 4 else (width, height))[0]
-    pixels = pixels.transpose(1, 0, 2) if turn & 4 else pixels
-    pixels = pixels[:: -1 if turn & 2 else 1, :: -1 if turn & 1 else 1].astype(np.float32)
-    target = read_small(other_path, (width, height))[0].astype(np.float32)
-    if np.abs((pixels - target).mean((0, 1))).max() > COLOUR_NOISE:
+    Given a rival that looks like both, the first must also have the detail that sets the second
+    apart from that rival.
+    """
+    size, other_size = thumbnails_of(summarise([path, other_path]))[1]
+    if not size.all() or not other_size.all():
         return False
-    return _differ_only_by_noise(pixels @ LUMA, target @ LUMA, NOISE)
+    # At this size, the smaller of the two has lost no detail yet.
+    sides = np.minimum(size[::-1] if turn & 4 else size, other_size) * 0.6
+    sides *= min(1, CLOSE_LOOK_PIXELS / sides.max())
+    width, height = np.maximum(8, sides).astype(int).tolist()
+    pixels = _turned(read_small(path, (height, width) if turn & 4 else (width, height))[0], turn)
+    target = read_small(other_path, (width, height))[0]
+    if np.abs(pixels.mean((0, 1)) - target.mean((0, 1))).max() > COLOUR_NOISE_LEVELS:
+        return False
+    if not _differ_only_by_noise(pixels @ LUMA, target @ LUMA):
+        return False
+    if rival_path is None:
+        return True
+    rival = read_small(rival_path, (width, height))[0].astype(np.float32)
+    detail = target - rival
+    return bool(np.vdot(pixels - rival, detail) >= OWN_DETAIL_SHARE * np.vdot(detail, detail))
 
 
-@kernel
-def _differ_only_by_noise(pixels: Floats, target: Floats, noise: float) -> bool:
-    """Whether no patch of 2 by 2 differs by more than noise, allowing for edges that both have."""
-    for row in range(len(pixels) - 1):
-        for column in range(pixels.shape[1] - 1):
-            gap = 0.0
-            for down, across in np.ndindex(2, 2):
-                gap += pixels[row + down, column + across] - target[row + down, column + across]
-            if abs(gap) / 4 > noise:
-                around = slice(max(0, row - 1), row + 3), slice(max(0, column - 1), column + 3)
-                edge = min(np.ptp(pixels[around]), np.ptp(target[around]))
-                if abs(gap) / 4 > noise + EDGE_NOISE * edge:
-                    return False
-    return True
+def _turned(pixels: NDArray[np.uint8], turn: int) -> NDArray[np.uint8]:
+    pixels = pixels.swapaxes(0, 1) if turn & 4 else pixels
+    return pixels[:: -1 if turn & 2 else 1, :: -1 if turn & 1 else 1]
+
+
+def _differ_only_by_noise(grey: NDArray[Any], target: NDArray[Any]) -> bool:
+    from scipy import ndimage  # slow to import
+
+    both = np.array([grey, target], np.float32)
+    gaps = np.abs(ndimage.uniform_filter(both[0] - both[1], 2))
+    edges = ndimage.morphological_gradient(both, (1, 4, 4)).min(0)
+    return bool(np.all(gaps <= NOISE_LEVELS + EDGE_NOISE_SHARE * edges))

@@ -1,74 +1,84 @@
-"""Find the few images that each could be a copy of, without comparing every pair."""
+"""Find each image's nearest neighbours, under flips and quarter turns, in near-linear time."""
+
+from collections.abc import Iterator
 
 import numpy as np
-from numpy.typing import NDArray
 
 from detbench.core.arrays import Floats, Ints
 from detbench.core.compiled import kernel
-from detbench.datasets.image_summaries import SIDE
+from detbench.similarity.views import FREQUENCY_COUNT, TURN_COUNT, turned
 
-FREQUENCIES = 8
-LEAF, TREES = 512, 5
-BLOCK = 4096  # thumbnails that are held as floats at once
-
-
-def descriptors(thumbnails: NDArray[np.uint8]) -> Floats:
-    """Unit vectors that brightness, contrast, flips and quarter turns leave unchanged.
-
-    They are the sizes of a cosine transform's low frequencies, whose signs a flip would change.
-    """
-    waves = np.cos(np.pi / SIDE * np.outer(np.arange(FREQUENCIES), np.arange(SIDE) + 0.5))
-    waves = waves.astype(np.float32)
-    rows, columns = np.triu_indices(FREQUENCIES)
-    parts = [np.zeros((0, FREQUENCIES, FREQUENCIES), np.float32)]
-    for start in range(0, len(thumbnails), BLOCK):
-        parts.append(np.abs(waves @ thumbnails[start : start + BLOCK].astype(np.float32) @ waves.T))
-    spectrum = np.concatenate(parts)
-    one_way, other_way = spectrum[:, rows, columns][:, 1:], spectrum[:, columns, rows][:, 1:]
-    found = np.sqrt(np.hstack([np.maximum(one_way, other_way), np.minimum(one_way, other_way)]))
-    unit: Floats = found / np.maximum(np.linalg.norm(found, axis=1, keepdims=True), 1e-6)
-    return unit
+BUCKET_IMAGES = 512  # all pairs within a bucket are compared (chosen)
+TREE_COUNT = 5  # each tree is another chance for two copies to share a bucket (chosen)
 
 
-def nearest(queries: Floats, corpus: Floats, count: int) -> Ints:
-    """(queries, count) positions in `corpus`, the nearest first, or -1 where there are too few.
-
-    A forest of random projection trees keeps the work near linear. It may miss a neighbour, but
-    seldom a near copy.
-    """
-    best = np.full((len(queries), count), -1, np.int64)
-    closeness = np.full((len(queries), count), -np.inf, np.float32)
+def _buckets(spectra: Floats) -> Iterator[Ints]:
+    """Yield overlapping sets of similar images: the leaves of random projection trees."""
+    magnitudes = np.sqrt(np.abs(spectra))  # a flip changes only signs
+    keys = (magnitudes + magnitudes.swapaxes(1, 2)).reshape(-1, FREQUENCY_COUNT**2)
     random = np.random.default_rng(0)
-    for _ in range(1 if len(corpus) <= LEAF else TREES):
-        pending = [(np.arange(len(queries)), np.arange(len(corpus)))]
-        while pending:
-            asking, members = pending.pop()
-            if not len(asking) or not len(members):
-                continue
-            if len(members) <= LEAF:
-                _keep_best(queries[asking] @ corpus[members].T, asking, members, best, closeness)
-                continue
-            direction = np.subtract(*corpus[random.choice(members, 2, replace=False)])
-            along = corpus[members] @ direction
-            order, half = np.argsort(along), len(members) // 2
-            is_low = queries[asking] @ direction < along[order[half - 1 : half + 1]].mean()
-            pending += [
-                (asking[is_low], members[order[:half]]),
-                (asking[~is_low], members[order[half:]]),
-            ]
+    pending = [np.arange(len(keys))] * (TREE_COUNT if len(keys) > BUCKET_IMAGES else 1)
+    while pending:
+        members = pending.pop()
+        if len(members) <= BUCKET_IMAGES:
+            yield members
+        else:
+            direction = np.subtract(*keys[random.choice(members, 2, replace=False)])
+            pending += np.array_split(members[np.argsort(keys[members] @ direction)], 2)
+
+
+def _correlations(first: Floats, second: Floats) -> Floats:
+    """Return the (first, second) matrix of correlations, each under the turn that fits best."""
+    columns = second.reshape(len(second), -1).T
+    best = np.full((len(first), len(second)), -np.inf, first.dtype)
+    for turn in range(TURN_COUNT):
+        np.maximum(best, turned(first, turn).reshape(len(first), -1) @ columns, out=best)
     return best
 
 
+def _precise(spectra: Floats) -> Floats:
+    unit: Floats = spectra / np.linalg.norm(spectra.astype(float), axis=(1, 2), keepdims=True)
+    return unit
+
+
+def nearest_pairs(spectra: Floats, query_count: int, count: int) -> Ints:
+    """Pair each of the first `query_count` rows with `count` of the other rows, nearest first."""
+    found = [np.zeros((3, 0))]
+    for members in _buckets(spectra):
+        asking = members[members < query_count]
+        others = members[members >= query_count]
+        if len(asking) and len(others):
+            # Look-alikes can differ by less than float32 resolves in a correlation.
+            gaps = 1 - _correlations(_precise(spectra[asking]), _precise(spectra[others]))
+            best = np.argsort(gaps)[:, :count]
+            rows = np.indices(best.shape)[0]
+            found.append(np.reshape([asking[rows], others[best], gaps[rows, best]], (3, -1)))
+    table = np.hstack(found)
+    table = table[:, np.unique(table[0] * len(spectra) + table[1], return_index=True)[1]]
+    pairs = table[:2, np.lexsort((table[2], table[0]))].astype(np.int64)
+    return pairs[:, np.arange(pairs.shape[1]) - np.searchsorted(pairs[0], pairs[0]) < count]
+
+
+def spanning_pairs(spectra: Floats) -> Ints:
+    """Return (2, pairs) images, among which are the edges of the minimum spanning tree."""
+    edges = [
+        [members[1:], members[_parents(_correlations(spectra[members], spectra[members]))[1:]]]
+        for members in _buckets(spectra)
+    ]
+    return np.unique(np.sort(np.hstack(edges), axis=0), axis=1)
+
+
 @kernel
-def _keep_best(scores: Floats, asking: Ints, members: Ints, best: Ints, closeness: Floats) -> None:
-    for row, query in enumerate(asking):
-        held, held_scores = best[query], closeness[query]
-        for column, member in enumerate(members):
-            score = scores[row, column]
-            if score <= held_scores[-1] or member in held:
-                continue
-            place = len(held) - 1
-            while place and held_scores[place - 1] < score:
-                held[place], held_scores[place] = held[place - 1], held_scores[place - 1]
-                place -= 1
-            held[place], held_scores[place] = member, score
+def _parents(closeness: Floats) -> Ints:
+    """Run Prim's algorithm from row 0. SciPy's needs a sparse graph, and sorts all its edges."""
+    parents = np.zeros(len(closeness), np.int64)
+    best = closeness[0].copy()
+    best[0] = -np.inf  # marks the rows that are in the tree
+    for _ in range(len(best) - 1):
+        added = best.argmax()
+        best[added] = -np.inf
+        for row in range(len(best)):
+            if -np.inf < best[row] < closeness[added, row]:
+                best[row] = closeness[added, row]
+                parents[row] = added
+    return parents

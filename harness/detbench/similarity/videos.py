@@ -1,4 +1,4 @@
-"""Runs of frames among a set's images, and the blocks of time that a long one falls into."""
+"""Find runs of video frames in a set's order, and cut a long video into blocks of time."""
 
 import re
 from collections.abc import Sequence
@@ -6,82 +6,65 @@ from collections.abc import Sequence
 import numpy as np
 
 from detbench.core.arrays import Bools, Floats, Ints
-from detbench.similarity.scenes import box_agreements, likenesses
-from detbench.similarity.views import Views
+from detbench.similarity.views import distances
 
-SAME_SHOT = 0.5  # the coarse correlation of neighbouring frames
-MOTION = 0.05  # of the image: boxes grow by this much, so that a moving one overlaps itself
-FEWEST_FRAMES, COMMON = 6, 0.25
-LASTING, SURE = 0.15, 3.0  # how much more neighbours' boxes must agree, and in standard errors
-STEADY, REPLACED, UNLIKE = 0.6, 0.25, 0.35  # agreements of boxes
-BLOCK_COUNTS, FEWEST_BLOCKS, BLOCK_MEMORIES = (24, 12), 8, 3
+# These were tuned on generated sets such as those of tests/similarity.
+RIVAL_LAGS = (4, 6, 9, 12, 16)  # in images; a step is compared with pairs this far apart
+WINDOW_STEPS = 9  # most steps of such a window must be short for it to be a video
+CUT_RATIO = 2.5  # a step this many times those around it may be a cut between clips,
+SAME_SHOT_RATIO = 0.6  # unless it is under this share of the distance to its typical rival
+CHANGED_DISTANCE = 1.0  # frames this far apart correlate by less than a half
+BLOCK_COUNTS = (24, 12)  # the first whose blocks are long enough is taken,
+FEWEST_BLOCKS = 8  # and otherwise this
+BLOCK_MEMORIES = 3  # a block lasts this many times as long as the scene takes to change
 
 
-def time_order(views: Views, files: Sequence[str]) -> Ints:
-    """The images by id, or by file name with numbers read as numbers: whichever flows better."""
-    by_id = np.arange(len(views.has_pixels))
+def time_order(looks: Floats, files: Sequence[str]) -> Ints:
+    """Order the images by id, or by the numbers in their names, whichever flows better."""
     keys = [re.sub(r"\d+", lambda number: number[0].zfill(20), file) for file in files]
-    by_name = np.array(sorted(range(len(keys)), key=keys.__getitem__), np.int64)
-    if len(by_name) != len(by_id) or (by_name == by_id).all():
-        return by_id
-    return max((by_id, by_name), key=lambda order: likenesses(views, order[:-1], order[1:]).sum())
+    orders = [np.arange(len(looks))]
+    if keys:
+        orders.append(np.array(sorted(range(len(keys)), key=keys.__getitem__)))
+    return min(orders, key=lambda order: distances(looks[order[:-1]], looks[order[1:]]).sum())
 
 
-def continues(views: Views, order: Ints) -> Bools:
-    """For each image after the first in this order: whether it is the next frame of a video.
+def continues(looks: Floats, layouts: Floats) -> Bools:
+    """Return, for each image after the first, whether it is the next frame of a video.
 
-    Neighbours that look alike form a shot. A shot is a video only if its objects last from frame
-    to frame, which those before a fixed camera that takes a picture now and then do not.
+    A frame is nearer to the next than to those a little further on. Independent images are not,
+    however alike they look, because their order means nothing.
     """
-    nearby = box_agreements(views, order[:-1], order[1:], MOTION)
-    looks_alike = likenesses(views, order[:-1], order[1:]) >= SAME_SHOT
-    linked: Bools = looks_alike | (nearby >= STEADY)
-    edges = np.flatnonzero(np.diff(linked, prepend=False, append=False))
-    for start, stop in edges.reshape(-1, 2).tolist():
-        steps = nearby[start:stop]
-        if not _objects_last(views, order[start : stop + 1], steps):
-            linked[start:stop] = False
-        elif np.nanmedian(steps) >= STEADY:  # every object at once: a cut between clips
-            linked[start:stop] = ~(steps < REPLACED)
-    # Shots too short to judge count if steady neighbours are common, and steady strangers are not.
-    is_steady, strangers = looks_alike & (nearby >= STEADY), np.roll(order, len(order) // 2)
-    by_chance = (likenesses(views, order, strangers) >= SAME_SHOT) & (
-        box_agreements(views, order, strangers, MOTION) >= STEADY
-    )
-    if is_steady.sum() >= FEWEST_FRAMES and is_steady.mean() >= COMMON + 3 * by_chance.mean():
-        linked |= is_steady
+    from scipy import ndimage  # slow to import
+
+    frames = np.concatenate([looks, layouts], axis=1)
+    steps = distances(frames[:-1], frames[1:])
+    rivals = []
+    for lag in RIVAL_LAGS:
+        ahead = distances(frames, np.roll(frames, -lag, axis=0))
+        rivals += [ahead[:-1], np.roll(ahead, lag)[1:]]
+    is_short = steps < np.min(rivals, axis=0)
+    is_video = ndimage.median_filter(is_short, WINDOW_STEPS, mode="constant")
+    is_smooth = steps < CUT_RATIO * ndimage.rank_filter(steps, rank=1, size=5)
+    is_near = steps < SAME_SHOT_RATIO * np.median(rivals, axis=0)
+    linked: Bools = is_video & (is_near | (is_smooth & (steps < CHANGED_DISTANCE)))
     return linked
 
 
-def _objects_last(views: Views, frames: Ints, nearby: Floats) -> bool:
-    if len(frames) < FEWEST_FRAMES:
-        return False
-    distant = box_agreements(views, frames, np.roll(frames, len(frames) // 2), MOTION)
-    nearby, distant = nearby[~np.isnan(nearby)], distant[~np.isnan(distant)]
-    if len(nearby) < FEWEST_FRAMES - 1:
-        return False
-    if not len(distant):  # its objects come and go together
-        return bool(nearby.mean() >= STEADY)
-    error = np.sqrt(nearby.var() / len(nearby) + 2 * distant.var() / len(distant))
-    return bool(nearby.mean() - distant.mean() >= max(LASTING, SURE * error))
+def blocks_of_time(looks: Floats, layouts: Floats, always: bool) -> Ints:
+    """Return a block number for each frame of one video.
 
-
-def blocks_of_time(views: Views, frames: Ints, always: bool) -> Ints:
-    """A block's number for each of a video's frames, in order.
-
-    Blocks are several times as long as the scene takes to change, where the video allows. One
+    Blocks are several times as long as the scene takes to change, where the video allows. A video
     whose scene never changes stays whole, unless it is `always` to be cut.
     """
 
     def has_changed(lag: int) -> bool:
-        earlier, later = frames[:-lag], frames[lag:]
-        agreements = box_agreements(views, earlier, later, 0.0)
-        has_moved = np.mean(~(agreements >= UNLIKE)) > 0.5
-        return bool(has_moved or np.median(likenesses(views, earlier, later)) < SAME_SHOT)
+        moves = [np.median(distances(each[:-lag], each[lag:])) for each in (looks, layouts)]
+        return bool(max(moves) > CHANGED_DISTANCE)
 
-    is_long = len(frames) >= FEWEST_BLOCKS * BLOCK_MEMORIES
-    if not always and not (is_long and has_changed(len(frames) // 2)):
-        return np.zeros(len(frames), np.int64)
-    lags = {count: len(frames) // (count * BLOCK_MEMORIES) for count in BLOCK_COUNTS}
+    frame_count = len(looks)
+    is_long = frame_count >= FEWEST_BLOCKS * BLOCK_MEMORIES
+    if not always and not (is_long and has_changed(frame_count // 2)):
+        return np.zeros(frame_count, np.int64)
+    lags = {count: frame_count // (count * BLOCK_MEMORIES) for count in BLOCK_COUNTS}
     count = next((count for count, lag in lags.items() if lag and has_changed(lag)), FEWEST_BLOCKS)
-    return np.arange(len(frames)) * count // len(frames)
+    return np.arange(frame_count) * count // frame_count
