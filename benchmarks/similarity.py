@@ -20,6 +20,7 @@ from common import DETBENCH, run_command, scratch, show
 from detbench.core.threads import in_blocks
 from detbench.datasets.image_files import list_files
 from detbench.datasets.image_summaries import summarise
+from detbench.datasets.loading import Source
 from detbench.similarity.groups import find_groups
 from detbench.similarity.leaks import find_leaks
 
@@ -31,7 +32,7 @@ def scene(sources, seed, frame=0):
     """A mosaic and its boxes, both moved by two pixels a frame."""
     rng, canvas = np.random.default_rng(seed), Image.new("RGB", (700, 480))
     for corner in ((0, 0), (350, 0), (0, 240), (350, 240)):
-        left, top = rng.integers(0, 350, 2)
+        left, top = rng.integers(0, 350, 2).tolist()
         source = sources[rng.integers(len(sources))]
         canvas.paste(source.crop((left, top, left + 350, top + 240)), corner)
     xywh = np.hstack([rng.uniform(40, 340, (OBJECTS, 2)), rng.uniform(20, 140, (OBJECTS, 2))])
@@ -77,7 +78,7 @@ def measure(folder, sources, count):
     _, line["read_train_once_s"] = timed(summarise, detbench.load_dataset(train).paths())
     _, line["read_test_s"] = timed(summarise, dataset.paths())
     grouping, line["groups_s"] = timed(find_groups, dataset)
-    leaks, line["leaks_s"] = timed(find_leaks, test, dataset, lambda text: None)
+    leaks, line["leaks_s"] = timed(find_leaks, Source(test), dataset, lambda text: None)
     line["groups"] = f"{grouping.size} of {videos + len(stills)}"
     line["leaks"] = f"{len(leaks)} of {copies}"
     if count <= MOST_RUN:

@@ -30,7 +30,7 @@ def find_copies(images: Dataset | Sequence[str], others: Dataset) -> dict[int, i
     paths = [*(images.paths() if isinstance(images, Dataset) else images), *others.paths()]
     count = len(images)
     summaries = summarise(paths)
-    digests = [summary.sha256 if isinstance(summary, Summary) else None for summary in summaries]
+    digests = [summary.sha256 if isinstance(summary, Summary) else "" for summary in summaries]
     position = {digest: other for other, digest in enumerate(digests[count:]) if digest}
     thumbnails, sizes = thumbnails_of(summaries)
     looks = looks_of(thumbnails)
