@@ -12,9 +12,9 @@ import hotcoco
 
 import detbench
 from common import median_seconds, scratch, show, synthetic_pair
-from detbench.analysis.diagnosis import diagnose
 from detbench.decide.operating_point import Goal, ThresholdFitter
 from detbench.metrics.bootstrap import RESAMPLES
+from detbench.metrics.lost_ap import diagnose
 
 PEER_RESAMPLES = 20
 

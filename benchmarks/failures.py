@@ -12,9 +12,9 @@ import numpy as np
 
 import detbench
 from common import median_seconds, scratch, show, synthetic_pair
-from detbench.analysis.slices import Gaps, slices_of
 from detbench.core.dataset import Grouping, Slicing
 from detbench.metrics.evaluation import evaluate
+from detbench.metrics.slice_scores import Gaps, slices_of
 from grids import labels
 from promises import verdict
 

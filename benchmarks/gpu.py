@@ -19,9 +19,9 @@ from PIL import Image
 
 import detbench
 from common import scratch
-from detbench.plugin.registry import Registry
-from detbench.render.blocks import Table, to_markdown
-from detbench.render.formats import figure, points
+from detbench.models.registry import Registry
+from detbench.reports.blocks import Table, to_markdown
+from detbench.reports.figures import figure, points
 from runtimes import in_fresh_process
 
 CAMERA, SAME_AP = (640, 480), 0.0005

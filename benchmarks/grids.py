@@ -1,4 +1,4 @@
-"""Full grids, real and simulated, and a lab that replays one to a search and counts the cost."""
+"""Full grids, real and simulated, and a measurer that replays one to a search and counts the cost."""
 
 import math
 from collections import defaultdict
@@ -11,12 +11,12 @@ from pathlib import Path
 import numpy as np
 
 import detbench
-from detbench.analysis.latency import Timing
 from detbench.core.dataset import Grouping, Objects, numbered_categories
-from detbench.measure.messages import mostly_over
+from detbench.decide.search.measurer import ROUNDING, Candidate
 from detbench.metrics.evaluation import evaluate
-from detbench.searching.lab import ROUNDING, Entrant
-from detbench.store.measurement import CHUNK_IMAGES
+from detbench.metrics.latency import Timing
+from detbench.runs.store.measurement import CHUNK_IMAGES
+from detbench.runs.workers.messages import mostly_over
 
 WARM_UP_CALLS, PROCESSES = 4, 3
 OTHER_SETS = 30
@@ -31,27 +31,27 @@ VARIANTS = {  # time against OpenVINO's fp32
 
 @dataclass
 class Grid:
-    """Every entrant's boxes and times on some images, which are in a random order."""
+    """Every candidate's boxes and times on some images, which are in a random order."""
 
     dataset: detbench.Dataset
-    entrants: list[Entrant]
-    predictions: Callable[[Entrant], detbench.Predictions]
-    calls: dict[Entrant, np.ndarray]
+    candidates: list[Candidate]
+    predictions: Callable[[Candidate], detbench.Predictions]
+    calls: dict[Candidate, np.ndarray]
     """Milliseconds for each image."""
     process_noise: float
-    true_ap: Callable[[Entrant], float] | None
+    true_ap: Callable[[Candidate], float] | None
     """The mean over other sets of this size. AP runs higher on a small set than on a large one."""
 
-    def ap(self, entrant):
-        return evaluate(self.dataset, self.predictions(entrant)).metrics["AP"]
+    def ap(self, candidate):
+        return evaluate(self.dataset, self.predictions(candidate)).metrics["AP"]
 
-    def true_ms(self, entrant, percent):
+    def true_ms(self, candidate, percent):
         rng = np.random.default_rng(0)
-        calls = rng.choice(self.calls[entrant], 20_000)
+        calls = rng.choice(self.calls[candidate], 20_000)
         return np.percentile(calls * rng.lognormal(0, self.process_noise, len(calls)), percent)
 
 
-class ReplayLab:
+class ReplayMeasurer:
     def __init__(self, grid, rng):
         self.grid, self.images, self.spent_ms, self._rng = grid, len(grid.dataset), 0.0, rng
         self._scored, self._calls, self._fresh = (
@@ -70,44 +70,44 @@ class ReplayLab:
         return calls.tolist()
 
     def measure(self, give_up_ms, images, seconds):
-        for entrant, most in give_up_ms.items():
-            wanted = self.grid.calls[entrant][self._scored[entrant] : images]
+        for candidate, most in give_up_ms.items():
+            wanted = self.grid.calls[candidate][self._scored[candidate] : images]
             if len(wanted):
-                calls = self._process(wanted, math.inf if self._scored[entrant] else most)
-                self._calls[entrant] = self._calls[entrant][: self._scored[entrant]] + calls
-                self._scored[entrant] += len(calls) if len(calls) == len(wanted) else 0
+                calls = self._process(wanted, math.inf if self._scored[candidate] else most)
+                self._calls[candidate] = self._calls[candidate][: self._scored[candidate]] + calls
+                self._scored[candidate] += len(calls) if len(calls) == len(wanted) else 0
 
-    def time_afresh(self, entrant, calls):
+    def time_afresh(self, candidate, calls):
         """Each process goes on to images that no earlier one has timed."""
-        fresh = self._fresh[entrant]
+        fresh = self._fresh[candidate]
         each = len(fresh[0]) if fresh else math.ceil(calls / PROCESSES)
         while len(fresh) * each < calls:
             images = (len(fresh) * each + np.arange(each)) % self.images
-            fresh.append(self._process(self.grid.calls[entrant][images]))
+            fresh.append(self._process(self.grid.calls[candidate][images]))
         numbers = np.arange(len(fresh) * each)
         return Timing(np.concatenate(fresh), numbers % self.images, numbers // each)
 
-    def forget_doubtful_timing(self, entrant):
+    def forget_doubtful_timing(self, candidate):
         return False
 
-    def scored(self, entrant):
-        return self._scored[entrant]
+    def scored(self, candidate):
+        return self._scored[candidate]
 
-    def evaluation(self, entrant, images):
-        assert images <= self._scored[entrant]
-        return evaluate(self._prefix(images), self.grid.predictions(entrant))
+    def evaluation(self, candidate, images):
+        assert images <= self._scored[candidate]
+        return evaluate(self._prefix(images), self.grid.predictions(candidate))
 
-    def timing(self, entrant):
-        calls = np.array(self._calls[entrant])
+    def timing(self, candidate):
+        calls = np.array(self._calls[candidate])
         return Timing(calls, np.arange(len(calls)), np.zeros(len(calls), int))
 
-    def refusal(self, entrant):
+    def refusal(self, candidate):
         return None
 
-    def input_size(self, entrant):
-        return entrant.setting.size
+    def input_size(self, candidate):
+        return candidate.setting.size
 
-    def better_recipe(self, entrant):
+    def better_recipe(self, candidate):
         return None
 
     def seconds_left(self):
@@ -117,8 +117,8 @@ class ReplayLab:
         pass
 
 
-def as_entrant(number, setting):
-    return Entrant(number, setting, setting.runtime != "torch", setting.runtime == "openvino")
+def as_candidate(number, setting):
+    return Candidate(number, setting, setting.runtime != "torch", setting.runtime == "openvino")
 
 
 def labels(rng, images, classes):
@@ -143,9 +143,9 @@ def as_dataset(images, names, objects):
     )
 
 
-def boxes_of(dataset, seed, looseness, entrant):
+def boxes_of(dataset, seed, looseness, candidate):
     """Errors are partly the image's own, partly the model's, the size's and the rounding's."""
-    objects, setting = dataset.objects, entrant.setting
+    objects, setting = dataset.objects, candidate.setting
     model, rounding = int(setting.detector), ROUNDING[setting.precision]
     quantiser = setting.is_int8 and setting.runtime == "openvino"
     shares = {
@@ -190,20 +190,22 @@ def simulated(seed, kind, models, sizes, images):
             setting = detbench.Setting(
                 detector=str(model), size=size, runtime=runtime, precision=precision
             )
-            entrant = as_entrant(len(calls) + 1, setting)
-            loss = losses[variant] * entrant.rounding**2
-            looseness[entrant] = base * (1 + bend * np.log(size / peak) ** 2 + loss)
+            candidate = as_candidate(len(calls) + 1, setting)
+            loss = losses[variant] * candidate.rounding**2
+            looseness[candidate] = base * (1 + bend * np.log(size / peak) ** 2 + loss)
             usual = 10 * 4**weight * gains[variant] * (0.1 + (size / 640) ** 2)
             spikes = np.where(rng.random(images) < (0.02 if is_noisy else 0.003), 1.6, 1)
-            calls[entrant] = usual * spikes * rng.lognormal(0, 0.12 if is_noisy else 0.05, images)
+            calls[candidate] = usual * spikes * rng.lognormal(0, 0.12 if is_noisy else 0.05, images)
 
-    def true_ap(entrant):
+    def true_ap(candidate):
         others = {rng.integers(2**32): labels(rng, images, classes) for _ in range(OTHER_SETS)}
-        found = (boxes_of(other, key, looseness[entrant], entrant) for key, other in others.items())
+        found = (
+            boxes_of(other, key, looseness[candidate], candidate) for key, other in others.items()
+        )
         return np.mean([evaluate(boxes.dataset, boxes).metrics["AP"] for boxes in found])
 
     dataset = labels(rng, images, classes)
-    predictions = cache(lambda entrant: boxes_of(dataset, seed, looseness[entrant], entrant))
+    predictions = cache(lambda candidate: boxes_of(dataset, seed, looseness[candidate], candidate))
     return Grid(dataset, list(calls), predictions, calls, 0.04 if is_noisy else 0.02, true_ap)
 
 
@@ -211,7 +213,7 @@ def simulated(seed, kind, models, sizes, images):
 def stored(folder):
     rows = [row for row in detbench.open_run(folder).rows if row.is_scored]
     return {
-        as_entrant(row.number, row.setting): (
+        as_candidate(row.number, row.setting): (
             row.stored.predictions(),
             row.stored.calls().groupby("image")["total_ms"].first().to_numpy(),
         )
@@ -236,11 +238,11 @@ def real(seed, folder, images=None):
     draws = rng.integers(0, len(source), images) if images else rng.permutation(len(source))
     drawn = partial(on_draws, draws)
     dataset = as_dataset(len(draws), source.class_names, drawn(source.objects))
-    predictions = cache(lambda entrant: replace(drawn(rows[entrant][0]), dataset=dataset))
-    calls = {entrant: times[draws] for entrant, (_, times) in rows.items()}
+    predictions = cache(lambda candidate: replace(drawn(rows[candidate][0]), dataset=dataset))
+    calls = {candidate: times[draws] for candidate, (_, times) in rows.items()}
 
-    def true_ap(entrant):
+    def true_ap(candidate):
         seeds = rng.integers(2**32, size=OTHER_SETS)
-        return np.mean([real(other, folder, images).ap(entrant) for other in seeds])
+        return np.mean([real(other, folder, images).ap(candidate) for other in seeds])
 
     return Grid(dataset, list(rows), predictions, calls, 0.02, true_ap if images else None)

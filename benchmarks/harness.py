@@ -20,9 +20,9 @@ import pandas as pd
 
 import detbench
 from common import DETBENCH, run_command, scratch, show, synthetic_pair
-from detbench.datasets.image_files import list_files
-from detbench.measure.timing import time_predict
-from detbench.plugin.detector import run_stages
+from detbench.data.image_files import list_files
+from detbench.models.detector import run_stages
+from detbench.runs.workers.clocks import time_predict
 from detbench.suppression.suppressor import Suppressor
 from detbench_plugins.cpu import has_bf16
 

@@ -15,7 +15,7 @@ from torchvision.ops import batched_nms
 
 import detbench
 from common import clustered_boxes, median_seconds, show
-from detbench.results.run import select_rows
+from detbench.runs.run import select_rows
 
 COUNTS = (300, 3000, 30_000)
 

@@ -21,14 +21,14 @@ from scipy import special
 
 import detbench
 from common import show
-from detbench.analysis.latency import Timing
 from detbench.core.dataset import Grouping, Objects
-from detbench.decide import compare
+from detbench.decide import comparison as compare
 from detbench.decide.budget import Budget
+from detbench.decide.judging import judge_ap, judge_timing
 from detbench.decide.operating_point import Goal, ThresholdFitter
-from detbench.decide.terms import judge_ap, judge_timing
 from detbench.metrics.evaluation import evaluate
-from detbench.store.requirements import Requirements
+from detbench.metrics.latency import Timing
+from detbench.runs.store.requirements import Requirements
 from grids import as_dataset
 
 POPULATION_IMAGES = 20_000
@@ -230,7 +230,7 @@ def as_row(predictions, budget=()):
     stored.run.dataset = stored.run.judged_dataset = predictions.dataset
     stored.run.requirements = Requirements(budget=list(budget))
     stored.predictions = lambda is_swept=False: predictions
-    return replace(template_row(), stored=stored, shared_basis=predictions.dataset)
+    return replace(template_row(), stored=stored, shared_images=predictions.dataset)
 
 
 def verdict(before, after, if_unsure, budget=()):

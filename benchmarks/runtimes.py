@@ -19,9 +19,9 @@ from pathlib import Path
 import detbench
 from common import scratch, show
 from detbench.core.machine import default_threads
-from detbench.datasets.image_files import list_files
-from detbench.plugin.registry import Registry
-from detbench.plugin.weights import find_weights
+from detbench.data.image_files import list_files
+from detbench.models.registry import Registry
+from detbench.models.weights import find_weights
 from detbench_plugins.detectors.catalogue import catalogue
 
 SETTINGS = [

@@ -16,45 +16,48 @@ import pandas as pd
 
 from common import show
 from detbench.decide.budget import Budget
-from detbench.decide.terms import judge_timing
+from detbench.decide.judging import judge_timing
+from detbench.decide.search.strategy import find
 from detbench.metrics.evaluation import evaluate
-from detbench.searching.strategy import find
-from grids import ReplayLab, real, simulated
+from grids import ReplayMeasurer, real, simulated
 
 KINDS = ("rising", "peaked", "near ties", "noisy timing")
 SPARE, NEAR = 0.9, 0.005
 
 
 def at_random(grid, rng, percent, limit, most_ms):
-    lab, fitting = ReplayLab(grid, rng), []
-    for entrant in rng.permutation(grid.entrants):
-        if lab.spent_ms < most_ms:
-            lab.measure({entrant: 1.1 * limit}, lab.images, math.inf)
-            if lab.scored(entrant) and np.percentile(lab.timing(entrant).call_ms, percent) <= limit:
-                fitting.append(entrant)
+    measurer, fitting = ReplayMeasurer(grid, rng), []
+    for candidate in rng.permutation(grid.candidates):
+        if measurer.spent_ms < most_ms:
+            measurer.measure({candidate: 1.1 * limit}, measurer.images, math.inf)
+            if (
+                measurer.scored(candidate)
+                and np.percentile(measurer.timing(candidate).call_ms, percent) <= limit
+            ):
+                fitting.append(candidate)
     return max(fitting, key=grid.ap, default=None)
 
 
 def solve(grid, seed):
     rng = np.random.default_rng([seed, 1])
     percent = int(rng.choice([50, 95]))
-    true_ms = {entrant: grid.true_ms(entrant, percent) for entrant in grid.entrants}
+    true_ms = {candidate: grid.true_ms(candidate, percent) for candidate in grid.candidates}
     limit = np.quantile(list(true_ms.values()), rng.uniform(0.4, 0.6))
-    best = max(grid.ap(entrant) for entrant, ms in true_ms.items() if ms <= SPARE * limit)
-    lab = ReplayLab(grid, rng)
+    best = max(grid.ap(candidate) for candidate, ms in true_ms.items() if ms <= SPARE * limit)
+    measurer = ReplayMeasurer(grid, rng)
     budget = Budget.parse([f"p{percent}<={limit:f}ms"])
-    found = find(grid.entrants, budget, lab)
-    [winner], other = found.proved, at_random(grid, rng, percent, limit, lab.spent_ms)
+    found = find(grid.candidates, budget, measurer)
+    [winner], other = found.proved, at_random(grid, rng, percent, limit, measurer.spent_ms)
     _, low, high = evaluate(grid.dataset, grid.predictions(winner)).resampled().ap_interval()
-    low -= found.optimism[winner][0]
-    is_proven = judge_timing(budget[0], lab.time_afresh(winner, 1)).status == "proven"
+    low -= found.selection_bias[winner][0]
+    is_proven = judge_timing(budget[0], measurer.time_afresh(winner, 1)).status == "proven"
     return {
         "within 0.5": grid.ap(winner) >= best - NEAR,
         "proven": is_proven,
         "proven but breaks": is_proven and true_ms[winner] > limit,
         "unproven and breaks": not is_proven and true_ms[winner] > limit,
         "covers": float(low <= grid.true_ap(winner) <= high) if grid.true_ap else np.nan,
-        "grid / cost": sum(calls.sum() for calls in grid.calls.values()) / lab.spent_ms,
+        "grid / cost": sum(calls.sum() for calls in grid.calls.values()) / measurer.spent_ms,
         "random within 0.5": other is not None and grid.ap(other) >= best - NEAR,
     }
 

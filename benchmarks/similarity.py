@@ -18,11 +18,11 @@ from PIL import Image
 import detbench
 from common import DETBENCH, run_command, scratch, show
 from detbench.core.threads import in_blocks
-from detbench.datasets.image_files import list_files
-from detbench.datasets.image_summaries import summarise
-from detbench.datasets.loading import Source
-from detbench.similarity.groups import find_groups
-from detbench.similarity.leaks import find_leaks
+from detbench.data.image_files import list_files
+from detbench.data.image_summaries import summarise
+from detbench.data.loading import Source
+from detbench.data.similarity.groups import find_groups
+from detbench.data.similarity.leaks import find_leaks
 
 PLUGIN = Path(__file__).with_name("stand_ins.py")
 FRAMES, OBJECTS, MOST_RUN = 20, 7, 5000

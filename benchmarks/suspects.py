@@ -17,8 +17,8 @@ from cleanlab.object_detection.rank import get_label_quality_scores
 
 import detbench
 from common import show
-from detbench.analysis.suspects import find_suspects
-from detbench.decide.suspects import witnesses
+from detbench.decide.label_review import witnesses
+from detbench.metrics.suspect_labels import find_suspects
 
 SPOILT_SHARE = 0.25  # of the images, each with one error
 

@@ -17,14 +17,14 @@ from PIL import Image
 import detbench
 from common import clustered_boxes, median_seconds, run_command, show
 from detbench.core.dataset import Objects
-from detbench.plugin.tiled import OVERLAP, TiledDetector, views_of
+from detbench.models.wrappers import OVERLAP, TiledDetector, views_of
 from grids import as_dataset
 
 ACROSS, CELL = 3, (640, 480)
 SAHI_MERGES = [("GREEDYNMM", "IOS"), ("NMM", "IOS"), ("NMS", "IOS"), ("NMS", "IOU")]
 HUGE = """
 import numpy as np, detbench
-from detbench.plugin.tiled import TiledDetector
+from detbench.models.wrappers import TiledDetector
 image = np.ones(({}, 10_000, 3), np.uint8)
 detector = detbench.load_detector({!r}, runtime={!r}, precision={!r}, size=256)
 TiledDetector(detector, 1024, 1).predict([image])

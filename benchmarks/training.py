@@ -20,7 +20,7 @@ from common import DETBENCH, run_command, scratch, show
 EPOCHS = {"yolov8n=scratch": 40, "fcos-r50=timm:resnet18.a1_in1k": 8}
 IN_STEPS = 0.8  # of the wall time; starting and validating take the rest
 WITHOUT_BF16 = """
-from detbench.cli.entry import main
+from detbench.commands.entry import main
 from detbench_plugins.pytorch import training_loop
 training_loop.has_bf16 = lambda: False
 main()

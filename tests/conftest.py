@@ -7,8 +7,8 @@ from unittest import mock
 
 import pytest
 
-from detbench.cli.main import main
-from detbench.results import runner
+from detbench.commands.main import main
+from detbench.runs import runner
 from helpers.graded import paint_graded
 from helpers.scenes import COLOUR_PLUGIN, paint_dataset
 
@@ -29,7 +29,7 @@ def isolated(tmp_path_factory):
     }
     # Tests share the machine, and most have no use for a tail latency.
     brief = mock.patch.multiple(runner, CALL_TARGETS=(), RETIMINGS=0)
-    one_thread = mock.patch("detbench.plugin.resolving.default_threads", return_value=1)
+    one_thread = mock.patch("detbench.models.resolving.default_threads", return_value=1)
     with mock.patch.dict(os.environ, settings), brief, one_thread:
         detbench.opt_out()
         yield

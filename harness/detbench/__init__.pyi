@@ -1,13 +1,13 @@
-from .api.deciding import compare, pick, read_results, slices
-from .api.detectors import load_detector
-from .api.plugins import check_plugin, fetch, list_plugins, new_plugin
-from .api.reporting import report, sweep
-from .api.running import run
-from .api.scoring import evaluate, inspect, load_dataset
-from .api.searching import search
-from .api.shipping import export, predict
-from .api.suppression import nms
-from .api.training import train
+from .commands.deciding import compare, pick, read_results, slices
+from .commands.detectors import load_detector
+from .commands.plugins import check_plugin, fetch, list_plugins, new_plugin
+from .commands.reporting import report, sweep
+from .commands.running import run
+from .commands.scoring import evaluate, inspect, load_dataset
+from .commands.searching import search
+from .commands.shipping import export, predict
+from .commands.suppression import nms
+from .commands.training import train
 from .core import boxes, grid
 from .core.arrays import Pixels
 from .core.dataset import Dataset, Predictions
@@ -20,21 +20,23 @@ from .core.images import photo_size, read_image
 from .core.interval import Interval
 from .core.machine import keep_freed_memory
 from .core.telemetry import opt_out
-from .datasets.coco_classes import COCO_CLASSES, COCO_SLOTS
-from .datasets.labels import LabelFormat, LabelledBox, LabelledImage, Labels, LabelSource
-from .datasets.predictions.collector import Collector
-from .datasets.predictions.loading import load_predictions
-from .decide.compare import Comparison
+from .data.classes import COCO_CLASSES, COCO_SLOTS
+from .data.labels import LabelFormat, LabelledBox, LabelledImage, Labels, LabelSource
+from .data.predictions.collector import Collector
+from .data.predictions.sources import load_predictions
+from .decide.comparison import Comparison
 from .decide.decision import Decision, Pick
+from .decide.nms_sweep import Sweep
 from .decide.operating_point import OperatingPoint
-from .decide.slices import Slices
-from .decide.sweep import Sweep
+from .decide.search.findings import Search
+from .decide.slice_ranking import Slices
 from .metrics.cross_check import cross_check
 from .metrics.evaluation import Evaluation
-from .plugin.detector import Batch, Detector, StagedDetector
-from .plugin.hooks import hookimpl
-from .plugin.setting import Setting
-from .plugin.specs import (
+from .models.card import ModelCard
+from .models.detector import Batch, Detector, StagedDetector
+from .models.hooks import hookimpl
+from .models.setting import Setting
+from .models.specs import (
     DetectorSpec,
     LoadOptions,
     ModelFile,
@@ -44,10 +46,9 @@ from .plugin.specs import (
     TrainingJob,
     WeightSource,
 )
-from .results.row import Row
-from .results.run import Run, open_run
-from .searching.outcome import Search
-from .shipping.predicting import Predicted
+from .runs.row import Row
+from .runs.run import Run, open_run
+from .ship.predicting import Predicted
 from .suppression.methods import BUILT_IN_METHODS
 from .suppression.recipe import NmsMethod, Recipe
 
@@ -73,6 +74,7 @@ __all__ = [
     "LabelledImage",
     "Labels",
     "LoadOptions",
+    "ModelCard",
     "ModelFile",
     "NmsMethod",
     "OperatingPoint",

@@ -1,3 +1,3 @@
-from detbench.cli.entry import main
+from detbench.commands.entry import main
 
 main()

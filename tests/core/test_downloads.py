@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 import detbench
 from detbench.core import transfer
-from detbench.datasets import built_in
+from detbench.data import built_in
 from helpers.scenes import paint_dataset
 
 CONTENT = bytes(range(256)) * 2000

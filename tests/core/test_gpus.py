@@ -10,8 +10,8 @@ import pytest
 
 import detbench
 from detbench.core import gpus, machine
-from detbench.measure import executor, process
-from detbench.measure.probe import probe
+from detbench.runs.workers import executor, process
+from detbench.runs.workers.probe import probe
 from detbench_plugins.lazy import lazy
 
 MB = 2**20

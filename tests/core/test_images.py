@@ -9,8 +9,8 @@ from PIL import Image, PngImagePlugin
 
 import detbench
 from detbench.core import images
-from detbench.core.digests import file_digest
-from detbench.datasets.image_summaries import summarise
+from detbench.core.files import file_digest
+from detbench.data.image_summaries import summarise
 
 
 def test_every_kind_of_image_becomes_the_same_upright_rgb():

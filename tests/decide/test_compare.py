@@ -7,7 +7,7 @@ import pytest
 
 import detbench
 from detbench.decide.pairing import pair_up
-from detbench.plugin.setting import Setting
+from detbench.models.setting import Setting
 from helpers.runs import edit_row, set_calls, set_hardware, set_repeats
 from helpers.scenes import COLOUR_PLUGIN
 

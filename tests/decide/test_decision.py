@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import detbench
-from detbench.results import runner
+from detbench.runs import runner
 from helpers.graded import write_model
 from helpers.runs import edit_row, set_calls, set_latencies, write_plugin
 from helpers.scenes import COLOUR_PLUGIN, paint_dataset

@@ -6,9 +6,9 @@ import pytest
 from scipy import stats
 
 import promises
-from detbench.analysis.proportions import GroupSums, lower_bound
 from detbench.decide.budget import Budget
 from detbench.decide.operating_point import Goal, ThresholdFitter
+from detbench.metrics.proportions import GroupSums, lower_bound
 
 WORLDS = {world.name: world for world in promises.WORLDS}
 

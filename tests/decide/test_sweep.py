@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 
 import detbench
-from detbench.datasets.classes import match_classes
-from detbench.plugin.registry import Registry
+from detbench.data.classes import match_classes
+from detbench.models.registry import Registry
 from detbench.suppression.suppressor import Suppressor
 from helpers.scenes import COLOUR_PLUGIN
 

@@ -8,7 +8,7 @@ import pandas as pd
 from msgspec.structs import replace
 
 import detbench
-from detbench.analysis.latency import percentile
+from detbench.metrics.latency import percentile
 from detbench.metrics.protocols import COCO_METRICS
 from helpers.scenes import COLOUR_PLUGIN
 

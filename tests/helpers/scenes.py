@@ -16,7 +16,7 @@ BRIEF_DETBENCH = [
     sys.executable,
     "-c",
     "from detbench.results import runner; runner.CALL_TARGETS, runner.RETIMINGS = (), 0\n"
-    "from detbench.cli.entry import main; main()",
+    "from detbench.commands.entry import main; main()",
 ]
 COLOURS = ("red", "green", "blue")
 

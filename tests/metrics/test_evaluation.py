@@ -14,7 +14,7 @@ from pycocotools.cocoeval import COCOeval
 
 import detbench
 from detbench.core.sorting import best_first
-from detbench.metrics.check_sample import check_sample
+from detbench.metrics.cross_check import check_sample
 from helpers.scenes import awkward_scene, loaded, one_image
 
 
@@ -165,7 +165,9 @@ def test_the_sort_is_stable_on_any_finite_scores(seed):
 
 def test_the_command_gives_the_stored_metrics_without_torch(test_data):
     folder = test_data / "coco-val-150"
-    no_torch = "import sys; sys.modules['torch'] = None; from detbench.cli.main import main; main()"
+    no_torch = (
+        "import sys; sys.modules['torch'] = None; from detbench.commands.main import main; main()"
+    )
     arguments = ["evaluate", folder, folder / "detr-resnet-50.predictions.json", "--json"]
     ours = json.loads(subprocess.check_output([sys.executable, "-c", no_torch, *arguments]))
     stored = json.loads((folder / "detr-resnet-50.pycocotools.json").read_text())

@@ -10,8 +10,8 @@ import pytest
 import detbench
 from detbench.core.dataset import Predictions
 from detbench.metrics.misreading import detector_readings, require_right_reading
-from detbench.results.scoring import measured_predictions
-from detbench.store.chunks import BoxChunk
+from detbench.runs.scoring import measured_predictions
+from detbench.runs.store.chunks import BoxChunk
 from helpers.colour_plugin import NAMES
 from helpers.scenes import paint_dataset
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import detbench
-from detbench.plugin.tiled import TiledDetector, views_of
-from detbench.suppression.seams import merge_views
+from detbench.models.wrappers import TiledDetector, views_of
+from detbench.suppression.tiles import merge_views
 
 
 def seen_in(view, xyxy, labels, shortest):

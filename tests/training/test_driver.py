@@ -7,7 +7,7 @@ import pytest
 from PIL import Image, ImageOps
 
 import detbench
-from detbench.store.folder import locked
+from detbench.runs.store.folder import locked
 from helpers.scenes import paint_dataset
 
 PLUGIN = """

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import detbench
-from detbench.datasets.loading import Source
+from detbench.data.loading import Source
 from detbench.training.splits import find_splits
 from helpers import worlds
 from helpers.scenes import paint_dataset

@@ -6,9 +6,8 @@ from pathlib import Path
 
 import platformdirs
 
-from detbench.core.digests import file_digest, value_digest
 from detbench.core.errors import Unavailable
-from detbench.core.files import replacing
+from detbench.core.files import file_digest, replacing, value_digest
 
 
 def is_offline() -> bool:

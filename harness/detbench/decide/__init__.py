@@ -1,1 +1,1 @@
-"""Decisions about rows. They return typed results, which `render` puts into words."""
+"""Budgets, the decision, comparisons, NMS sweeps and searches. They return typed results."""

@@ -5,14 +5,14 @@ from dataclasses import replace
 from functools import cached_property
 
 from detbench.core.interval import Interval
-from detbench.datasets.classes import match_classes, merged_names
+from detbench.data.classes import match_classes, merged_names
 from detbench.decide.budget import Budget, Term, TermResult
+from detbench.decide.judging import judge_ap, judge_licence, judge_timing, terms_known_to
 from detbench.decide.operating_point import Goal, OperatingPoint, ThresholdFitter, Thresholds
-from detbench.decide.terms import judge_ap, judge_licence, judge_timing, terms_known_to
 from detbench.metrics.bootstrap import Resampled
 from detbench.metrics.evaluation import Evaluation
-from detbench.results.row import Row
-from detbench.store.requirements import SweepGoal
+from detbench.runs.row import Row
+from detbench.runs.store.requirements import SweepGoal
 from detbench.suppression.recipe import Recipe
 
 LEAST_AP = 0.0005  # a row below this shows as AP 0.0
@@ -56,7 +56,7 @@ class Assessment:
 
     def shipped_boxes(self) -> Evaluation:
         """Score the boxes that would ship, before their threshold."""
-        return self.row.evaluate(self.row.basis, is_swept=self.swept_recipe is not None)
+        return self.row.evaluate(self.row.judged_images, is_swept=self.swept_recipe is not None)
 
     @cached_property
     def point(self) -> OperatingPoint:
@@ -128,7 +128,7 @@ class Assessment:
             case "licence":
                 return judge_licence(term, row.plan.licence)
             case "AP":
-                return judge_ap(term, row.evaluate(row.basis), row.accuracy.optimism)
+                return judge_ap(term, row.evaluate(row.judged_images), row.accuracy.selection_bias)
             case "threshold":
                 return next(result for result in self.point.results if result.term == term)
         return judge_timing(term, row.timing)

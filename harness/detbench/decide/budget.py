@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
-from detbench.analysis.tail_proof import TailEvidence
 from detbench.core.errors import DetbenchError, suggestion
 from detbench.core.interval import Interval
+from detbench.metrics.tail_proof import TailEvidence
 
 Kind: TypeAlias = Literal["speed", "memory", "AP", "threshold", "licence"]
 Status: TypeAlias = Literal["proven", "unproven", "missed"]

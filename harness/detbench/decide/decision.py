@@ -15,11 +15,14 @@ from detbench.decide.assessment import Assessment
 from detbench.decide.budget import Budget, TermResult
 from detbench.decide.operating_point import OperatingPoint
 from detbench.decide.ranking import by_accuracy, frontier, images_to_tell, per_image, slowness
-from detbench.results.basis import on_one_basis
-from detbench.results.comparability import require_same_data, rival_hardware
-from detbench.results.currency import current_rows
-from detbench.results.row import Row
-from detbench.results.table import as_table
+from detbench.runs.comparability import (
+    current_rows,
+    on_common_images,
+    require_same_data,
+    rival_hardware,
+)
+from detbench.runs.row import Row
+from detbench.runs.table import as_table
 
 SHORTLIST_ROWS = 30  # chosen: each costs a bootstrap and, on the page, a diagnosis
 UNMEASURED_DISTANCE = 1e3  # in limits; further than any measured figure is likely to miss
@@ -142,7 +145,9 @@ class Decision(Tabular):
         change = (self.assess(other).merit - self.assess(row).merit).interval()
         is_same_hardware = row.execution.hardware == other.execution.hardware
         speedup = slowness(row) / slowness(other) if is_same_hardware else math.nan
-        return Rival(other, change, speedup, images_to_tell(change, change.value, len(row.basis)))
+        return Rival(
+            other, change, speedup, images_to_tell(change, change.value, len(row.judged_images))
+        )
 
 
 Pick = Decision  # the name under which `pick` has always returned it
@@ -154,7 +159,7 @@ def decide(rows: Sequence[Row], budget: Budget | None = None) -> Decision | None
     With no budget, that of the rows' run folder is used.
     """
     require_same_data(rows, "be ranked together")
-    rows = on_one_basis(rows)
+    rows = on_common_images(rows)
     candidates = current_rows([row for row in rows if row.can_ship])
     if not candidates:
         return None

@@ -5,16 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from detbench.analysis.proportions import GroupSums, paired_change
-from detbench.analysis.thresholds import RankedBoxes
 from detbench.core.interval import Interval
 from detbench.decide.assessment import Assessment
 from detbench.decide.budget import Term
 from detbench.decide.decision import stored_budget
 from detbench.decide.operating_point import Goal, OperatingPoint, ThresholdFitter
 from detbench.metrics.evaluation import Evaluation
-from detbench.plugin.setting import MODEL_AXES
-from detbench.results.row import Row
+from detbench.metrics.proportions import GroupSums, paired_change
+from detbench.metrics.thresholds import RankedBoxes
+from detbench.models.setting import MODEL_AXES
+from detbench.runs.row import Row
 
 RISK = 0.05  # of a failure on rare images that is larger than the allowance for it
 
@@ -67,7 +67,7 @@ def allowing_for_rare_failures(change: Interval, before: Row, after: Row) -> Int
     """
     if not change.has_bounds or _are_one_model(before, after):
         return change
-    unseen_share = -math.log(RISK) / len(after.basis)
+    unseen_share = -math.log(RISK) / len(after.judged_images)
     lowest = change.value - unseen_share * after.judged.ap.value
     return change._replace(low=min(change.low, lowest))
 

@@ -7,16 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from detbench.analysis.proportions import GroupSums, lower_bound, proportion_interval
-from detbench.analysis.thresholds import RankedBoxes
 from detbench.core.arrays import Floats
 from detbench.core.dataset import Dataset
 from detbench.core.interval import Interval
 from detbench.decide.budget import Budget, Term, TermResult
-from detbench.decide.terms import images_of, label_of
+from detbench.decide.judging import images_of, label_of
 from detbench.metrics.bootstrap import FEWEST_GROUPS, Resampled
 from detbench.metrics.evaluation import Evaluation
-from detbench.plugin.bundle import Threshold
+from detbench.metrics.proportions import GroupSums, lower_bound, proportion_interval
+from detbench.metrics.thresholds import RankedBoxes
+from detbench.models.bundle_record import Threshold
 from detbench.suppression.recipe import Recipe
 
 CONFIDENCE = 0.95  # one-sided

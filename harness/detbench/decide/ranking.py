@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from detbench.core.interval import Interval
-from detbench.results.row import Row
+from detbench.runs.row import Row
 
 TIE = 0.001  # of AP. Runtimes differ in its last digits, which must not outweigh speed.
 POWER_FACTOR = (1.96 + 0.84) / 1.96  # the normal quantiles of a 95% interval and of 80% power

@@ -1,1 +1,1 @@
-"""Matching, average precision and the pycocotools cross-check."""
+"""Match boxes to objects, and compute AP, intervals, thresholds, error types and slices."""

@@ -15,6 +15,7 @@ from detbench.core.errors import DetbenchError
 from detbench.core.interval import Interval
 from detbench.core.tables import Tabular
 from detbench.core.threads import in_threads, usable_cores
+from detbench.data.similarity.groups import grouping_of
 from detbench.metrics.bootstrap import RESAMPLES, Resampled, resample
 from detbench.metrics.curves import RECALL_DEPTHS, Curves, score_classes
 from detbench.metrics.matching import BOX_OVERLAPS, Matches, prepare
@@ -26,7 +27,6 @@ from detbench.metrics.protocols import (
     cap_for,
     choose_protocol,
 )
-from detbench.similarity.groups import grouping_of
 
 if TYPE_CHECKING:
     import pandas as pd

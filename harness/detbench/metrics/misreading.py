@@ -17,8 +17,8 @@ from detbench.core.arrays import Floats, Ints
 from detbench.core.boxes import LAYOUTS, to_xywh, xywh_to_xyxy, xyxy_to_xywh
 from detbench.core.dataset import Dataset, Grouping, Predictions
 from detbench.core.errors import DetbenchError
-from detbench.datasets.classes import match_classes
-from detbench.datasets.image_files import image_sizes
+from detbench.data.classes import match_classes
+from detbench.data.image_files import image_sizes
 from detbench.metrics.evaluation import Evaluation, evaluate
 
 VERY_LOW = 0.25  # chosen: predictions with a higher AP50 are not suspected

@@ -1,1 +1,1 @@
-"""Non-maximum suppression and its variants."""
+"""Non-maximum suppression (NMS): its methods, their configuration, and merging tiles."""

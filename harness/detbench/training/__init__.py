@@ -1,1 +1,1 @@
-"""Fine-tuning several detectors under one budget."""
+"""Fine-tune several detectors under one budget."""

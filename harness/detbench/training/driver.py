@@ -9,21 +9,20 @@ from typing import Any
 import msgspec
 import pandas as pd
 
-from detbench.core.digests import file_digest, value_digest
 from detbench.core.errors import DetbenchError, Unavailable, counted
-from detbench.core.files import read_record, write_record
+from detbench.core.files import file_digest, read_record, value_digest, write_record
 from detbench.core.images import read_image
 from detbench.core.tables import Tabular
 from detbench.core.telemetry import opt_out
-from detbench.datasets.image_summaries import Summary, summarise
-from detbench.datasets.loading import BUILT_IN, Source
-from detbench.datasets.predictions.collector import Collector
+from detbench.data.image_summaries import Summary, summarise
+from detbench.data.loading import BUILT_IN, Source
+from detbench.data.predictions.collector import Collector
 from detbench.metrics.evaluation import evaluate
-from detbench.plugin.detector import Detector
-from detbench.plugin.registry import Registry
-from detbench.plugin.specs import DetectorSpec, LoadOptions, TrainingJob
-from detbench.plugin.weights import find_weights, weight_files, weights_digest
-from detbench.store.folder import locked
+from detbench.models.detector import Detector
+from detbench.models.registry import Registry
+from detbench.models.specs import DetectorSpec, LoadOptions, TrainingJob
+from detbench.models.weights import find_weights, weight_files, weights_digest
+from detbench.runs.store.folder import locked
 from detbench.training.splits import Splits, find_splits
 
 TIMM, SCRATCH = "timm:", "scratch"

@@ -7,12 +7,11 @@ import numpy as np
 
 from detbench.core.dataset import Dataset
 from detbench.core.errors import DetbenchError, counted
-from detbench.datasets.image_files import require_images
-from detbench.datasets.loading import Source
-from detbench.datasets.other_splits import other_split
-from detbench.similarity.copies import find_copies
-from detbench.similarity.groups import find_groups, grouping_of
-from detbench.similarity.leaks import without
+from detbench.data.image_files import require_images
+from detbench.data.loading import Source, other_split
+from detbench.data.similarity.copies import find_copies
+from detbench.data.similarity.groups import find_groups, grouping_of
+from detbench.data.similarity.leaks import without
 
 HELD_OUT = 5  # one training group in this many chooses, when `val` is the split to report
 

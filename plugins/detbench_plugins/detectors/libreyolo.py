@@ -12,7 +12,7 @@ from libreyolo.postprocess import darknet_yolo, yolo7, yolox
 from torch import Tensor
 
 import detbench
-from detbench_plugins.portable.card import Card, ExtraInput, Graph, Layout, Resize
+from detbench.models.card import ExtraInput, Graph, Layout, ModelCard, Resize
 from detbench_plugins.pytorch import checkpoints
 from detbench_plugins.pytorch.batch_norm import settle_batch_norms
 from detbench_plugins.pytorch.detector import Normalise, TorchDetector, round_up, seeded
@@ -34,7 +34,9 @@ def build(name: str, classes: int, form: str | None = None) -> Any:
     return getattr(libreyolo, kind)(None, size=form or usual, nb_classes=classes, device="cpu")
 
 
-def restore(name: str, options: detbench.LoadOptions) -> tuple[Any, checkpoints.Card, list[str]]:
+def restore(
+    name: str, options: detbench.LoadOptions
+) -> tuple[Any, checkpoints.CheckpointInfo, list[str]]:
     kind, usual, landmark = KINDS[name]
     voc = getattr(getattr(libreyolo, kind), "DEFAULT_NAMES", None)  # YOLOv1 is older than COCO
     published = list(voc.values() if voc else detbench.COCO_CLASSES)
@@ -43,7 +45,7 @@ def restore(name: str, options: detbench.LoadOptions) -> tuple[Any, checkpoints.
             wrapper = build(name, len(published))
             if not voc:  # whose last layers fit one size alone
                 settle_batch_norms(wrapper.model, wrapper.model)
-        return wrapper, checkpoints.Card(published), []
+        return wrapper, checkpoints.CheckpointInfo(published), []
     state, card, _, notes = checkpoints.read_checkpoint(path, landmark, options.options.get(WHICH))
     form, classes = (
         getattr(getattr(libreyolo, kind), f"detect_{what}")(state)
@@ -108,7 +110,7 @@ def load(name: str, options: detbench.LoadOptions) -> TorchDetector:
     detector = TorchDetector(model := wrapper.model, options)
     count = len(model.net.detection_specs()) if hasattr(model, "net") else 3
     heads = tuple(f"head_{number}" for number in range(count))
-    card = Card(
+    card = ModelCard(
         class_names=saved.class_names,
         resize=resize_rule(name, wrapper, options.size or saved.size),
         extra_inputs=(ExtraInput(name="resized", role="resized_wh"),),

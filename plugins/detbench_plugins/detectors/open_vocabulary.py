@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from torch import Tensor
 
 import detbench
+from detbench.models.card import Layout
 from detbench_plugins.detectors.transformers import LAYOUT, TransformersDetector
 from detbench_plugins.detectors.transformers_models import tokenizer_of
-from detbench_plugins.portable.card import Layout
 
 KEPT = 300
 

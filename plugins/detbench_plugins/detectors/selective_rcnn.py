@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torchvision.models.detection._utils import BoxCoder
 
 import detbench
-from detbench_plugins.portable.card import Card, ExtraInput, Graph, Layout, Resize
+from detbench.models.card import ExtraInput, Graph, Layout, ModelCard, Resize
 from detbench_plugins.pytorch import checkpoints
 from detbench_plugins.pytorch.detector import Normalise, TorchDetector, seeded
 from detbench_plugins.pytorch.roi_align import region_taps, sum_rows
@@ -28,7 +28,7 @@ CODER = BoxCoder((10.0, 10.0, 5.0, 5.0))
 
 
 class RegionNetwork(nn.Module):
-    def __init__(self, card: checkpoints.Card, pretrained: bool = False) -> None:
+    def __init__(self, card: checkpoints.CheckpointInfo, pretrained: bool = False) -> None:
         super().__init__()
         self.is_fast, slots = card.architecture == "fast-rcnn", len(card.class_names) + 1
         levels = (-2,) if self.is_fast else (-1,)
@@ -76,10 +76,10 @@ def _boxes(model: Any, proposals: Tensor, logits: Tensor, codes: Tensor) -> list
     return [xyxy[:, :, 1:], scores[..., 1:]]
 
 
-def card_for(saved: checkpoints.Card, size: int | None) -> Card:
+def card_for(saved: checkpoints.CheckpointInfo, size: int | None) -> ModelCard:
     side, taps = size or saved.size or SIZE, ("table", "rows", "weights")
     is_fast = saved.architecture == "fast-rcnn"
-    return Card(
+    return ModelCard(
         class_names=saved.class_names,
         resize=Resize(mode="fit", width=side, height=side, multiple=16, size_step=1),
         extra_inputs=(ExtraInput(name="proposals", role="proposals", rows=PROPOSALS),),
@@ -106,8 +106,8 @@ def _cut(model: Any, *taps: Tensor) -> Sequence[Tensor]:
 
 def restore(
     architecture: str, options: detbench.LoadOptions
-) -> tuple[RegionNetwork, checkpoints.Card]:
-    state, card = None, checkpoints.Card(list(detbench.COCO_CLASSES), architecture)
+) -> tuple[RegionNetwork, checkpoints.CheckpointInfo]:
+    state, card = None, checkpoints.CheckpointInfo(list(detbench.COCO_CLASSES), architecture)
     card.backbone = options.backbone
     if (path := options.weights) is not None:
         state, card, *_ = checkpoints.read_checkpoint(path)

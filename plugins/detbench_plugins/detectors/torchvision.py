@@ -9,9 +9,9 @@ from torch import Tensor
 from torchvision.models.detection.image_list import ImageList
 
 import detbench
+from detbench.models.card import ExtraInput, Graph, ImageInput, Layout, ModelCard, Resize
 from detbench_plugins.detectors.torchvision_models import make_room, restore, set_input_size
 from detbench_plugins.portable import pixels
-from detbench_plugins.portable.card import Card, ExtraInput, Graph, ImageInput, Layout, Resize
 from detbench_plugins.portable.detector import Feed
 from detbench_plugins.pytorch.detector import (
     Normalise,
@@ -42,7 +42,7 @@ class TorchvisionDetector(TorchDetector):
         detector, rule = cls(model, options), model.transform
         graphs, layout, functions = detector.graphs()
         heads = getattr(model, "roi_heads", model)
-        card = Card(
+        card = ModelCard(
             class_names=saved.class_names,
             resize=_resize_rule(rule),
             image=ImageInput(dtype="float32"),

@@ -15,8 +15,8 @@ from torchvision.ops.feature_pyramid_network import LastLevelMaxPool, LastLevelP
 import detbench
 from detbench_plugins.pytorch.batch_norm import freeze_batch_norms, settle_batch_norms
 from detbench_plugins.pytorch.checkpoints import (
-    Card,
     Checkpoint,
+    CheckpointInfo,
     load_state,
     read_checkpoint,
     require_names,
@@ -62,7 +62,7 @@ class TimmPyramid(nn.Module):
         return self.fpn(OrderedDict((str(i), level) for i, level in enumerate(self.body(pixels))))
 
 
-def build(builder: str, card: Card, pretrained_backbone: bool = False) -> Any:
+def build(builder: str, card: CheckpointInfo, pretrained_backbone: bool = False) -> Any:
     """A model with fresh weights and one output per entry of `card.class_names`."""
     slots = len(card.class_names)
     if card.backbone is None:
@@ -87,10 +87,10 @@ def _mobilenet(is_full: bool, **settings: Any) -> Any:
     return models.mobilenet_v3_large(**settings | {"reduced_tail": not is_full})
 
 
-def restore(builder: str, options: detbench.LoadOptions) -> tuple[Any, Card, list[str]]:
+def restore(builder: str, options: detbench.LoadOptions) -> tuple[Any, CheckpointInfo, list[str]]:
     """The model in `options.weights`, or a seeded one with COCO's classes; and notes on it."""
     if options.weights is None:
-        card = Card(list(detbench.COCO_SLOTS), backbone=options.backbone)
+        card = CheckpointInfo(list(detbench.COCO_SLOTS), backbone=options.backbone)
         with seeded():
             model = build(builder, card)
             settle_batch_norms(model, model.backbone)

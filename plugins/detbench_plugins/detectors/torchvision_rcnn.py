@@ -14,13 +14,13 @@ from torchvision.models.detection.roi_heads import paste_masks_in_image
 
 import detbench
 from detbench import Batch, Detections
+from detbench.models.card import Graph, Layout
 from detbench_plugins.detectors.torchvision import (
     TorchvisionDetector,
     anchors_at,
     clipped,
     without_background,
 )
-from detbench_plugins.portable.card import Graph, Layout
 from detbench_plugins.pytorch.detector import Network, round_up
 from detbench_plugins.pytorch.roi_align import region_taps, sum_rows
 

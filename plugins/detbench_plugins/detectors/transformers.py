@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from torch import Tensor
 
 import detbench
+from detbench.models.card import ExtraInput, Graph, Layout, ModelCard
 from detbench_plugins.detectors.transformers_models import box_frames, pads_to_a_size, takes_a_mask
 from detbench_plugins.portable import decoding
-from detbench_plugins.portable.card import Card, ExtraInput, Graph, Layout
 from detbench_plugins.portable.detector import CardDetector, Feed
 from detbench_plugins.portable.processors import resize_rule, scaling
 from detbench_plugins.pytorch.detector import Normalise, TorchDetector, as_planes
@@ -46,7 +46,7 @@ class TransformersDetector(TorchDetector):
         if heads:
             graphs.append(Graph(name="heads", takes=("states",), gives=gives, exact=True))
         on_canvas = pads_to_a_size(self.processor) or (pads and not has_mask)
-        card = Card(
+        card = ModelCard(
             class_names=class_names,
             resize=rule,
             extra_inputs=(ExtraInput(name="mask", role="mask", dtype="uint8"),) if has_mask else (),

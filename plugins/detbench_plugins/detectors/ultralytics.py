@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 import detbench
+from detbench.models.card import Graph, Layout, ModelCard, Resize
 from detbench_plugins.detectors.ultralytics_models import DEFAULT_SIZE, input_channels, restore
-from detbench_plugins.portable.card import Card, Graph, Layout, Resize
 from detbench_plugins.pytorch.detector import Normalise, TorchDetector, round_up
 
 SCORE_FLOOR, NMS_IOU, KEPT, CANDIDATES = 0.001, 0.7, 300, 30_000
@@ -90,7 +90,7 @@ class Yolo(TorchDetector):
             limit=max(KEPT if nms_free else CANDIDATES, options.max_detections or 0),
             clip=True,
         )
-        card = Card(
+        card = ModelCard(
             class_names=class_names,
             resize=letterbox(options.size or DEFAULT_SIZE, max(strides), padding == "tight"),
             graphs=(Graph(name="model", takes=("image",), gives=("logits", "distances")),),
@@ -108,7 +108,7 @@ class RtDetr(TorchDetector):
     ) -> None:
         super().__init__(model.eval().fuse(verbose=False), options)
         side = round_up(options.size or DEFAULT_SIZE, 32)
-        card = Card(
+        card = ModelCard(
             class_names=class_names,
             resize=Resize(mode="stretch", width=side, height=side),
             graphs=(Graph(name="model", takes=("image",), gives=("rows",)),),

@@ -12,7 +12,7 @@ from PIL import Image
 
 import detbench
 from detbench_plugins.pytorch.batch_norm import settle_batch_norms
-from detbench_plugins.pytorch.checkpoints import Card, load_state, read_checkpoint
+from detbench_plugins.pytorch.checkpoints import CheckpointInfo, load_state, read_checkpoint
 from detbench_plugins.pytorch.detector import seeded
 from detbench_plugins.pytorch.pickles import WHICH, choose_copy
 
@@ -49,11 +49,11 @@ def build(name: str, class_names: list[str]) -> Any:
     return kind(layout, nc=len(class_names), verbose=False)
 
 
-def restore(name: str, options: detbench.LoadOptions) -> tuple[Any, Card, list[str]]:
+def restore(name: str, options: detbench.LoadOptions) -> tuple[Any, CheckpointInfo, list[str]]:
     """The model in `options.weights`, or a seeded one with COCO's classes; and notes on it."""
     path = options.weights
     if path is None:
-        card = Card(list(detbench.COCO_CLASSES), name)
+        card = CheckpointInfo(list(detbench.COCO_CLASSES), name)
         with seeded():
             model = build(name, card.class_names)
             settle_batch_norms(model, model)
@@ -76,7 +76,7 @@ def input_channels(model: Any) -> int:
     return first.in_channels
 
 
-def _open_pickle(path: Path, name: str, which: str | None) -> tuple[Any, Card, list[str]]:
+def _open_pickle(path: Path, name: str, which: str | None) -> tuple[Any, CheckpointInfo, list[str]]:
     if not tasks._SafeLoad.SUPPORTED:
         raise detbench.Unsupported("This torch is too old to open an ultralytics .pt safely")
     try:
@@ -101,4 +101,8 @@ def _open_pickle(path: Path, name: str, which: str | None) -> tuple[Any, Card, l
         )
     size = (saved.get("train_args") or {}).get("imgsz")
     class_names = [str(names[label]) for label in range(len(names))]
-    return model, Card(class_names, name, max(size) if isinstance(size, list) else size), notes
+    return (
+        model,
+        CheckpointInfo(class_names, name, max(size) if isinstance(size, list) else size),
+        notes,
+    )

@@ -16,7 +16,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits as cross_entrop
 
 import detbench
 from detbench import boxes, grid
-from detbench_plugins.portable.card import Card, Graph, Layout, Resize
+from detbench.models.card import Graph, Layout, ModelCard, Resize
 from detbench_plugins.pytorch import checkpoints
 from detbench_plugins.pytorch.batch_norm import settle_batch_norms
 from detbench_plugins.pytorch.detector import (
@@ -41,7 +41,7 @@ def _block(channels: int, kernel: int) -> nn.Module:
 
 
 class GridNetwork(nn.Module):
-    def __init__(self, card: checkpoints.Card, pretrained: bool = False) -> None:
+    def __init__(self, card: checkpoints.CheckpointInfo, pretrained: bool = False) -> None:
         super().__init__()
         self.backbone = checkpoints.timm_backbone(
             card.backbone or BACKBONE, (-3, -2, -1), pretrained
@@ -97,10 +97,12 @@ def _candidates(anchors: Tensor, most: int, model: nn.Module, *levels: Tensor) -
 
 
 class YoloGrid(TorchDetector):
-    def __init__(self, model: nn.Module, saved: checkpoints.Card, options: detbench.LoadOptions):
+    def __init__(
+        self, model: nn.Module, saved: checkpoints.CheckpointInfo, options: detbench.LoadOptions
+    ):
         super().__init__(model, options)
         levels = tuple(f"stride_{stride}" for stride in STRIDES)
-        card = Card(
+        card = ModelCard(
             class_names=saved.class_names,
             resize=_letterbox(options.size or saved.size or SIZE),
             graphs=(
@@ -120,7 +122,9 @@ def load(name: str, options: detbench.LoadOptions) -> YoloGrid:
     with seeded():
         if options.weights is None:
             anchors = [[side, side] for side in np.geomspace(16, 256, 9).tolist()]
-            card = checkpoints.Card(list(detbench.COCO_CLASSES), layout={"anchors": anchors})
+            card = checkpoints.CheckpointInfo(
+                list(detbench.COCO_CLASSES), layout={"anchors": anchors}
+            )
             card.backbone = options.backbone
             model = GridNetwork(card)
             settle_batch_norms(model, model)
@@ -129,7 +133,7 @@ def load(name: str, options: detbench.LoadOptions) -> YoloGrid:
     return YoloGrid(model, card, options)
 
 
-def _restore(path: Path) -> tuple[GridNetwork, checkpoints.Card]:
+def _restore(path: Path) -> tuple[GridNetwork, checkpoints.CheckpointInfo]:
     state, card, *_ = checkpoints.read_checkpoint(path)
     if card.architecture != "yolo-grid":
         raise detbench.DetbenchError(f"{path}: was not written by training yolo-grid")
@@ -173,8 +177,10 @@ def train(name: str, job: detbench.TrainingJob) -> Path:
     longer = np.array([max(detbench.photo_size(data.path_of(i))) for i in range(len(data))])
     sizes = data.objects.xywh[:, 2:] * size / longer[data.objects.image, None]
     anchors = np.resize(grid.cluster_anchors(sizes, seed=job.seed), (len(STRIDES) * PER_CELL, 2))
-    start, before = _restore(job.start.weights) if job.start.weights else (None, checkpoints.Card())
-    card = checkpoints.Card(list(job.start.class_names), "yolo-grid", size)
+    start, before = (
+        _restore(job.start.weights) if job.start.weights else (None, checkpoints.CheckpointInfo())
+    )
+    card = checkpoints.CheckpointInfo(list(job.start.class_names), "yolo-grid", size)
     card.layout = {"anchors": anchors.tolist()}
     card.backbone = job.backbone or before.backbone or job.start.backbone
     with seeded(job.seed):

@@ -11,17 +11,17 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 import detbench
-from detbench_plugins.foreign.graph_files import GraphFile, Port
-from detbench_plugins.portable.card import (
-    Card,
+from detbench.models.card import (
     ExtraInput,
     Graph,
     ImageInput,
     Layout,
+    ModelCard,
     Resize,
     Side,
     Triple,
 )
+from detbench_plugins.foreign.graph_files import GraphFile, Port
 
 CANDIDATES, KEPT, SCORE_FLOOR, NMS_IOU, GREY = 30_000, 300, 0.001, 0.7, 114
 USUAL_SIDE, USUAL_STEP = 640, 32
@@ -145,7 +145,7 @@ def image_port(graph: GraphFile) -> ImagePort:
     )
 
 
-def full_card(declared: Declared, graph: GraphFile, slots: int | None = None) -> Card:
+def full_card(declared: Declared, graph: GraphFile, slots: int | None = None) -> ModelCard:
     """`slots` is the number of classes that the outputs have room for, where they show it."""
     layouts, image = knowledge().layouts, image_port(graph)
     if declared.output not in layouts:
@@ -173,7 +173,7 @@ def full_card(declared: Declared, graph: GraphFile, slots: int | None = None) ->
     # The graph still accepts a larger batch, but gives no boxes for the images after those.
     max_batch = None if batch or known.has_batched_nms else graph.nms_count or None
     try:
-        return Card(
+        return ModelCard(
             class_names=names + [""] * ((slots or 0) - len(names)),
             resize=_resize(declared, image),
             image=msgspec.convert(port, ImageInput),

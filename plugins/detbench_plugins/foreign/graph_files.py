@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import detbench
-from detbench_plugins.portable.card import Stored
+from detbench.models.card import Stored
 
 INT8_OPERATIONS = ("QuantizeLinear", "QLinearConv", "ConvInteger", "MatMulInteger", "FakeQuantize")
 NMS, COMPARISONS = "NonMaxSuppression", ("Greater", "GreaterOrEqual", "GreaterEqual")

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 import detbench
-from detbench_plugins.portable.card import Layout
+from detbench.models.card import Layout
 
 CONFIDENT = 0.25
 PLACES = ("boxes", "scores", "labels", "objectness", "count", "image")

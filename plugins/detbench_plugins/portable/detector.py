@@ -13,8 +13,8 @@ import numpy as np
 from msgspec.structs import replace
 
 import detbench
+from detbench.models.card import FILE, FORMAT, Graph, ModelCard
 from detbench_plugins.portable import decoding, pixels
-from detbench_plugins.portable.card import FILE, FORMAT, Card, Graph
 from detbench_plugins.portable.scrubbing import scrubbed
 
 
@@ -30,7 +30,7 @@ class CardDetector(detbench.StagedDetector):
 
     cannot_export = ""
 
-    def __init__(self, card: Card, files: Mapping[str, Path]) -> None:
+    def __init__(self, card: ModelCard, files: Mapping[str, Path]) -> None:
         """`files` has all that the graphs need, by the names that they have in a bundle."""
         self.card, self.files = card, dict(files)
         self.networks = {graph.name: files[graph.file] for graph in card.graphs if graph.file}
@@ -144,7 +144,7 @@ def load(options: detbench.LoadOptions) -> CardDetector:
         raise detbench.DetbenchError(
             f"{folder}: has format {version}, and this detbench reads up to {FORMAT}. Upgrade it."
         )
-    card = detbench.read_record(folder / FILE, Card)
+    card = detbench.read_record(folder / FILE, ModelCard)
     files = {name: folder / name for name in (*card.sha256, *(g.file for g in card.graphs))}
     for name, file in files.items():
         if Path(name).is_absolute() or ".." in Path(name).parts:
@@ -165,7 +165,7 @@ def _require_every_tensor(detector: CardDetector, file: Path) -> None:
         given.update(gives)
 
 
-def with_options(card: Card, options: detbench.LoadOptions) -> Card:
+def with_options(card: ModelCard, options: detbench.LoadOptions) -> ModelCard:
     limit = card.layout.limit and max(card.layout.limit, options.max_detections or 0)
     layout = replace(card.layout, limit=limit)
     return replace(card, resize=card.resize.at_size(options.size), layout=layout)

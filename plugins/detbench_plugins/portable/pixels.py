@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import detbench
-from detbench_plugins.portable.card import ExtraInput, ImageInput, Resize
+from detbench.models.card import ExtraInput, ImageInput, Resize
 
 ONE = 2048  # OpenCV's weight of 1
 

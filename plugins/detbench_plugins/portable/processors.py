@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from detbench_plugins.portable.card import Resize, Triple
+from detbench.models.card import Resize, Triple
 
 BICUBIC = 3
 

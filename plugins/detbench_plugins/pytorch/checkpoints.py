@@ -16,7 +16,7 @@ from detbench_plugins.pytorch.pickles import choose_copy, flat_tensors, read_pic
 State = dict[str, Tensor]
 
 
-class Card(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
+class CheckpointInfo(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     """Stored in the safetensors that `detbench train` writes, or in TOML beside a checkpoint."""
 
     class_names: list[str] = []
@@ -28,7 +28,7 @@ class Card(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     """Whatever else the family needs, such as anchors."""
 
 
-def save_checkpoint(model: nn.Module, card: Card, path: Path) -> None:
+def save_checkpoint(model: nn.Module, card: CheckpointInfo, path: Path) -> None:
     state = {name: tensor.contiguous().clone() for name, tensor in model.state_dict().items()}
     metadata = {"detbench": msgspec.json.encode(card).decode()}
     detbench.write_file(path, safetensors.torch.save(state, metadata))
@@ -36,7 +36,7 @@ def save_checkpoint(model: nn.Module, card: Card, path: Path) -> None:
 
 class Checkpoint(NamedTuple):
     state: State
-    card: Card
+    card: CheckpointInfo
     training_arguments: dict[str, Any]
     """Those of torchvision's own training script, if it wrote the file."""
     notes: list[str]
@@ -64,22 +64,24 @@ def read_checkpoint(path: Path, landmark: str = "", which: str | None = None) ->
             if name.startswith(start) and not name.startswith(others)
         }
     if (sidecar := path.with_suffix(".toml")).is_file():
-        given = msgspec.to_builtins(detbench.read_record(sidecar, Card))
+        given = msgspec.to_builtins(detbench.read_record(sidecar, CheckpointInfo))
         card = msgspec.structs.replace(card, **given)
     arguments = getattr(saved.get("args"), "state", None)
     return Checkpoint(state, card, arguments if isinstance(arguments, dict) else {}, notes)
 
 
-def _read(path: Path) -> tuple[dict[str, Any], Card]:
+def _read(path: Path) -> tuple[dict[str, Any], CheckpointInfo]:
     if path.suffix == ".safetensors":
         with safetensors.safe_open(path, "pt") as file:
-            card = msgspec.json.decode((file.metadata() or {}).get("detbench", "{}"), type=Card)
+            card = msgspec.json.decode(
+                (file.metadata() or {}).get("detbench", "{}"), type=CheckpointInfo
+            )
         return safetensors.torch.load_file(path), card
     saved = read_pickle(path)
     names = saved.get("class_names") or saved.get("names", [])
     if isinstance(names, dict):
         names = [names[label] for label in sorted(names, key=int)]
-    return saved, Card(msgspec.convert(names, list[str]))
+    return saved, CheckpointInfo(msgspec.convert(names, list[str]))
 
 
 def require_names(path: Path, slots: int, names: Sequence[str]) -> None:

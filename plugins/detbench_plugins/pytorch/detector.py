@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from torch import Tensor, nn
 
 import detbench
+from detbench.models.card import Graph, ModelCard, Resize, Triple
 from detbench_plugins.portable import pixels
-from detbench_plugins.portable.card import Card, Graph, Resize, Triple
 from detbench_plugins.portable.detector import CardDetector, Feed
 from detbench_plugins.pytorch.batch_norm import fold_batch_norms
 
@@ -61,7 +61,7 @@ class TorchDetector(CardDetector):
         self.model: Any = model.to(self.device)
 
     def use(
-        self, card: Card, normalise: Normalise, **functions: Callable[..., Sequence[Tensor]]
+        self, card: ModelCard, normalise: Normalise, **functions: Callable[..., Sequence[Tensor]]
     ) -> None:
         """Give each graph's function, which takes the model and then that graph's tensors."""
         CardDetector.__init__(self, replace(card, parameters=self.parameters), {})

@@ -10,8 +10,8 @@ import numpy as np
 from msgspec.structs import replace
 
 import detbench
+from detbench.models.card import Stored
 from detbench_plugins.cpu import cpu_flags
-from detbench_plugins.portable.card import Stored
 from detbench_plugins.portable.decoding import on_host
 from detbench_plugins.portable.detector import CardDetector
 from detbench_plugins.runtimes.cache import Cache

@@ -8,7 +8,7 @@ from typing import Any
 import onnxruntime as ort
 
 import detbench
-from detbench_plugins.portable.card import Stored
+from detbench.models.card import Stored
 from detbench_plugins.runtimes import graphs
 from detbench_plugins.runtimes.sessions import (
     CUDA,

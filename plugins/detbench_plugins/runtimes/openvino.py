@@ -11,7 +11,7 @@ from typing import Any
 import openvino as ov
 
 import detbench
-from detbench_plugins.portable.card import Stored
+from detbench.models.card import Stored
 from detbench_plugins.runtimes import graphs
 
 FLOAT_TYPES = {"fp32": "f32", "fp16": "f16", "bf16": "bf16", "int8": "f32", "int8-bf16": "bf16"}

@@ -17,7 +17,7 @@ from detbench_plugins.detectors.libreyolo import (
     resize_rule,
     restore,
 )
-from detbench_plugins.pytorch.checkpoints import Card, save_checkpoint
+from detbench_plugins.pytorch.checkpoints import CheckpointInfo, save_checkpoint
 from detbench_plugins.pytorch.detector import letterboxed, seeded
 from detbench_plugins.pytorch.examples import Example
 from detbench_plugins.pytorch.training_loop import Trainee, fit, take_what_fits
@@ -29,7 +29,7 @@ def train(name: str, job: detbench.TrainingJob) -> Path:
     if job.backbone:
         raise detbench.DetbenchError(f"{name} takes no other backbone than its own")
     start = restore(name, job.start)[0] if job.start.weights else None
-    card = Card(list(job.start.class_names), name, job.start.size)
+    card = CheckpointInfo(list(job.start.class_names), name, job.start.size)
     with seeded(job.seed):
         wrapper = build(name, len(card.class_names), start.size if start else None)
     model, is_yolox = wrapper.model, name == "yolox-s"

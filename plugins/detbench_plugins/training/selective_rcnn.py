@@ -18,7 +18,7 @@ from detbench_plugins.detectors.selective_rcnn import (
     restore,
 )
 from detbench_plugins.portable.detector import CardDetector
-from detbench_plugins.pytorch.checkpoints import Card, save_checkpoint
+from detbench_plugins.pytorch.checkpoints import CheckpointInfo, save_checkpoint
 from detbench_plugins.pytorch.detector import Normalise, on_device, seeded
 from detbench_plugins.pytorch.examples import Example
 from detbench_plugins.pytorch.roi_align import sum_rows
@@ -41,8 +41,10 @@ def _sampled(proposals: Tensor, xyxy: Tensor, labels: Tensor, count: int) -> lis
 
 
 def train(architecture: str, job: detbench.TrainingJob) -> Path:
-    start, before = restore(architecture, job.start) if job.start.weights else (None, Card())
-    card = Card(list(job.start.class_names), architecture, job.start.size or before.size)
+    start, before = (
+        restore(architecture, job.start) if job.start.weights else (None, CheckpointInfo())
+    )
+    card = CheckpointInfo(list(job.start.class_names), architecture, job.start.size or before.size)
     card.backbone = job.backbone or before.backbone or job.start.backbone
     with seeded(job.seed):
         model = RegionNetwork(card, pretrained=job.backbone is not None)

@@ -12,7 +12,7 @@ import detbench
 from detbench_plugins.detectors import torchvision, torchvision_rcnn
 from detbench_plugins.detectors.torchvision_models import build, restore, set_input_size
 from detbench_plugins.pytorch.batch_norm import freeze_batch_norms
-from detbench_plugins.pytorch.checkpoints import Card, save_checkpoint
+from detbench_plugins.pytorch.checkpoints import CheckpointInfo, save_checkpoint
 from detbench_plugins.pytorch.detector import as_planes, seeded
 from detbench_plugins.pytorch.examples import Example
 from detbench_plugins.pytorch.training_loop import Trainee, fit, take_what_fits
@@ -24,7 +24,9 @@ CLASS_LAYERS = ("box_predictor", "cls_logits", "classification_head.module_list"
 
 
 def train(builder: str, job: detbench.TrainingJob) -> Path:
-    start, card, _ = restore(builder, job.start) if job.start.weights else (None, Card(), [])
+    start, card, _ = (
+        restore(builder, job.start) if job.start.weights else (None, CheckpointInfo(), [])
+    )
     card = replace(
         card,
         class_names=["", *job.start.class_names],

@@ -10,7 +10,7 @@ import torch
 import detbench
 from detbench_plugins.detectors.ultralytics import letterbox, load
 from detbench_plugins.detectors.ultralytics_models import DEFAULT_SIZE, build, restore
-from detbench_plugins.pytorch.checkpoints import Card, save_checkpoint
+from detbench_plugins.pytorch.checkpoints import CheckpointInfo, save_checkpoint
 from detbench_plugins.pytorch.detector import letterboxed, seeded
 from detbench_plugins.pytorch.examples import Example
 from detbench_plugins.pytorch.training_loop import Trainee, fit, take_what_fits
@@ -21,7 +21,7 @@ def train(name: str, job: detbench.TrainingJob) -> Path:
 
     if job.backbone:
         raise detbench.DetbenchError(f"{name} takes no other backbone than its own")
-    card = Card(list(job.start.class_names), name, job.start.size or DEFAULT_SIZE)
+    card = CheckpointInfo(list(job.start.class_names), name, job.start.size or DEFAULT_SIZE)
     with seeded(job.seed):
         model = build(name, card.class_names)
     if job.start.weights:

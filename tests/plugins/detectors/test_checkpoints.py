@@ -12,7 +12,7 @@ from torch.optim.swa_utils import AveragedModel
 from torchvision import models
 
 import detbench
-from detbench.plugin.registry import Registry
+from detbench.models.registry import Registry
 from detbench_plugins.detectors.torchvision_models import restore
 from helpers import vendors
 from helpers.vendors import NAMES

@@ -14,7 +14,7 @@ from PIL import Image
 
 import detbench
 from detbench import Detections
-from detbench.plugin.registry import Registry
+from detbench.models.registry import Registry
 from detbench_plugins.detectors.catalogue import catalogue
 from detbench_plugins.hub import HubModel
 from helpers import vendors

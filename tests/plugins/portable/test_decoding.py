@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import detbench
-from detbench_plugins.portable.card import Layout
+from detbench.models.card import Layout
 from detbench_plugins.portable.decoding import decode
 
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers.image_transforms import get_size_with_aspect_ratio
 
+from detbench.models.card import Resize
 from detbench_plugins.portable import pixels
-from detbench_plugins.portable.card import Resize
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import detbench
-from detbench.plugin.registry import Registry
-from detbench.plugin.weights import weight_files
+from detbench.models.registry import Registry
+from detbench.models.weights import weight_files
 from detbench_plugins.cpu import has_bf16
 from detbench_plugins.runtimes.cache import Cache
 from helpers.runs import write_plugin

@@ -9,7 +9,7 @@ import timm
 import torch
 
 import detbench
-from detbench.plugin.registry import Registry
+from detbench.models.registry import Registry
 from detbench_plugins.detectors import selective_rcnn
 from detbench_plugins.detectors.ultralytics_models import build
 from detbench_plugins.pytorch import training_loop as loop

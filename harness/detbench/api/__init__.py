@@ -1,1 +1,0 @@
-"""A function per command. Keywords are named as the flags are."""

@@ -1,1 +1,0 @@
-"""The command line. Heavy imports wait inside the commands, so that --help stays quick."""

@@ -1,0 +1,1 @@
+"""One module for each command, with its Python function and its flags."""

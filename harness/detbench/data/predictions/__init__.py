@@ -1,0 +1,1 @@
+"""Read predictions, whichever tool wrote them."""

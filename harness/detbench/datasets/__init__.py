@@ -1,1 +1,0 @@
-"""Readers for labels and predictions, and class matching."""

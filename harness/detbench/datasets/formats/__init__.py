@@ -1,1 +1,0 @@
-"""A short module for each label format."""

@@ -1,1 +1,0 @@
-"""Read predictions, whatever wrote them."""

@@ -1,0 +1,1 @@
+"""Find the best setting under a budget, while measuring as little as possible."""

@@ -1,1 +1,0 @@
-"""From a request to stored measurements: the plan, the worker and its clock, the executors."""

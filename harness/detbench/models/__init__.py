@@ -1,0 +1,1 @@
+"""What a detector is and how one is loaded: plugin contracts, settings and the model card."""

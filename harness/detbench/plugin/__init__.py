@@ -1,1 +1,0 @@
-"""The contracts that plugins fulfil, and how they are found."""

@@ -1,0 +1,279 @@
+"""A decision in words: what to ship, how sure that is, and what else was close."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+
+from detbench.core.errors import some_of
+from detbench.decide.decision import Decision, stored_budget
+from detbench.decide.ranking import TIE, per_image
+from detbench.reports.alternatives import alternatives, dropped_detectors
+from detbench.reports.blocks import Block, Code
+from detbench.reports.data_notes import data_notes
+from detbench.reports.figures import bounds, figure, points
+from detbench.reports.tables import named, numbered, row_notes
+from detbench.reports.terms import misses_in_words, term_sentences, threshold_sentence
+from detbench.runs.comparability import replaced_rows
+from detbench.runs.row import Row
+from detbench.runs.run import is_whole_run
+
+OWN_DATA = "detbench search --data data.yaml --detector best.pt --budget 'p95<=50ms'"
+NOTABLE_BIAS = 0.02  # of AP; chosen: from this bias up, the verdict warns of sparse classes
+SPARSE_CLASS_OBJECTS = 10
+RULES = {
+    "most accurate": "is the most accurate",
+    "fastest": "is the fastest per image",
+    "most precise": "has the best precision at that recall",
+    "highest recall": "has the best recall at that precision",
+}
+
+
+@dataclass
+class Verdict:
+    """The sentences that the terminal, Markdown and the page each lay out in their own way."""
+
+    headline: str
+    why: str
+    threshold: str = ""
+    commands: dict[str, str] = field(default_factory=dict)
+    """What to do next, by the words that lead to it."""
+    certainty: list[str] = field(default_factory=list)
+    alternatives: list[str] = field(default_factory=list)
+
+    def opening(self) -> list[Block]:
+        """Return the choice and its threshold, as paragraphs."""
+        return [f"{self.headline} {self.why}", self.threshold]
+
+    def closing(self) -> list[Block]:
+        """Return the commands, each after its words."""
+        pairs = self.commands.items()
+        return [block for words, command in pairs for block in (f"{words}:", Code(command))]
+
+
+def verdict_on(rows: Sequence[Row], decision: Decision | None) -> Verdict:
+    """Word a decision on some rows, or why there is none."""
+    untrained = [row for row in rows if row.status == "untrained"]
+    if decision is None:
+        verdict = _without_accuracy(rows, untrained)
+    else:
+        verdict = _choice(decision)
+        verdict.certainty = _certainty(decision)
+        verdict.alternatives = alternatives(decision) + dropped_detectors(rows)
+        if untrained:
+            names = some_of(list(dict.fromkeys(row.label.detector for row in untrained)))
+            verdict.certainty.append(f"Not in the running: {names}. {_why_random(untrained)}")
+        if decision.disturbed:
+            words = "To time the disturbed rows again, once the machine is quiet"
+            verdict.commands[words] = _retiming_command(decision.disturbed[0])
+    if unfetched := dict.fromkeys(row.setting.detector for row in untrained if _obstacle(row)):
+        fetch = shlex.join(["detbench", "fetch", *unfetched])
+        verdict.commands["Once their hosts can be reached, get the published weights"] = fetch
+    if (decision is None and untrained) or rows[0].manifest.config.data == "sample":
+        verdict.commands["To choose on your own labels and weights"] = OWN_DATA
+    return verdict
+
+
+def refusal_of(decision: Decision) -> str:
+    """Say in one paragraph why a decision has nothing to ship."""
+    verdict = _choice(decision)
+    return f"{verdict.headline} {verdict.why}"
+
+
+def caveats_of(row: Row) -> list[str]:
+    """Return what limits the figures of a row and of its data."""
+    return [*data_notes([row]), *row_notes(row)]
+
+
+def unused_folder(name: str) -> str:
+    """Return a name for `--out` that is free in the working folder, so that a command runs."""
+    names = (name if number == 1 else f"{name}-{number}" for number in count(1))
+    return next(candidate for candidate in names if not Path(candidate).exists())
+
+
+def _choice(decision: Decision) -> Verdict:
+    """Word the chosen row or the nearest miss, with its threshold and its `export` command."""
+    row = decision.nearest
+    assessment = decision.assess(row)
+    ap = "AP" if len(row.judged_images) == len(row.dataset) else "clean AP"
+    speed = f", at {figure(per_image(row).value)} ms an image" if row.latency.p50.is_known else ""
+    figures = f"Its {ap} is {points(row.judged.ap.value)}{speed}."
+    missed = [result for result in decision.terms if result.status == "missed"]
+    if assessment.finds_nothing:
+        why = f"Even {named(row)}, has an AP of 0.0. Check its classes and its weights."
+        return Verdict("Ship nothing: no row finds the objects.", why)
+    if decision.row is None:
+        why = f"The nearest is {named(row)}: {misses_in_words(assessment, assessment.misses)}."
+        return Verdict(f"Nothing fits {_listed(decision.budget.texts)}.", f"{why} {figures}")
+    if missed:
+        why = f"The best is {named(row)}, but {misses_in_words(assessment, missed)}."
+        goal = _listed([result.term.text for result in missed])
+        return Verdict(f"No threshold to ship: {goal} is missed.", f"{why} {figures}")
+
+    threshold = threshold_sentence(decision.threshold.as_record())
+    if recipe := decision.threshold.recipe:
+        threshold += (
+            f" It is for the {recipe.method} NMS of its sweep, which `export` will measure."
+        )
+    if row.manifest.config.data == "sample":
+        why = f"On its few images the leader is {named(row)}. {figures}"
+        return Verdict("Choose nothing by this smoke test.", why, threshold)
+    headline = f"{'Choose' if row.setting.is_file else 'Ship'} {named(row)}."
+    if decision.unproven:
+        headline = f"Unproven: {_listed(decision.unproven)}. {headline}"
+    verdict = Verdict(headline, f"{_rule(decision)} {figures}", threshold)
+    if not row.cannot_export and row.has_its_weights():
+        verdict.commands["To write it as a bundle that needs no torch"] = _export_command(decision)
+    return verdict
+
+
+def _listed(terms: Sequence[str]) -> str:
+    return " and ".join(terms)
+
+
+def _rule(decision: Decision) -> str:
+    """Say why the chosen row beats the others that fit."""
+    rule = decision.budget.rule
+    within = f" that fit {_listed(decision.budget.texts)}" if decision.budget else ""
+    if len(decision.fitting) == 1:
+        return f"It is the only row{within.replace(' fit ', ' fits ', 1) or ' in the running'}."
+    among = f"{len(decision.fitting)} rows{within}"
+    merits = [] if rule == "fastest" else [decision.assess(r).merit_value for r in decision.fitting]
+    tied = sum(merit >= max(merits) - TIE for merit in merits)
+    if tied > 1 and decision.nearest.latency.p50.is_known:
+        return (
+            f"Of {among}, {tied} share the best {decision.budget.merit} to within {points(TIE)}, "
+            "and it is the fastest of those."
+        )
+    return f"Of {among}, it {RULES[rule]}."
+
+
+def _export_command(decision: Decision) -> str:
+    row = decision.nearest
+    is_stored = decision.budget == stored_budget([row])
+    is_run_enough = is_stored and decision.budget and is_whole_run(decision.rows)
+    words = [str(row.run_folder) if is_run_enough else f"{row.run_folder}:{row.number}"]
+    for term in [] if is_stored else decision.budget.texts or ["none"]:
+        words += ["--budget", term]
+    return shlex.join(["detbench", "export", *words, "--out", unused_folder("shipped")])
+
+
+def _retiming_command(row: Row) -> str:
+    if row.manifest.invocations[-1].budget is not None:
+        return shlex.join(["detbench", "search", "--resume", str(row.run_folder)])
+    return shlex.join(["detbench", "run", "--add-to", f"{row.run_folder}:{row.number}"])
+
+
+def _certainty(decision: Decision) -> list[str]:
+    """Return all that bears on how far to trust the choice, the most important first."""
+    row = decision.nearest
+    lines = term_sentences(decision.assess(row)) if decision.row else []
+    if decision.row and decision.best_proven is not row:
+        lines.append(_proven_alternative(decision.best_proven))
+    if decision.disturbed:
+        lines.append(
+            f"The timing of {numbered(decision.disturbed)} was disturbed, so a quiet machine may "
+            "give another answer."
+        )
+    if row.weights_have_changed():
+        lines.append(
+            f"{row.setting.weights_path} has changed since this was measured, and is now "
+            "another model. Measure that one with `detbench run --add-to`."
+        )
+    if row.judged.ap.has_bounds:
+        lines.append(
+            f"The 95% confidence interval of its AP is {bounds(*row.judged.ap[1:])}, for the mean "
+            "over sets of this size. Ranges in brackets are such intervals too."
+        )
+    return [*lines, *_lead(decision), *_sparse_classes(row), *_set_aside(decision)]
+
+
+def _proven_alternative(row: Row | None) -> str:
+    if row is None:
+        return "No row that was measured has every term proven."
+    speed = f" at {figure(per_image(row).value)} ms" if row.latency.p50.is_known else ""
+    return f"The best proven alternative is {named(row)}: AP {points(row.judged.ap.value)}{speed}."
+
+
+def _lead(decision: Decision) -> list[str]:
+    """Say whether the chosen row is significantly better than the others that fit."""
+    compared = [row for row in decision.fitting if row in decision.shortlist]
+    if len(compared) < 2:
+        return []
+    has_compared_all = len(compared) == len(decision.fitting)
+    merit = "speed" if decision.budget.rule == "fastest" else decision.budget.merit
+    if ties := [rival.row for rival in decision.rivals]:
+        tie = "1 other row ties" if len(ties) == 1 else f"{len(ties)} other rows tie"
+        lines = [
+            f"{tie if has_compared_all else f'At least {tie}'} with it: its {merit} is not "
+            f"significantly different from that of {numbered(ties, 12)}."
+        ]
+    else:
+        others = "every other row" if has_compared_all else f"the {len(compared) - 1} nearest rows"
+        which = " that fits and ran on all the images" if decision.budget else ""
+        lines = [f"Its lead in {merit} over {others}{which} is clear."]
+    models = {(row.setting.detector, row.plan.fingerprint.weights) for row in compared}
+    if len(models) > 1 and merit != "speed":
+        lines.append("Any lead is one checkpoint's, from one training seed, and not its family's.")
+    return lines
+
+
+def _sparse_classes(row: Row) -> list[str]:
+    bias = row.resampled.small_sample_bias()
+    counts = row.judged_images.objects_per_class()
+    counts = counts[counts > 0]
+    sparse = int((counts < SPARSE_CLASS_OBJECTS).sum())
+    if bias < NOTABLE_BIAS or not sparse:
+        return []
+    return [
+        f"Classes are sparse: {sparse} of {len(counts)} have under {SPARSE_CLASS_OBJECTS} objects. "
+        f"AP then runs high, by up to about {100 * bias:.0f} points here, and by more for some "
+        "models than for others, which can flip a ranking."
+    ]
+
+
+def _set_aside(decision: Decision) -> list[str]:
+    """Name the scored rows that could not be chosen, by cause."""
+    candidates = set(decision.candidates)
+    others = [row for row in decision.rows if row.can_ship and row not in candidates]
+    manifests = {row.run_folder: row.manifest for row in others}
+    replaced = {folder: replaced_rows(manifest) for folder, manifest in manifests.items()}
+    by_cause: dict[str, list[Row]] = {}
+    for row in others:
+        if row.number in replaced[row.run_folder]:
+            cause = "the weights or the code have been replaced since"
+        elif row.number in row.stored.run.requirements.excluded_rows:
+            cause = "the latest search asked for other settings"
+        else:
+            cause = "latency on another machine cannot be ranked"
+        by_cause.setdefault(cause, []).append(row)
+    return [f"The choice leaves out {numbered(rows)}: {cause}." for cause, rows in by_cause.items()]
+
+
+def _obstacle(row: Row) -> str:
+    """Why its weights could not be had, if they were wanted."""
+    return next((c.text for c in row.caveats if c.text.startswith("Cannot fetch")), "")
+
+
+def _why_random(untrained: Sequence[Row]) -> str:
+    if any(map(_obstacle, untrained)):
+        return "The weights were random, because the published ones could not be fetched."
+    return "The weights were random, as `=untrained` asks."
+
+
+def _without_accuracy(rows: Sequence[Row], untrained: Sequence[Row]) -> Verdict:
+    if not untrained:
+        statuses = some_of(sorted({row.status for row in rows}))
+        return Verdict("Nothing was scored.", f"Every row is {statuses}; each has its reason.")
+    times = {
+        row: (row.latency.stages["preprocess"] + row.latency.stages["network"]) / row.setting.batch
+        for row in untrained
+        if "network" in row.latency.stages
+    }
+    why = _why_random(untrained)
+    if ranked := sorted(times, key=times.__getitem__):
+        ends = [f"{row.name} takes {figure(times[row])} ms" for row in (ranked[0], ranked[-1])]
+        speeds = ", and at the other end ".join(dict.fromkeys(ends))
+        why += f" Speed up to the network's output does not depend on them: {speeds} an image."
+    return Verdict("This run measured speed, but not accuracy.", why)

@@ -1,1 +1,0 @@
-"""Runs and rows, scored from the store."""

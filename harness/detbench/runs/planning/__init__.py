@@ -1,0 +1,1 @@
+"""Turn a request into planned rows, with every check that can come before the work."""

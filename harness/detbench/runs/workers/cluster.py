@@ -1,0 +1,132 @@
+"""Send jobs, in shards, to a dask.distributed cluster. Each shard gets a fresh process there."""
+
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from filelock import FileLock
+from msgspec.structs import replace
+
+from detbench.core.errors import DetbenchError, summary_of
+from detbench.models.setting import Setting
+from detbench.runs.workers.executor import Receiver
+from detbench.runs.workers.messages import Ended, Job, Message, Progress
+from detbench.runs.workers.process import accelerators, run_job
+
+MOST_CHUNKS = 64  # per shard, which is what a lost worker costs
+FEWEST_TIMED_CHUNKS = 32  # smaller timed jobs stay whole, and so on one machine
+CONNECT_S = 15
+
+
+class Cluster:
+    """An `Executor` on a scheduler's workers."""
+
+    def __init__(self, address: str) -> None:
+        try:
+            import distributed
+        except ImportError:
+            raise DetbenchError("--cluster needs dask: pip install '.[cluster]'") from None
+        where = {"scheduler_file" if address.endswith(".json") else "address": address}
+        try:
+            self._client = distributed.Client(**where, timeout=CONNECT_S, set_as_default=False)
+            self._client.wait_for_workers(1, timeout=20 * CONNECT_S)
+        except (OSError, ValueError, TypeError) as error:
+            raise DetbenchError(
+                f"No cluster with workers at {address}: {summary_of(error)}"
+            ) from None
+
+    def close(self) -> None:
+        self._client.close()
+
+    def devices_to_survey(self, plugins: Sequence[str]) -> Container[str]:
+        return ()
+
+    def check(self, settings: Sequence[Setting]) -> None:
+        for setting in {setting.device: setting for setting in settings}.values():
+            self._workers_for(setting)
+
+    def execute(self, jobs: Sequence[Job], receive: Receiver) -> Iterator[tuple[Job, Ended]]:
+        from distributed import as_completed
+
+        shard_of: dict[Any, tuple[Job, Job]] = {}
+        for job in jobs:
+            workers = self._workers_for(job.setting)
+            for shard in _shards(job, len(workers or self._client.nthreads())):
+                encoded = msgspec.msgpack.encode(shard)
+                future = self._client.submit(_run_shard, encoded, workers=workers, pure=False)
+                shard_of[future] = job, shard
+        shards_left = Counter(job.network_pass for job, _ in shard_of.values())
+        images_done: Counter[int] = Counter()
+        # Scoring must wait while jobs are being timed: a worker may share this machine.
+        any_timed, ended = any(job.is_timed for job in jobs), []
+        for future in as_completed(list(shard_of), loop=self._client.loop):
+            job, shard = shard_of.pop(future)
+            if not shards_left[job.network_pass]:
+                continue
+            ending = _deliver(future, partial(receive, job))
+            shards_left[job.network_pass] -= 1
+            images_done[job.network_pass] += shard.image_count
+            receive(job, Progress(images_done[job.network_pass]))
+            if ending.status != "done":
+                shards_left[job.network_pass] = 0
+                self._client.cancel([other for other in shard_of if shard_of[other][0] is job])
+            if not shards_left[job.network_pass]:
+                ended.append((job, ending))
+            while ended and not any_timed:
+                yield ended.pop()
+        yield from ended
+
+    def _workers_for(self, setting: Setting) -> list[str] | None:
+        """The workers that have the setting's device; `None` if any will do."""
+        if setting.device == "cpu":
+            return None
+        devices = self._client.run(accelerators, *setting.plugins)
+        workers = [worker for worker, found in devices.items() if setting.device in found.models]
+        if not workers:
+            raise DetbenchError(f"No worker of the cluster has the device {setting.device!r}")
+        return workers
+
+
+def _shards(job: Job, workers: int) -> Iterator[Job]:
+    step = min(MOST_CHUNKS, -(-len(job.chunks) // max(1, workers)))
+    if job.is_timed:
+        step = max(step, FEWEST_TIMED_CHUNKS)
+    for start in range(0, len(job.chunks), step):
+        shard = replace(job, chunks=job.chunks[start : start + step])
+        is_last = start + step >= len(job.chunks)
+        yield shard if is_last else replace(shard, count_flops_on=None, extra_calls=None)
+
+
+def _deliver(future: Any, receive: Callable[[Message], None]) -> Ended:
+    try:
+        encoded = future.result()
+    except Exception as error:  # whatever the cluster or the remote side raised
+        return Ended("failed", summary_of(error))
+    finally:
+        future.release()
+    messages, ending = msgspec.msgpack.decode(encoded, type=tuple[list[Message], Ended])
+    try:
+        for message in messages:
+            receive(message)
+    except DetbenchError as error:
+        return Ended("failed", str(error))
+    return replace(ending, status="failed") if ending.status == "disk full" else ending
+
+
+def _run_shard(encoded: bytes) -> bytes:
+    """Runs on a dask worker. Chunks travel back in the result, so no folder need be shared."""
+    job = msgspec.msgpack.decode(encoded, type=Job)
+    turn: AbstractContextManager[Any] = nullcontext()
+    if job.is_timed:  # not the temporary folder of the environment, which Slurm sets per job
+        shared = "/tmp" if Path("/tmp").is_dir() else tempfile.gettempdir()
+        turn = FileLock(Path(shared, "detbench-timing.lock"), mode=0o666, poll_interval=1)
+    messages: list[Message] = []
+    with turn:
+        ending = run_job(job, messages.append)
+    kept = [message for message in messages if not isinstance(message, Progress)]
+    return msgspec.msgpack.encode((kept, ending))

@@ -1,1 +1,0 @@
-"""Find the best setting under a budget, measuring as little as will do."""

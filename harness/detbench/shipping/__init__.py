@@ -1,1 +1,0 @@
-"""A row as a bundle to take away, and a model at work on new images."""

@@ -1,1 +1,0 @@
-"""Which images show the same scene: groups within a set, and copies across splits."""

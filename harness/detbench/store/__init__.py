@@ -1,1 +1,0 @@
-"""The run folder: what was planned, what was measured, and what was scored."""
