@@ -141,7 +141,7 @@ class Planner:
             return replace(row, refusal="skipped", caveats=[Caveat("status", missing)])
         found = self._weights(spec.name, setting.weights)
         if isinstance(found, Unavailable):
-            row = replace(row, caveats=[Caveat("weights", str(found))])
+            row = replace(row, caveats=[Caveat("download", str(found))])
             if not is_default:
                 return replace(row, refusal="failed")
             request, setting = (replace(s, weights=UNTRAINED) for s in (request, setting))

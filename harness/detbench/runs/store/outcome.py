@@ -10,7 +10,9 @@ from detbench.core.interval import Interval
 from detbench.suppression.recipe import Recipe
 
 Status: TypeAlias = Literal["ok", "untrained", "skipped", "failed", "dropped"]
-CaveatKind: TypeAlias = Literal["status", "weights", "accuracy", "latency", "choice", "disturbed"]
+CaveatKind: TypeAlias = Literal[
+    "status", "download", "weights", "accuracy", "latency", "choice", "disturbed"
+]
 NOT_MEASURED = Interval()
 
 
