@@ -5,6 +5,8 @@ from torchvision.ops import nms as torchvision_nms
 
 import detbench
 from detbench import Detections, boxes
+from detbench.suppression.recipe import Recipe
+from detbench.suppression.suppressor import Suppressor
 from helpers.scenes import clustered_boxes
 
 METHODS = [method.name for method in detbench.BUILT_IN_METHODS]
@@ -74,3 +76,51 @@ def test_ties_empty_input_odd_labels_and_masks(method):
     np.testing.assert_array_equal(kept.masks, masks)
     with pytest.raises(detbench.DetbenchError, match="NaN"):
         detbench.nms(Detections([[0, 0, 1, 1]], [np.nan], [0]), method)
+
+
+def built_in(name):
+    return next(method for method in detbench.BUILT_IN_METHODS if method.name == name)
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_indices_lead_back_to_the_candidates(name):
+    candidates = clustered_boxes(3, 60)
+    candidates.masks = np.eye(60, dtype=bool)[:, None]  # each mask names its box
+    recipe = Recipe(name, score_floor=float(np.median(candidates.scores)), max_detections=9)
+    plain = built_in(name)(candidates, recipe)
+    kept, indices = built_in(name).with_indices(candidates, recipe)
+    assert type(kept) is Detections
+    assert len(indices) > 1
+    assert indices.tolist() == plain.masks.argmax(2).ravel().tolist()
+    for column in ("xyxy", "scores", "labels", "masks"):
+        np.testing.assert_array_equal(getattr(kept, column), getattr(plain, column))
+    assert len(built_in(name).with_indices(Detections.empty(), recipe)[1]) == 0
+
+
+def select_and_move(candidates, recipe):
+    kept = candidates[np.argsort(-candidates.scores)]
+    kept.xyxy = kept.xyxy[::-1]
+    return kept
+
+
+def rebuild_and_decay(candidates, recipe):
+    order = np.argsort(-candidates.scores)
+    return Detections(
+        candidates.xyxy[order] + 0.25, candidates.scores[order] / 9, candidates.labels[order]
+    )
+
+
+@pytest.mark.parametrize("apply", [select_and_move, rebuild_and_decay])
+def test_a_plugins_method_gives_indices_and_keeps_merged_labels(apply):
+    near = [0, 0, 9, 9]
+    far = [50, 50, 60, 60]
+    candidates = Detections(
+        [far, near, near, near, far], [0.1, 0.6, 0.7, 0.9, 0.8], [0, 0, 1, 0, 1]
+    )
+    method = detbench.NmsMethod("own", apply)
+    recipe = Recipe("own", score_floor=0.5)
+    assert method.with_indices(candidates, recipe)[1].tolist() == [3, 4, 2, 1]
+    assert method.with_indices(candidates, Recipe(max_detections=2))[1].tolist() == [3, 4]
+    assert len(method.with_indices(Detections.empty(), recipe)[1]) == 0
+    suppress = Suppressor(recipe, ["car", "truck"], {"own": method}, merged=np.array([0, 0]))
+    assert suppress(candidates).labels.tolist() == [0, 1, 1, 0]

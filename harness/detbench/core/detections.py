@@ -1,25 +1,25 @@
-"""The boxes found in one image, and the way from network pixels back to the image's."""
+"""The boxes detected in one image, and the mapping between image pixels and network pixels."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from detbench.core.arrays import Bools, Floats, Ints, to_numpy
 from detbench.core.errors import DetbenchError
 
-MAX_COORDINATE = 1e9  # pixels; an area could overflow from far larger ones
+MAX_COORDINATE = 1e9  # pixels; chosen, because an area could overflow from far larger values
 
 
 @dataclass(eq=False, slots=True, init=False)
 class Detections:
-    """Equal-length columns, indexed together like an array.
+    """One image's boxes, as equally long columns that are indexed together like an array.
 
-    Takes lists, arrays or tensors. Boxes and scores stay float32 if both come that way, and are
-    float64 otherwise.
+    The constructor takes lists, arrays or tensors. Boxes and scores stay float32 if both are given
+    as float32, and are float64 otherwise.
     """
 
     xyxy: Floats
@@ -31,7 +31,9 @@ class Detections:
     """(n, height, width) at the image's size, from detectors that segment."""
 
     def __init__(self, xyxy: Any, scores: Any, labels: Any, masks: Any = None) -> None:
-        xyxy, scores, labels = to_numpy(xyxy), to_numpy(scores), to_numpy(labels)
+        xyxy = to_numpy(xyxy)
+        scores = to_numpy(scores)
+        labels = to_numpy(labels)
         if xyxy.size == 0:
             xyxy = xyxy.reshape(0, 4)
         if scores.ndim != 1 or xyxy.shape != (len(scores), 4) or labels.shape != scores.shape:
@@ -52,35 +54,42 @@ class Detections:
     @classmethod
     def unchecked(
         cls, xyxy: Floats, scores: Floats, labels: Ints, masks: Bools | None = None
-    ) -> Detections:
-        """Wrap columns that are known to be well formed; for the timed path."""
-        made = object.__new__(cls)
-        made.xyxy, made.scores, made.labels, made.masks = xyxy, scores, labels, masks
-        return made
+    ) -> Self:
+        """Wrap well-formed columns without checking or copying them, for code that is timed."""
+        detections = object.__new__(cls)
+        detections.xyxy = xyxy
+        detections.scores = scores
+        detections.labels = labels
+        detections.masks = masks
+        return detections
 
     @classmethod
     def empty(cls) -> Detections:
-        """No boxes."""
+        """Return detections with no boxes."""
         return cls(np.zeros((0, 4), np.float32), np.zeros(0, np.float32), [])
 
     @classmethod
     def concatenate(cls, parts: Sequence[Detections]) -> Detections:
-        """A copy of all the boxes, without masks."""
-        parts = [part for part in parts if len(part)] or [cls.empty()]  # those may be float64
+        """Return a copy of the boxes of all the parts, without their masks."""
+        # Empty parts are left out, because they may be float64 and would widen float32 boxes.
+        parts = [part for part in parts if len(part)] or [cls.empty()]
         names = ("xyxy", "scores", "labels")
         return cls(*(np.concatenate([getattr(part, name) for part in parts]) for name in names))
 
     def __len__(self) -> int:
         return len(self.scores)
 
-    def __getitem__(self, rows: Any) -> Detections:
+    def __getitem__(self, rows: Any) -> Self:
         if isinstance(rows, int | np.integer):
             rows = [rows]
         masks = None if self.masks is None else self.masks[rows]
         return self.unchecked(self.xyxy[rows], self.scores[rows], self.labels[rows], masks)
 
     def fault(self, class_count: int, image_shape: tuple[int, ...] = ()) -> str | None:
-        """Say why these boxes cannot be scored, if so. `image_shape` is height and width."""
+        """Return why these boxes cannot be scored, or `None` if they can.
+
+        If `image_shape` (height, width) is given, any masks must have that shape.
+        """
         mask_shape = self.masks.shape[1:] if self.masks is not None and len(self) else image_shape
         if image_shape and mask_shape != image_shape:
             return f"the masks have the shape {mask_shape}, not the image's {image_shape}"
@@ -88,16 +97,19 @@ class Detections:
             return "a box or score is NaN or infinite"
         if np.abs(self.xyxy).max(initial=0) > MAX_COORDINATE:
             return f"a box has the coordinate {np.abs(self.xyxy).max():g}, far outside any image"
-        strays = self.labels[(self.labels < 0) | (self.labels >= class_count)]
-        if len(strays):
-            return f"label {strays[0]} is out of range for {class_count} class names"
+        bad_labels = self.labels[(self.labels < 0) | (self.labels >= class_count)]
+        if len(bad_labels):
+            return f"label {bad_labels[0]} is out of range for {class_count} class names"
         if (self.xyxy[:, 2:] < self.xyxy[:, :2]).any():
             return "a box has x2 < x1 or y2 < y1"
         return None
 
 
 class Transform(NamedTuple):
-    """How an image was placed in the network's input: `network = image * scale + pad`."""
+    """How an image was placed in the network's input: `network = image * scale + pad`.
+
+    `width` and `height` are those of the original image, in pixels.
+    """
 
     width: float
     height: float
@@ -106,21 +118,27 @@ class Transform(NamedTuple):
     pad_x: float = 0.0
     pad_y: float = 0.0
     clip: bool = False
-    """Whether the vendor clips final boxes to the image."""
+    """Whether final boxes are clipped to the image, as some models' own libraries do."""
 
     def to_network(self, xyxy: Floats) -> Floats:
-        """Image pixels to network pixels."""
+        """Convert (n, 4) xyxy boxes from image pixels to network pixels."""
         moved: Floats = xyxy * ((self.scale_x, self.scale_y) * 2) + (self.pad_x, self.pad_y) * 2
         return moved
 
     def to_photo(self, xyxy: Floats) -> Floats:
-        """Network pixels to image pixels."""
+        """Convert (n, 4) xyxy boxes from network pixels to image pixels."""
         return restore_boxes(xyxy, np.array([self], xyxy.dtype))
 
 
 def restore_boxes(xyxy: Floats, transforms: Floats) -> Floats:
-    """`Transform.to_photo` for one row of transform fields, or one per box."""
-    size, scale, pad = (transforms[:, None, column : column + 2] for column in (0, 2, 4))
+    """Convert (n, 4) xyxy boxes from network pixels to image pixels.
+
+    Each row of `transforms` holds the seven fields of a `Transform`. Its shape is (1, 7) for boxes
+    of one image, or (n, 7) to give each box its own transform.
+    """
+    size = transforms[:, None, 0:2]
+    scale = transforms[:, None, 2:4]
+    pad = transforms[:, None, 4:6]
     corners = (xyxy.reshape(-1, 2, 2) - pad) / scale
     clip = transforms[:, None, 6:] != 0
     if clip.any():

@@ -1,4 +1,4 @@
-"""Every image becomes the same upright 8-bit RGB, whatever its format."""
+"""Decode image files of any supported format to the same upright, 8-bit RGB."""
 
 import logging
 import struct
@@ -18,12 +18,17 @@ from detbench.core.errors import DetbenchError, counted
 IMAGE_SUFFIXES = tuple(
     ".jpg .jpeg .jfif .jpe .mpo .png .bmp .tif .tiff .webp .avif .gif .ppm .pgm .jp2".split()
 )
-MAX_PIXELS = 150_000_000
+# Image formats that detbench cannot decode. Such files are reported, and not silently skipped.
+UNSUPPORTED_IMAGE_SUFFIXES = tuple(
+    ".heic .heif .hif .jxl .dng .cr2 .cr3 .nef .arw .raf .orf .rw2 .pfm .exr .dcm".split()
+)
+MAX_PIXELS = 150_000_000  # chosen
 MAX_CHANNELS = 4  # colour and alpha, or CMYK
 PREVIEW_OR_MASK_BITS = 0b101  # of TIFF's NewSubfileType tag
 
-# Pillow's other formats include some that start outside programs.
+# Only these are opened, because some of Pillow's other formats launch external programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "AVIF", "JPEG2000")
+# The operation that undoes each EXIF orientation. 5 to 8 swap the width and the height.
 _TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -35,23 +40,26 @@ _TO_UPRIGHT = {
 }
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, module="PIL.Image")
-# Pillow logs a line about a TIFF with many bands, which our own error says better.
+# Silence Pillow's log line about a TIFF with many bands, because our own error covers it.
 logging.getLogger(Tiff.__name__).addHandler(logging.NullHandler())
 
 
 class SmallImage(NamedTuple):
+    """A thumbnail of an image, with facts about the full image."""
+
     pixels: Pixels
     full_size: tuple[int, int]
     """The upright width and height of the image itself."""
     is_remapped: bool
-    """Whether the first version of the mapping to 8 bits gave other pixels for this file."""
+    """Whether version 1 of the mapping to 8 bits (see deep_images.py) gave other pixels."""
 
 
 @contextmanager
-def _opened(path: Path | str) -> Iterator[ImageFile.ImageFile]:
+def _open_image(path: Path | str) -> Iterator[ImageFile.ImageFile]:
+    """Open an image, and turn any failure to decode it into an error that names the file."""
     too_large = f"{path}: more than the limit of {MAX_PIXELS // 10**6} megapixels"
     try:
-        # From a file object, because Pillow's memory-mapped path misreads rotated TIFFs.
+        # Open a file object, because Pillow's memory-mapped path misreads rotated TIFFs.
         with open(path, "rb") as file, Image.open(file, formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise DetbenchError(too_large)
@@ -82,14 +90,15 @@ def _tiff_pages(file: IO[bytes]) -> Iterator[Tiff.ImageFileDirectory_v2]:
 
 
 def _why_unidentified(path: Path | str) -> str:
+    """Return why Pillow could not identify a file, which may be a TIFF with unusual bands."""
     with suppress(OSError, SyntaxError, ValueError, struct.error), open(path, "rb") as file:
         for page in _tiff_pages(file):
             if Tiff.BITSPERSAMPLE in page:
-                return _unreadable_bands(page)
+                return _bands_message(page)
     return "not an image in a known format"
 
 
-def _unreadable_bands(page: Tiff.ImageFileDirectory_v2) -> str:
+def _bands_message(page: Tiff.ImageFileDirectory_v2) -> str:
     bands = counted(page.get(Tiff.SAMPLESPERPIXEL, 1), "band")
     kind = "floats" if 3 in page.get(Tiff.SAMPLEFORMAT, ()) else "integers"
     return (
@@ -103,7 +112,7 @@ def _require_one_picture(image: Tiff.TiffImageFile, file: IO[bytes]) -> None:
     tags = image.tag_v2
     bands = tags.get(Tiff.SAMPLESPERPIXEL, 1)
     if bands > MAX_CHANNELS or (bands > 1 and len(image.getbands()) == 1):
-        raise ValueError(_unreadable_bands(tags))
+        raise ValueError(_bands_message(tags))
     if not tags.next:
         return
     # The levels of a pyramid and thumbnails are smaller than the picture, or are marked.
@@ -121,6 +130,7 @@ def _require_one_picture(image: Tiff.TiffImageFile, file: IO[bytes]) -> None:
 
 
 def _orientation(image: Image.Image) -> int:
+    """Return the EXIF orientation that is still to be undone, from 1 (upright) to 8."""
     if image.format == "TIFF":  # Pillow turns these upright by itself
         return 1
     # PNG's own getexif would decode every pixel.
@@ -132,23 +142,26 @@ def _upright_size(image: Image.Image) -> tuple[int, int]:
 
 
 def photo_size(path: Path | str) -> tuple[int, int]:
-    """Upright width and height, from the header alone."""
-    with _opened(path) as image:
+    """Return an image's upright width and height, reading only its header."""
+    with _open_image(path) as image:
         return _upright_size(image)
 
 
 def read_small(path: Path | str, size: tuple[int, int]) -> SmallImage:
-    """Decode an image and squeeze it to this width and height.
+    """Decode an image and resize it to `size` (width, height), ignoring its aspect ratio.
 
-    A JPEG is decoded at a fraction of its size, which is quick and still shows it to be whole.
+    A JPEG is decoded at a fraction of its size, which is quick and still detects a truncated file.
     """
-    with _opened(path) as image:
-        full_size, orientation, side = _upright_size(image), _orientation(image), max(size)
-        drafted = image.draft(None, (3 * side // 2, 3 * side // 2))
-        extent = drafted[1] if drafted else None  # the last block may reach past the edge
-        turned = size[::-1] if 5 <= orientation <= 8 else size
+    with _open_image(path) as image:
+        full_size = _upright_size(image)
+        orientation = _orientation(image)
+        side = max(size)
+        # Ask for 1.5 times the target size, which leaves the resize some pixels to average.
+        draft = image.draft(None, (3 * side // 2, 3 * side // 2))
+        extent = draft[1] if draft else None  # the last block may reach past the edge
+        stored_size = size[::-1] if 5 <= orientation <= 8 else size
         rgb, is_remapped = _as_rgb(image)
-        small = rgb.resize(turned, Image.Resampling.BILINEAR, extent, 3.0)
+        small = rgb.resize(stored_size, Image.Resampling.BILINEAR, extent, reducing_gap=3.0)
         return SmallImage(np.asarray(_upright(small, orientation)), full_size, is_remapped)
 
 
@@ -163,10 +176,10 @@ def read_image(path: Path | str) -> Pixels:
         scaled by the range that it uses, as docs/images.md specifies.
 
     Example:
-        >>> detbench.read_image("street.jpg").shape
+        >>> detbench.read_image("photo.jpg").shape
         (480, 640, 3)
     """
-    with _opened(path) as image:
+    with _open_image(path) as image:
         orientation = _orientation(image)
         return np.array(_upright(_as_rgb(image)[0], orientation))
 
@@ -182,7 +195,9 @@ def _as_rgb(image: ImageFile.ImageFile) -> tuple[Image.Image, bool]:
         picture = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
         return picture.convert("RGB"), is_remapped
     picture = image.convert("RGBA") if image.mode == "P" else image
-    return picture if picture.mode == "RGB" else picture.convert("RGB"), False
+    if picture.mode != "RGB":
+        picture = picture.convert("RGB")
+    return picture, False
 
 
 def _upright(image: Image.Image, orientation: int) -> Image.Image:

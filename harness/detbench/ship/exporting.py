@@ -20,7 +20,7 @@ from detbench.models.detector import Detector, StagedDetector
 from detbench.models.fingerprint import Fingerprinter
 from detbench.models.loader import Loaded, Loader
 from detbench.models.registry import Registry
-from detbench.models.setting import Setting, Task
+from detbench.models.setting import LOADING_AXES, Setting, Task
 from detbench.runs.row import Row
 from detbench.runs.table import columns_of
 from detbench.ship.agreement import require_agreement
@@ -29,7 +29,8 @@ from detbench.ship.agreement import require_agreement
 MEASURED = """dataset split images groups copies AP AP_low AP_high AP_without_copies AP50 APs APm
     APl hardware device threads batch size p50_ms p50_low_ms p50_high_ms p95_ms p99_ms samples
     flags load_s peak_mb gpu_peak_mb""".split()
-TEST_SHAPE, BLOTCH = (480, 640), 40
+TEST_SHAPE = (480, 640)
+BLOTCH = 40
 
 
 def require_scored(row: Row) -> None:
@@ -105,9 +106,9 @@ def write_bundle(assessment: Assessment, registry: Registry, out: Path) -> Bundl
 def _opened(folder: Path, row: Row, registry: Registry) -> Loaded:
     """As a user will open it: with none of the row's own weights, options or task."""
     name, weights = registry.read_entry(str(folder))
-    kept = ("device", "runtime", "precision", "threads", "batch", "tile")
-    how = {field: getattr(row.setting, field) for field in kept}
-    setting = Setting(detector=name, weights=weights, weights_path=weights, **how)
+    # The input size is baked into the bundle's graphs, so it is not passed again.
+    axes = row.setting.values_on(axis for axis in LOADING_AXES if axis.name != "size")
+    setting = Setting(detector=name, weights=weights, weights_path=weights, **axes)
     task = Task()
     return Loader(setting, Fingerprinter(registry, task)(setting), task, registry).load()
 

@@ -1,8 +1,12 @@
-"""Suppression kernels. Each takes boxes best first and stops as soon as the cap is settled.
+"""Compiled NMS loops. Each visits the boxes best first, and stops once it has kept enough.
 
-Boxes are filed on shelves, one shelf per class and one row per coordinate, so that comparing a
-candidate with a shelf is a single vector loop. Arithmetic stays in the boxes' own precision, as
-torchvision's does. Equal scores keep their input order.
+Every kernel takes one image's (n, 4) xyxy boxes, n scores and n labels. Only boxes with the same
+label suppress each other, and equal scores keep their input order. Arithmetic stays in the boxes'
+own precision, as torchvision's does.
+
+Kept boxes are stored in a table of shape (5, slots), whose rows are left, top, right, bottom and
+area. Each label owns a contiguous range of slots, so that comparing a candidate with the kept boxes
+of its class is a single vectorised loop.
 """
 
 import heapq
@@ -14,206 +18,258 @@ from detbench.core.arrays import Floats, Ints
 from detbench.core.compiled import inlined, kernel
 from detbench.core.sorting import best_first
 
-BLOCK = 128  # boxes compared between looks at whether one has already suppressed the candidate
-SHELF_LABELS = 1 << 14
-NOT_FINITE, SPARSE_LABELS = 1, 2
-Place = int | np.uint64  # unsigned spares numba its check for negative indices
+BLOCK_BOXES = 128  # chosen: how many boxes are compared before checking for an early exit
+MAX_LABELS = 1 << 14  # chosen: larger labels are renumbered, since each label has a table entry
+# The results of `check_inputs`, besides 0.
+NOT_FINITE = 1
+LABEL_OUT_OF_RANGE = 2
+Slot = int | np.uint64  # an unsigned index spares numba its check for negative indices
 Box = tuple[float, float, float, float, float]  # left, top, right, bottom, area
 
 
 @kernel
-def _shelves(xyxy: Floats, labels: Ints, cap: int) -> tuple[Floats, Ints, Ints]:
-    """Room for `cap` boxes per label, and each label's first and next free place."""
+def _empty_table(xyxy: Floats, labels: Ints, max_kept: int) -> tuple[Floats, Ints, Ints]:
+    """Allocate a table with room for up to `max_kept` boxes of each label.
+
+    Return the table, each label's first slot and each label's next free slot.
+    """
     start = np.zeros(labels.max() + 1 if len(labels) else 0, np.int64)
     for label in labels:
         start[label] += 1
     total = 0
     for label in range(len(start)):
-        start[label], total = total, total + min(start[label], cap)
+        size = min(start[label], max_kept)
+        start[label] = total
+        total += size
     return np.empty((5, total), xyxy.dtype), start, start.copy()
 
 
 @inlined
-def _box(xyxy: Floats, row: int) -> Box:
-    left, top, right, bottom = xyxy[row, 0], xyxy[row, 1], xyxy[row, 2], xyxy[row, 3]
+def _box(xyxy: Floats, index: int) -> Box:
+    left, top, right, bottom = (
+        xyxy[index, 0],
+        xyxy[index, 1],
+        xyxy[index, 2],
+        xyxy[index, 3],
+    )  # one box
     return left, top, right, bottom, (right - left) * (bottom - top)
 
 
 @inlined
-def _shelve(shelf: Floats, place: int, box: Box) -> None:
-    shelf[0, place], shelf[1, place], shelf[2, place], shelf[3, place], shelf[4, place] = box
+def _store(table: Floats, slot: int, box: Box) -> None:
+    table[0, slot], table[1, slot], table[2, slot], table[3, slot], table[4, slot] = box
 
 
 @inlined
-def _lesser(a: Any, b: Any) -> Any:
-    """A loop that calls numba's own min or max is not vectorised."""
+def _min(a: Any, b: Any) -> Any:
+    """Return the smaller value. A loop that calls numba's own `min` or `max` is not vectorised."""
     return a if a < b else b
 
 
 @inlined
-def _greater(a: Any, b: Any) -> Any:
+def _max(a: Any, b: Any) -> Any:
     return a if a > b else b
 
 
 @inlined
-def _iou(shelf: Floats, place: Place, box: Box) -> float:
-    """NaN for two empty boxes, which fails every comparison and so suppresses nothing."""
+def _iou(table: Floats, slot: Slot, box: Box) -> float:
+    """Return the IoU of `box` with the box in a slot.
+
+    Two empty boxes give NaN, which fails every comparison and so suppresses nothing.
+    """
     zero = np.float32(0)
-    width = _greater(zero, _lesser(box[2], shelf[2, place]) - _greater(box[0], shelf[0, place]))
-    height = _greater(zero, _lesser(box[3], shelf[3, place]) - _greater(box[1], shelf[1, place]))
-    shared = width * height
-    overlap: float = shared / (shelf[4, place] + box[4] - shared)
+    width = _max(zero, _min(box[2], table[2, slot]) - _max(box[0], table[0, slot]))
+    height = _max(zero, _min(box[3], table[3, slot]) - _max(box[1], table[1, slot]))
+    intersection = width * height
+    overlap: float = intersection / (table[4, slot] + box[4] - intersection)
     return overlap
 
 
 @inlined
-def _distance(shelf: Floats, place: Place, box: Box) -> float:
-    """DIoU's penalty: the squared distance of the centres over the enclosing diagonal's."""
-    across = (box[0] + box[2]) - (shelf[0, place] + shelf[2, place])
-    down = (box[1] + box[3]) - (shelf[1, place] + shelf[3, place])
-    width = _greater(box[2], shelf[2, place]) - _lesser(box[0], shelf[0, place])
-    height = _greater(box[3], shelf[3, place]) - _lesser(box[1], shelf[1, place])
-    penalty: float = (across**2 + down**2) / (np.float32(4) * (width**2 + height**2))
+def _diou_penalty(table: Floats, slot: Slot, box: Box) -> float:
+    """Return the squared distance between the centres over the squared enclosing diagonal."""
+    twice_dx = (box[0] + box[2]) - (table[0, slot] + table[2, slot])
+    twice_dy = (box[1] + box[3]) - (table[1, slot] + table[3, slot])
+    width = _max(box[2], table[2, slot]) - _min(box[0], table[0, slot])
+    height = _max(box[3], table[3, slot]) - _min(box[1], table[1, slot])
+    penalty: float = (twice_dx**2 + twice_dy**2) / (np.float32(4) * (width**2 + height**2))
     return penalty
 
 
 @kernel
 def greedy(
-    xyxy: Floats, scores: Floats, labels: Ints, iou: float, cap: int, diou: bool, merge: bool
+    xyxy: Floats, scores: Floats, labels: Ints, iou: float, max_kept: int, diou: bool, merge: bool
 ) -> tuple[Ints, Floats]:
-    """Rows that no better kept box of their label overlaps by more than `iou`, and their boxes.
+    """Run greedy NMS, and return the kept indices and their (k, 4) boxes, best first.
 
-    With `merge`, each kept box becomes the score-weighted mean of itself and those it suppressed.
+    A box is dropped if a kept box overlaps it by more than `iou`. With `diou`, overlap is DIoU
+    instead of IoU. With `merge`, each kept box becomes the score-weighted mean of itself and the
+    boxes that it suppressed, so every candidate has to be visited.
     """
-    shelf, start, free = _shelves(xyxy, labels, cap)
-    kept, count = np.empty(min(cap, len(scores)), np.int64), 0
+    table, start, next_free = _empty_table(xyxy, labels, max_kept)
+    kept = np.empty(min(max_kept, len(scores)), np.int64)
+    count = 0
+    # For merging: the score-weighted sums of each kept box's four sides, and then the total weight.
     sums = np.zeros((len(kept) if merge else 0, 5))
-    owner = np.empty(shelf.shape[1], np.int64)
-    for row in best_first(scores):
-        label, box = labels[row], _box(xyxy, row)
-        block, stop, suppressed = start[label], free[label], False
+    owner = np.empty(table.shape[1], np.int64)  # for each slot, the position of its box in `kept`
+    for index in best_first(scores):
+        label = labels[index]
+        box = _box(xyxy, index)
+        block = start[label]
+        stop = next_free[label]
+        suppressed = False
         while block < stop:
-            places = range(np.uint64(block), np.uint64(min(block + BLOCK, stop)))
+            slots = range(np.uint64(block), np.uint64(min(block + BLOCK_BOXES, stop)))
             if diou:
-                for place in places:
-                    suppressed |= _iou(shelf, place, box) - _distance(shelf, place, box) > iou
+                for slot in slots:
+                    suppressed |= _iou(table, slot, box) - _diou_penalty(table, slot, box) > iou
             else:
-                for place in places:
-                    suppressed |= _iou(shelf, place, box) > iou
+                for slot in slots:
+                    suppressed |= _iou(table, slot, box) > iou
             if suppressed:
                 break
-            block += BLOCK
+            block += BLOCK_BOXES
         if not suppressed:
-            if count == cap:
+            if count == max_kept:
                 continue
-            _shelve(shelf, stop, box)
-            kept[count], owner[stop], block = row, count, stop
+            _store(table, stop, box)
+            kept[count] = index
+            owner[stop] = count
+            block = stop
             count += 1
-            free[label] += 1
+            next_free[label] += 1
         if merge:
-            while suppressed and not _iou(shelf, np.uint64(block), box) > iou:
+            # Advance `block` to the slot of the first box that suppressed this candidate.
+            while suppressed and not _iou(table, np.uint64(block), box) > iou:
                 block += 1
-            weight = max(scores[row], 0.0)
+            weight = max(scores[index], 0.0)
             for side in range(4):
-                sums[owner[block], side] += weight * xyxy[row, side]
+                sums[owner[block], side] += weight * xyxy[index, side]
             sums[owner[block], 4] += weight
-        elif count == cap:
+        elif count == max_kept:
             break
     boxes = np.empty((count, 4), xyxy.dtype)
-    for at in range(count):
+    for position in range(count):
         for side in range(4):
-            merged = merge and sums[at, 4] > 0
-            boxes[at, side] = sums[at, side] / sums[at, 4] if merged else xyxy[kept[at], side]
+            merged = merge and sums[position, 4] > 0
+            boxes[position, side] = (
+                sums[position, side] / sums[position, 4] if merged else xyxy[kept[position], side]
+            )
     return kept[:count], boxes
 
 
 @kernel
 def soft(
-    xyxy: Floats, scores: Floats, labels: Ints, iou: float, sigma: float, floor: float, cap: int
+    xyxy: Floats,
+    scores: Floats,
+    labels: Ints,
+    iou: float,
+    sigma: float,
+    min_score: float,
+    max_kept: int,
 ) -> tuple[Ints, Floats]:
-    """Soft-NMS (Bodla et al. 2017): Gaussian, or linear above `iou` when `sigma` is 0.
+    """Run Soft-NMS (Bodla et al. 2017), and return the kept indices and their decayed scores.
 
-    Scores only fall, so a candidate is brought up to date only when it reaches the front.
+    The decay is Gaussian or, if `sigma` is 0, linear for overlaps above `iou`. Scores only fall, so
+    the decay is applied lazily: a candidate is compared with the newly kept boxes only when it has
+    the best remaining score.
     """
-    shelf, start, free = _shelves(xyxy, labels, cap)
-    order, count, fresh = best_first(scores), 0, 0
-    kept = np.empty(min(cap, len(scores)), np.int64)
+    table, start, next_free = _empty_table(xyxy, labels, max_kept)
+    order = best_first(scores)
+    count = 0
+    next_unseen = 0
+    kept = np.empty(min(max_kept, len(scores)), np.int64)
     kept_scores = np.empty(len(kept), scores.dtype)
-    overlaps = np.empty(shelf.shape[1], xyxy.dtype)
-    decayed = [(0.0, 0, 0) for _ in range(0)]  # a heap of (-score, row, next place to compare)
-    while count < cap and (decayed or fresh < len(order)):
-        front = (np.inf, 0, 0)
-        if fresh < len(order):
-            row = int(np.int64(order[fresh]))
-            front = (-float(np.float64(scores[row])), row, start[labels[row]])
-        if decayed and decayed[0] < front:
-            front = heapq.heappop(decayed)
+    overlaps = np.empty(table.shape[1], xyxy.dtype)
+    decayed = [(0.0, 0, 0) for _ in range(0)]  # a heap of (-score, index, next slot to compare)
+    while count < max_kept and (decayed or next_unseen < len(order)):
+        best_remaining = (np.inf, 0, 0)
+        if next_unseen < len(order):
+            index = int(np.int64(order[next_unseen]))
+            best_remaining = (-float(np.float64(scores[index])), index, start[labels[index]])
+        if decayed and decayed[0] < best_remaining:
+            best_remaining = heapq.heappop(decayed)
         else:
-            fresh += 1
-        before, row, since = -front[0], front[1], front[2]
-        if before < floor:
+            next_unseen += 1
+        previous_score = -best_remaining[0]
+        index = best_remaining[1]
+        first_slot = best_remaining[2]
+        if previous_score < min_score:
             break
-        box, stop, score = _box(xyxy, row), free[labels[row]], before
-        for place in range(np.uint64(since), np.uint64(stop)):
-            overlaps[place] = _iou(shelf, place, box)
-        squares = 0.0
-        for place in range(np.uint64(since), np.uint64(stop)):
-            if sigma and overlaps[place] > 0:
-                squares += np.float64(overlaps[place]) ** 2
-            elif overlaps[place] > iou:
-                score *= 1.0 - overlaps[place]
-        if squares:
-            score *= np.exp(-squares / sigma)
-        if score == before:
-            _shelve(shelf, stop, box)
-            free[labels[row]] += 1
-            kept[count], kept_scores[count] = row, score
+        box = _box(xyxy, index)
+        stop = next_free[labels[index]]
+        score = previous_score
+        for slot in range(np.uint64(first_slot), np.uint64(stop)):
+            overlaps[slot] = _iou(table, slot, box)
+        sum_of_squares = 0.0
+        for slot in range(np.uint64(first_slot), np.uint64(stop)):
+            if sigma and overlaps[slot] > 0:
+                sum_of_squares += np.float64(overlaps[slot]) ** 2
+            elif overlaps[slot] > iou:
+                score *= 1.0 - overlaps[slot]
+        if sum_of_squares:
+            score *= np.exp(-sum_of_squares / sigma)
+        if score == previous_score:  # nothing lowered it, so it is still the best that remains
+            _store(table, stop, box)
+            next_free[labels[index]] += 1
+            kept[count] = index
+            kept_scores[count] = score
             count += 1
-        elif score >= floor:
-            heapq.heappush(decayed, (-score, row, stop))
+        elif score >= min_score:
+            heapq.heappush(decayed, (-score, index, stop))
     return kept[:count], kept_scores[:count]
 
 
 @kernel
 def matrix(
-    xyxy: Floats, scores: Floats, labels: Ints, sigma: float, floor: float, cap: int
+    xyxy: Floats, scores: Floats, labels: Ints, sigma: float, min_score: float, max_kept: int
 ) -> tuple[Ints, Floats]:
-    """Matrix NMS with the Gaussian kernel (Wang et al. 2020, SOLOv2)."""
-    shelf, start, free = _shelves(xyxy, labels, len(scores))
-    own_overlap = np.empty(shelf.shape[1])  # squared: how suppressed each suppressor is itself
-    order, seen = best_first(scores), 0
+    """Run Matrix NMS (Wang et al. 2020, SOLOv2), and return the kept indices and decayed scores.
+
+    A box's score is multiplied by exp(-excess / sigma). `excess` is the largest value, over the
+    better boxes, of the squared IoU with that box minus that box's own largest squared IoU. The
+    table therefore holds every box that was visited, and not only the kept boxes.
+    """
+    table, start, next_free = _empty_table(xyxy, labels, len(scores))
+    own_max_square = np.empty(table.shape[1])  # each box's largest squared IoU with a better box
+    order = best_first(scores)
+    seen = 0
     decayed = np.empty(len(scores), scores.dtype)
-    leaders = [0.0 for _ in range(0)]  # a heap of the best `cap` decayed scores
-    for row in order:
-        if scores[row] < floor or (len(leaders) == cap and scores[row] <= leaders[0]):
+    top_scores = [0.0 for _ in range(0)]  # a heap of the best `max_kept` decayed scores
+    for index in order:
+        if scores[index] < min_score or (
+            len(top_scores) == max_kept and scores[index] <= top_scores[0]
+        ):
             break
-        box, stop = _box(xyxy, row), free[labels[row]]
+        box = _box(xyxy, index)
+        stop = next_free[labels[index]]
         largest = excess = 0.0
-        for place in range(np.uint64(start[labels[row]]), np.uint64(stop)):
-            square = float(np.float64(_iou(shelf, place, box))) ** 2
+        for slot in range(np.uint64(start[labels[index]]), np.uint64(stop)):
+            square = float(np.float64(_iou(table, slot, box))) ** 2
             if square > excess or square > largest:
-                largest, excess = max(largest, square), max(excess, square - own_overlap[place])
-        _shelve(shelf, stop, box)
-        own_overlap[stop] = largest
-        free[labels[row]] += 1
-        decayed[seen] = scores[row] * np.exp(-excess / sigma)
-        heapq.heappush(leaders, float(np.float64(decayed[seen])))
-        if len(leaders) > cap:
-            heapq.heappop(leaders)
+                largest = max(largest, square)
+                excess = max(excess, square - own_max_square[slot])
+        _store(table, stop, box)
+        own_max_square[stop] = largest
+        next_free[labels[index]] += 1
+        decayed[seen] = scores[index] * np.exp(-excess / sigma)
+        heapq.heappush(top_scores, float(np.float64(decayed[seen])))
+        if len(top_scores) > max_kept:
+            heapq.heappop(top_scores)
         seen += 1
-    best = best_first(decayed[:seen])[:cap]
-    best = best[decayed[best] >= floor]
+    best = best_first(decayed[:seen])[:max_kept]
+    best = best[decayed[best] >= min_score]
     return order[best].astype(np.int64), decayed[best]
 
 
 @kernel
-def fault_in(xyxy: Floats, scores: Floats, labels: Ints) -> int:
-    """0 if the kernels can take these as they are, or else one of the faults above."""
-    odd_number = odd_label = False
+def check_inputs(xyxy: Floats, scores: Floats, labels: Ints) -> int:
+    """Return 0 if the kernels can take these inputs, else `NOT_FINITE` or `LABEL_OUT_OF_RANGE`."""
+    has_non_finite = has_bad_label = False
     values = xyxy.ravel()
-    for at in range(len(values)):
-        odd_number |= not abs(values[at]) < np.inf
-    for at in range(len(scores)):
-        odd_number |= not abs(scores[at]) < np.inf
-        odd_label |= (labels[at] < 0) | (labels[at] >= SHELF_LABELS)
-    return NOT_FINITE if odd_number else SPARSE_LABELS if odd_label else 0
+    for position in range(len(values)):
+        has_non_finite |= not abs(values[position]) < np.inf
+    for position in range(len(scores)):
+        has_non_finite |= not abs(scores[position]) < np.inf
+        has_bad_label |= (labels[position] < 0) | (labels[position] >= MAX_LABELS)
+    return NOT_FINITE if has_non_finite else LABEL_OUT_OF_RANGE if has_bad_label else 0

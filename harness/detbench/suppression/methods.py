@@ -1,4 +1,8 @@
-"""The built-in suppression methods."""
+"""The built-in NMS methods, which docs/nms.md describes. The compiled loops are in kernels.py.
+
+Each method takes one image's candidates (its boxes before NMS) and a recipe (the NMS settings), and
+returns the kept boxes best first.
+"""
 
 from functools import partial
 from typing import Any
@@ -10,70 +14,74 @@ from detbench.core.detections import Detections
 from detbench.core.errors import DetbenchError
 from detbench.core.sorting import best_first
 from detbench.suppression import kernels
-from detbench.suppression.recipe import NmsMethod, Recipe
+from detbench.suppression.recipe import IndexedDetections, NmsMethod, Recipe
 
-DECAY_FLOOR = 0.001  # decay never reaches zero, so something must end the list
+MIN_DECAYED_SCORE = 0.001  # chosen: decay never reaches zero, so a threshold must end the list
 
 
-def _shelf_labels(found: Detections) -> Ints:
-    fault = kernels.fault_in(found.xyxy, found.scores, found.labels)
-    if fault == kernels.NOT_FINITE:
+def _checked_labels(candidates: Detections) -> Ints:
+    """Refuse non-finite candidates, and return labels that the kernels can use as array indices."""
+    problem = kernels.check_inputs(candidates.xyxy, candidates.scores, candidates.labels)
+    if problem == kernels.NOT_FINITE:
         raise DetbenchError("A candidate's box or score is NaN or infinite")
-    return np.unique(found.labels, return_inverse=True)[1] if fault else found.labels
+    return np.unique(candidates.labels, return_inverse=True)[1] if problem else candidates.labels
 
 
-def _cap(found: Detections, recipe: Recipe) -> int:
-    return recipe.max_detections or len(found.scores)
+def _max_kept(candidates: Detections, recipe: Recipe) -> int:
+    return recipe.max_detections or len(candidates.scores)
 
 
-def _kept(found: Detections, rows: Ints, xyxy: Floats, scores: Floats) -> Detections:
-    masks = None if found.masks is None else found.masks[rows]
-    return Detections.unchecked(xyxy, scores, found.labels[rows], masks)
+def _select(candidates: Detections, indices: Ints, xyxy: Floats, scores: Floats) -> Detections:
+    """Return `candidates[indices]`, but with the boxes and scores that the method computed."""
+    masks = None if candidates.masks is None else candidates.masks[indices]
+    kept = candidates.unchecked(xyxy, scores, candidates.labels[indices], masks)
+    if type(kept) is IndexedDetections:
+        kept.indices = candidates.indices[indices]  # type: ignore[attr-defined]
+    return kept
 
 
 def _greedy(
-    found: Detections,
+    candidates: Detections,
     recipe: Recipe,
     agnostic: bool = False,
     diou: bool = False,
     merge: bool = False,
 ) -> Detections:
-    labels = _shelf_labels(found)
+    """Run greedy NMS, or its class-agnostic, DIoU or box-merging variant."""
+    labels = _checked_labels(candidates)
     if agnostic:
         labels = np.zeros_like(labels)
-    iou: Any = found.xyxy.dtype.type(recipe.iou)
+    iou: Any = candidates.xyxy.dtype.type(recipe.iou)
     if float(iou) > recipe.iou:  # round down, so that `>` agrees with a comparison in float64
         iou = np.nextafter(iou, -1)
-    rows, xyxy = kernels.greedy(
-        found.xyxy, found.scores, labels, iou, _cap(found, recipe), diou, merge
+    indices, xyxy = kernels.greedy(
+        candidates.xyxy, candidates.scores, labels, iou, _max_kept(candidates, recipe), diou, merge
     )
-    return _kept(found, rows, xyxy, found.scores[rows])
+    return _select(candidates, indices, xyxy, candidates.scores[indices])
 
 
-def _soft(found: Detections, recipe: Recipe, gaussian: bool) -> Detections:
-    rows, scores = kernels.soft(
-        found.xyxy,
-        found.scores,
-        _shelf_labels(found),
-        float(recipe.iou),
-        float(recipe.sigma if gaussian else 0),
-        max(recipe.score_floor, DECAY_FLOOR),
-        _cap(found, recipe),
-    )
-    return _kept(found, rows, found.xyxy.take(rows, 0), scores)
+def _decay(candidates: Detections, recipe: Recipe, method: str) -> Detections:
+    """Lower the scores of overlapped boxes by `linear` or `gaussian` Soft-NMS, or `matrix` NMS."""
+    labels = _checked_labels(candidates)
+    sigma = float(0 if method == "linear" else recipe.sigma)
+    min_score = max(recipe.score_floor, MIN_DECAYED_SCORE)
+    max_kept = _max_kept(candidates, recipe)
+    xyxy = candidates.xyxy
+    if method == "matrix":
+        indices, scores = kernels.matrix(
+            xyxy, candidates.scores, labels, sigma, min_score, max_kept
+        )
+    else:
+        indices, scores = kernels.soft(
+            xyxy, candidates.scores, labels, float(recipe.iou), sigma, min_score, max_kept
+        )
+    return _select(candidates, indices, xyxy.take(indices, 0), scores)
 
 
-def _matrix(found: Detections, recipe: Recipe) -> Detections:
-    labels, floor = _shelf_labels(found), max(recipe.score_floor, DECAY_FLOOR)
-    rows, scores = kernels.matrix(
-        found.xyxy, found.scores, labels, float(recipe.sigma), floor, _cap(found, recipe)
-    )
-    return _kept(found, rows, found.xyxy.take(rows, 0), scores)
-
-
-def _none(found: Detections, recipe: Recipe) -> Detections:
-    _shelf_labels(found)
-    return found[best_first(found.scores)[: _cap(found, recipe)]]
+def _sort_only(candidates: Detections, recipe: Recipe) -> Detections:
+    """Keep the highest scores without suppressing any box."""
+    _checked_labels(candidates)
+    return candidates[best_first(candidates.scores)[: recipe.max_detections]]
 
 
 BUILT_IN_METHODS = (
@@ -81,8 +89,8 @@ BUILT_IN_METHODS = (
     NmsMethod("agnostic", partial(_greedy, agnostic=True)),
     NmsMethod("diou", partial(_greedy, diou=True)),
     NmsMethod("merge", partial(_greedy, merge=True)),
-    NmsMethod("soft-linear", partial(_soft, gaussian=False)),
-    NmsMethod("soft-gaussian", partial(_soft, gaussian=True), uses_iou=False),
-    NmsMethod("matrix", _matrix, uses_iou=False),
-    NmsMethod("none", _none, uses_iou=False),
+    NmsMethod("soft-linear", partial(_decay, method="linear")),
+    NmsMethod("soft-gaussian", partial(_decay, method="gaussian"), uses_iou=False),
+    NmsMethod("matrix", partial(_decay, method="matrix"), uses_iou=False),
+    NmsMethod("none", _sort_only, uses_iou=False),
 )

@@ -1,7 +1,6 @@
-"""A recipe, made ready for one detector's labels."""
+"""Apply a recipe (the NMS settings) to the candidates of one detector, using its class names."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -11,11 +10,14 @@ from detbench.core.detections import Detections
 from detbench.core.errors import DetbenchError
 from detbench.suppression.recipe import NmsMethod, Recipe
 
+DUPLICATE_IOU = 0.7  # chosen: above it, two boxes of one merged class show the same object
+
 
 class Suppressor:
-    """Turns one image's candidates into its final boxes.
+    """Turns one image's candidates, which are its boxes before NMS, into its final boxes.
 
-    `merged` gives each label's group, if some classes count as one. Boxes keep their own labels.
+    If several of the detector's classes are scored as one, `merged[label]` gives the label that
+    stands for that group. Boxes of a group suppress each other, but keep their own labels.
     """
 
     def __init__(
@@ -29,50 +31,53 @@ class Suppressor:
             raise DetbenchError(f"There is no NMS method {recipe.method!r}. See `detbench list`.")
         if unknown := set(recipe.class_floors).difference(class_names):
             raise DetbenchError(f"The recipe has floors for unknown classes: {sorted(unknown)}")
-        self.recipe, self._method, self._merged = recipe, methods[recipe.method], merged
-        self._floors: Floats | None = None
+        self.recipe = recipe
+        self._method = methods[recipe.method]
+        self._merged = merged
+        self._class_thresholds: Floats | None = None
         if recipe.class_floors:
-            floors = [recipe.class_floors.get(name, -np.inf) for name in class_names]
-            self._floors = np.array(floors)
+            thresholds = [recipe.class_floors.get(name, -np.inf) for name in class_names]
+            self._class_thresholds = np.array(thresholds)
 
     def __call__(self, candidates: Detections) -> Detections:
+        """Run NMS, and then apply the recipe's per-class score thresholds."""
         if self._merged is None:
             kept = self._method(candidates, self.recipe)
         else:
             kept = self._suppress_merged(candidates, self._merged)
-        return kept if self._floors is None else kept[kept.scores >= self._floors[kept.labels]]
+        if self._class_thresholds is None:
+            return kept
+        return kept[kept.scores >= self._class_thresholds[kept.labels]]
 
     def _suppress_merged(self, candidates: Detections, merged: Ints) -> Detections:
+        """Run NMS with each group of merged classes treated as one class."""
         if self.recipe.method == "none":
             return self._method(without_twins(candidates, merged), self.recipe)
-        # Methods carry masks along with their boxes, so row numbers there lead back to the labels.
-        rows: Any = np.arange(len(candidates))
         grouped = Detections.unchecked(
-            candidates.xyxy, candidates.scores, merged[candidates.labels], rows
+            candidates.xyxy, candidates.scores, merged[candidates.labels], candidates.masks
         )
-        kept = self._method(grouped, self.recipe)
-        if kept.masks is None:
-            return kept
-        original = candidates[kept.masks]
-        return Detections.unchecked(kept.xyxy, kept.scores, original.labels, original.masks)
+        kept, indices = self._method.with_indices(grouped, self.recipe)
+        kept.labels = candidates.labels[indices]
+        return kept
 
 
-SAME_OBJECT = 0.7  # IoU
+def without_twins(detections: Detections, merged: Ints) -> Detections:
+    """Drop each box that overlaps a better kept box of another class in the same merged group.
 
-
-def without_twins(found: Detections, merged: Ints) -> Detections:
-    """Drop each box that a better one of another class in its group also covers.
-
-    This is for boxes that get no NMS from us. `merged` gives each label's group.
+    A detector without NMS may report one object as both `car` and `truck`. If those classes are
+    scored as one, the second box would be a false positive. `merged[label]` gives the label that
+    stands for the group.
     """
-    groups = merged[found.labels]
-    keep = np.ones(len(found), bool)
-    for group in np.unique(groups[groups != found.labels]):
-        rows = np.flatnonzero(groups == group)
-        rows = rows[np.argsort(-found.scores[rows], kind="stable")]
-        xyxy, labels = found.xyxy[rows], found.labels[rows]
-        covers = np.triu(iou(xyxy[:, None], xyxy) > SAME_OBJECT) & (labels[:, None] != labels)
+    groups = merged[detections.labels]
+    keep = np.ones(len(detections), bool)
+    for group in np.unique(groups[groups != detections.labels]):
+        members = np.flatnonzero(groups == group)
+        members = members[np.argsort(-detections.scores[members], kind="stable")]
+        xyxy = detections.xyxy[members]
+        labels = detections.labels[members]
+        # covers[i, j] says that box i outranks box j, overlaps it and has another label.
+        covers = np.triu(iou(xyxy[:, None], xyxy) > DUPLICATE_IOU) & (labels[:, None] != labels)
         for better in np.flatnonzero(covers.any(1)):
-            if keep[rows[better]]:
-                keep[rows[covers[better]]] = False
-    return found if keep.all() else found[keep]
+            if keep[members[better]]:
+                keep[members[covers[better]]] = False
+    return detections if keep.all() else detections[keep]

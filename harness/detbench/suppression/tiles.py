@@ -1,8 +1,11 @@
-"""Merge the boxes that overlapping views of one image gave.
+"""Merge the boxes of tiled inference into one set of detections for the image.
 
-Two boxes are compared only where both views could see, so an object that a seam cuts still matches
-itself, while one that merely lies inside another does not. Each side of a merged box comes from the
-views in which that side was whole.
+A view is a region that the detector was run on: the whole image, or one of its overlapping tiles. A
+seam is an edge of a tile that lies inside the image.
+
+Two boxes are compared only in the region that both views see. An object that a seam cuts therefore
+still matches itself, while an object that merely lies inside another does not. Each side of a
+merged box comes from the views in which that side was not cut.
 """
 
 from collections.abc import Sequence
@@ -13,109 +16,151 @@ from detbench.core.arrays import Bools, Floats, Ints, run_starts
 from detbench.core.compiled import inlined, kernel
 from detbench.core.detections import Detections
 
-SAME_OBJECT = 0.6  # IoU, where both views see
-EDGE = 0.015  # of a view: a side this near a seam is cut by it
-STILL_CUT = 0.3  # times the score of a box whose rest no view found
-LARGE = 2  # tiles. The whole image's view is coarse, so smaller boxes of it count for less.
+MATCH_IOU = 0.6  # chosen: the least IoU of two boxes of one object, in the region both views see
+SEAM_MARGIN_SHARE = 0.015  # chosen: a box side within this share of a view from a seam is cut by it
+CUT_SCORE_FACTOR = 0.3  # chosen: it lowers the score of a box that has a side cut in every view
+FULL_SCORE_TILES = 2  # chosen: the whole-image view is coarse, so its shorter boxes score less
 
 
-def merge_views(found: Sequence[Detections], views: Floats, groups: Ints) -> Detections:
-    """`views` are corners, the whole image first; `found` has each one's boxes in its own pixels.
+def merge_views(detections: Sequence[Detections], views: Floats, groups: Ints) -> Detections:
+    """Return the merged boxes in image pixels, best first.
 
-    Labels with one number in `groups` are one class.
+    Args:
+        detections: Each view's boxes, in that view's own pixels.
+        views: (views, 4) xyxy regions of the image. The first is the whole image.
+        groups: A number for each label. Labels with the same number count as one class.
     """
-    starts, boxes = run_starts([len(part) for part in found]), Detections.concatenate(found)
-    view = np.arange(len(views)).repeat(np.diff(starts))
-    frame = views[view]
-    xyxy = boxes.xyxy + np.tile(frame[:, :2], 2)
-    inward, reach = np.array([1, 1, -1, -1]), EDGE * np.tile(frame[:, 2:] - frame[:, :2], 2)
-    is_cut = (frame != views[0]) & ((xyxy - frame) * inward < reach)
-    xyxy = np.where(is_cut, frame, xyxy)
+    starts = run_starts([len(part) for part in detections])
+    boxes = Detections.concatenate(detections)
+    view_of_box = np.arange(len(views)).repeat(np.diff(starts))
+    view_xyxy = views[view_of_box]
+    xyxy = boxes.xyxy + np.tile(view_xyxy[:, :2], 2)
+
+    # Snap each side that is near a seam onto that seam. The image's own border is not a seam.
+    distance_to_edge = (xyxy - view_xyxy) * np.array([1, 1, -1, -1])
+    margin = SEAM_MARGIN_SHARE * np.tile(view_xyxy[:, 2:] - view_xyxy[:, :2], 2)
+    is_cut = (view_xyxy != views[0]) & (distance_to_edge < margin)
+    xyxy = np.where(is_cut, view_xyxy, xyxy)
     scores = boxes.scores.astype(np.float64)
 
-    pairs, overlap = _pairs(xyxy, groups[boxes.labels], starts, views)
+    # Cluster the matching boxes, starting with the pairs that overlap most and score highest.
+    pairs, overlap = _matching_pairs(xyxy, groups[boxes.labels], starts, views)
     strength = overlap * np.sqrt(np.abs(scores[pairs].prod(1)))
-    leader = _clusters(pairs[np.argsort(-strength, kind="stable")], view)
-    leaders, cluster = np.unique(leader, return_inverse=True)
-    longer, tile = (xyxy[:, 2:] - xyxy[:, :2]).max(1), (views[-1, 2:] - views[-1, :2]).max()
-    scores *= np.where(view == 0, np.minimum(1, longer / (LARGE * tile)), 1)
-    merged, merged_scores = _fused(xyxy, scores, is_cut, cluster)
+    root = _cluster(pairs[np.argsort(-strength, kind="stable")], view_of_box)
+    roots, cluster = np.unique(root, return_inverse=True)
+
+    longer_side = (xyxy[:, 2:] - xyxy[:, :2]).max(1)
+    tile_side = (views[-1, 2:] - views[-1, :2]).max()
+    size_factor = np.minimum(1, longer_side / (FULL_SCORE_TILES * tile_side))
+    scores *= np.where(view_of_box == 0, size_factor, 1)
+    merged, merged_scores = _fuse(xyxy, scores, is_cut, cluster)
     order = np.argsort(-merged_scores, kind="stable")
-    return Detections.unchecked(merged[order], merged_scores[order], boxes.labels[leaders[order]])
+    return Detections.unchecked(merged[order], merged_scores[order], boxes.labels[roots[order]])
 
 
 @inlined
-def _within(xyxy: Floats, row: int, region: Floats) -> tuple[float, float, float, float]:
-    left, top = max(xyxy[row, 0], region[0]), max(xyxy[row, 1], region[1])
-    return left, top, min(xyxy[row, 2], region[2]), min(xyxy[row, 3], region[3])
+def _clipped(xyxy: Floats, index: int, region: Floats) -> tuple[float, float, float, float]:
+    """Return the sides of a box clipped to an xyxy region. They cross if the two do not meet."""
+    left = max(xyxy[index, 0], region[0])
+    top = max(xyxy[index, 1], region[1])
+    return left, top, min(xyxy[index, 2], region[2]), min(xyxy[index, 3], region[3])
 
 
 @kernel
-def _touching(xyxy: Floats, start: int, stop: int, region: Floats) -> Ints:
-    rows, count = np.empty(stop - start, np.int64), 0
-    for row in range(start, stop):
-        left, top, right, bottom = _within(xyxy, row, region)
+def _boxes_touching(xyxy: Floats, start: int, stop: int, region: Floats) -> Ints:
+    """Return the indices from `start` to `stop` of the boxes that have some area in a region."""
+    indices = np.empty(stop - start, np.int64)
+    count = 0
+    for index in range(start, stop):
+        left, top, right, bottom = _clipped(xyxy, index, region)
         if right > left and bottom > top:
-            rows[count] = row
+            indices[count] = index
             count += 1
-    return rows[:count]
+    return indices[:count]
 
 
 @kernel
-def _pairs(xyxy: Floats, labels: Ints, starts: Ints, views: Floats) -> tuple[Ints, Floats]:
-    """The boxes of different views that agree, and how well."""
-    rows, overlaps, region = [0][:0], [0.0][:0], np.empty(4)
+def _matching_pairs(xyxy: Floats, labels: Ints, starts: Ints, views: Floats) -> tuple[Ints, Floats]:
+    """Return the (k, 2) indices of same-class boxes that match across views, and their k IoUs.
+
+    The boxes of view `v` are those from `starts[v]` to `starts[v + 1]`. Both boxes are clipped to
+    the intersection of their views before the IoU is taken.
+    """
+    # numba infers the type of each empty list from the item that is sliced away.
+    indices = [0][:0]
+    overlaps = [0.0][:0]
+    region = np.empty(4)
     for first in range(len(views)):
         for second in range(first + 1, len(views)):
-            region[0], region[1], region[2], region[3] = _within(views, first, views[second])
+            region[0], region[1], region[2], region[3] = _clipped(views, first, views[second])
             if region[2] <= region[0] or region[3] <= region[1]:
                 continue
-            others = _touching(xyxy, starts[second], starts[second + 1], region)
-            for one in _touching(xyxy, starts[first], starts[first + 1], region):
-                left, top, right, bottom = _within(xyxy, one, region)
+            others = _boxes_touching(xyxy, starts[second], starts[second + 1], region)
+            for one in _boxes_touching(xyxy, starts[first], starts[first + 1], region):
+                left, top, right, bottom = _clipped(xyxy, one, region)
                 for other in others:
                     if labels[one] != labels[other]:
                         continue
-                    west, north, east, south = _within(xyxy, other, region)
+                    west, north, east, south = _clipped(xyxy, other, region)
                     width = max(0.0, min(right, east) - max(left, west))
-                    shared = width * max(0.0, min(bottom, south) - max(top, north))
+                    intersection = width * max(0.0, min(bottom, south) - max(top, north))
                     areas = (right - left) * (bottom - top) + (east - west) * (south - north)
-                    if shared >= SAME_OBJECT * (areas - shared):
-                        rows.extend((one, other))
-                        overlaps.append(shared / (areas - shared))
-    return np.array(rows).reshape(-1, 2), np.array(overlaps)
+                    if intersection >= MATCH_IOU * (areas - intersection):
+                        indices.extend((one, other))
+                        overlaps.append(intersection / (areas - intersection))
+    return np.array(indices).reshape(-1, 2), np.array(overlaps)
 
 
 @kernel
-def _clusters(pairs: Ints, view: Ints) -> Ints:
-    """Join pairs in order, but never two boxes of one view: its own NMS has kept both."""
-    leader, following = np.arange(len(view)), np.full(len(view), -1)
+def _cluster(pairs: Ints, view_of_box: Ints) -> Ints:
+    """Join the pairs into clusters, in order, and return the index of each box's cluster root.
+
+    A cluster never gets two boxes of one view, because that view's NMS kept both as separate
+    objects.
+    """
+    # Each cluster is a linked list that starts at its root. -1 ends a list.
+    root = np.arange(len(view_of_box))
+    next_member = np.full(len(view_of_box), -1)
     for pair in pairs:
-        one, other = leader[pair[0]], leader[pair[1]]
-        member, last, clashes = one, one, False
-        while member >= 0 and not clashes:
-            rival = other
-            while rival >= 0 and view[rival] != view[member]:
-                rival = following[rival]
-            last, member, clashes = member, following[member], rival >= 0
-        if not clashes:
-            following[last] = other
+        one = root[pair[0]]
+        other = root[pair[1]]
+        member = one
+        last = one
+        shares_view = False
+        while member >= 0 and not shares_view:
+            other_member = other
+            while other_member >= 0 and view_of_box[other_member] != view_of_box[member]:
+                other_member = next_member[other_member]
+            last = member
+            member = next_member[member]
+            shares_view = other_member >= 0
+        if not shares_view:
+            next_member[last] = other
             while other >= 0:
-                leader[other], other = one, following[other]
-    return leader
+                root[other] = one
+                other = next_member[other]
+    return root
 
 
-def _fused(xyxy: Floats, scores: Floats, is_cut: Bools, cluster: Ints) -> tuple[Floats, Floats]:
-    """Each cluster's box and score. A side that every view cut stays at the furthest seam."""
-    count, outward = cluster.max(initial=-1) + 1, np.array([-1, -1, 1, 1])
+def _fuse(xyxy: Floats, scores: Floats, is_cut: Bools, cluster: Ints) -> tuple[Floats, Floats]:
+    """Return each cluster's xyxy box and score.
+
+    A side is the mean of the members' uncut sides, weighted by squared score. If it was cut in
+    every view, it stays at the furthest seam. The score is the best member's, and is lowered if any
+    side remains cut.
+    """
+    count = cluster.max(initial=-1) + 1
+    outward = np.array([-1, -1, 1, 1])
     weights = ~is_cut * (scores[:, None] ** 2 + 1e-30)
-    sums, totals, best = np.zeros((count, 4)), np.zeros((count, 4)), np.full(count, -np.inf)
+    sums = np.zeros((count, 4))
+    total_weights = np.zeros((count, 4))
+    best_scores = np.full(count, -np.inf)
     furthest = np.full((count, 4), -np.inf)
     for side in range(4):
         sums[:, side] = np.bincount(cluster, weights[:, side] * xyxy[:, side], count)
-        totals[:, side] = np.bincount(cluster, weights[:, side], count)
+        total_weights[:, side] = np.bincount(cluster, weights[:, side], count)
         np.maximum.at(furthest[:, side], cluster, outward[side] * xyxy[:, side])
-    np.maximum.at(best, cluster, scores)
-    merged = np.divide(sums, totals, out=outward * furthest, where=totals > 0)
+    np.maximum.at(best_scores, cluster, scores)
+    merged = np.divide(sums, total_weights, out=outward * furthest, where=total_weights > 0)
     merged[:, 2:] = np.maximum(merged[:, :2], merged[:, 2:])
-    return merged, np.where(totals.all(1), best, STILL_CUT * best)
+    return merged, np.where(total_weights.all(1), best_scores, CUT_SCORE_FACTOR * best_scores)
