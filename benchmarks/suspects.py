@@ -17,7 +17,7 @@ from cleanlab.object_detection.rank import get_label_quality_scores
 
 import detbench
 from common import show
-from detbench.decide.label_review import witnesses
+from detbench.decide.label_review import voting_rows
 from detbench.metrics.suspect_labels import find_suspects
 
 SPOILT_SHARE = 0.25  # of the images, each with one error
@@ -92,7 +92,7 @@ def main():
     parser.add_argument("--trials", type=int, default=20)
     arguments = parser.parse_args()
     for folder in arguments.runs:
-        rows = witnesses(detbench.open_run(folder).rows)
+        rows = voting_rows(detbench.open_run(folder).rows)
         images = rows[0].dataset.seeded_order()[arguments.skip :]
         table = pd.DataFrame(trials(rows, images, range(1000, 1000 + arguments.trials)))
         show(

@@ -1,4 +1,4 @@
-"""Ask a run's detectors about some labels, which may have been edited since the run."""
+"""Use a run's stored predictions to find labels that are likely wrong."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,22 +14,27 @@ from detbench.metrics.evaluation import evaluate
 from detbench.metrics.suspect_labels import Suspect, find_suspects
 from detbench.runs.row import Row
 
-MOST_DETECTORS = 6
-WORTH_A_VOTE = 0.5  # of the best AP50
+MOST_DETECTORS = 6  # chosen
+LEAST_AP50_SHARE = 0.5  # of the best AP50; chosen: a weaker detector would only add noise
 
 
-def witnesses(rows: Sequence[Row]) -> list[Row]:
-    """The best row of each model that is good enough to judge labels."""
+def voting_rows(rows: Sequence[Row]) -> list[Row]:
+    """Return the best row of each model that is good enough to judge labels."""
     best = best_of_each_model([row for row in rows if row.can_ship])
-    least = WORTH_A_VOTE * max((row.accuracy.metrics["AP50"] for row in best), default=0)
+    least = LEAST_AP50_SHARE * max((row.accuracy.metrics["AP50"] for row in best), default=0)
     return [row for row in best if row.accuracy.metrics["AP50"] >= least][:MOST_DETECTORS]
 
 
 def suspects_in(dataset: Dataset, rows: Sequence[Row], most: int | None = None) -> list[Suspect]:
-    """On those of its images that the rows were scored on."""
-    if not (chosen := witnesses(rows)):
+    """Return at most `most` suspect labels of a dataset, the likeliest first.
+
+    The dataset may have been edited or exported again since the run, so its images and classes are
+    matched to the run's by name. Only the images that the run scored are judged.
+    """
+    if not (chosen := voting_rows(rows)):
         raise DetbenchError(f"{rows[0].run_folder}: no row has boxes to judge labels by")
-    scored, class_map = chosen[0].dataset, chosen[0].manifest.config.map
+    scored = chosen[0].dataset
+    class_map = chosen[0].manifest.config.map
     if class_map and dataset.class_names != scored.class_names:
         dataset = merge_classes(dataset, class_map)
     images = find_ids(scored.image_ids, dataset.image_ids)
@@ -42,11 +47,11 @@ def suspects_in(dataset: Dataset, rows: Sequence[Row], most: int | None = None) 
         )
     shared = np.unique(images[images != UNKNOWN])
     subset = dataset.select(shared)
-    places = np.where(images == UNKNOWN, LEFT_OUT, np.searchsorted(shared, images))
+    positions = np.where(images == UNKNOWN, LEFT_OUT, np.searchsorted(shared, images))
     labels = match_classes(scored.class_names, subset)
     evaluations = [
         evaluate(
-            subset, replace(row.stored.predictions().renumbered(places, labels), dataset=subset)
+            subset, replace(row.stored.predictions().renumbered(positions, labels), dataset=subset)
         )
         for row in chosen
     ]

@@ -1,4 +1,7 @@
-"""Orders of rows, and the rows that nothing beats."""
+"""Rank a run's rows by accuracy and speed, and find their Pareto frontier.
+
+A row is one detector under one setting. All AP here is a fraction from 0 to 1.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,17 +9,17 @@ from collections.abc import Callable, Sequence
 from detbench.core.interval import Interval
 from detbench.runs.row import Row
 
-TIE = 0.001  # of AP. Runtimes differ in its last digits, which must not outweigh speed.
+TIE = 0.001  # of AP; chosen: runtimes differ in AP's last digits, which must not outweigh speed
 POWER_FACTOR = (1.96 + 0.84) / 1.96  # the normal quantiles of a 95% interval and of 80% power
 
 
 def per_image(row: Row) -> Interval:
-    """p50 over the batch size, in milliseconds, so that batch sizes can be compared."""
+    """Return the median milliseconds per image, so that batch sizes can be compared."""
     return Interval(*(bound / row.setting.batch for bound in row.latency.p50))
 
 
 def slowness(row: Row) -> float:
-    """Milliseconds per image; infinite if the row was not timed."""
+    """Return the milliseconds per image as a sort key, which is infinite for an untimed row."""
     if row.latency.p50.is_known:
         return per_image(row).value
     return 1000 / row.latency.images_per_s if row.latency.images_per_s > 0 else math.inf
@@ -42,7 +45,7 @@ def by_accuracy(
 
 
 def best_of_each_model(rows: Sequence[Row]) -> list[Row]:
-    """The most accurate row of each detector and weights, the best first."""
+    """Return the most accurate row of each detector and set of weights, the best first."""
     best: dict[object, Row] = {}
     for row in sorted(rows, key=lambda row: -row.judged.ap.value):
         best.setdefault((row.setting.detector, row.plan.fingerprint.weights), row)
@@ -62,17 +65,17 @@ def images_to_tell(change: Interval, gap: float, images: int) -> float:
 
 
 def ap_change(before: Row, after: Row) -> Interval:
-    """The paired change in AP, as a fraction."""
+    """Return the change in AP from one row to another, by a paired bootstrap."""
     return (after.resampled - before.resampled).interval()
 
 
 def plotted(rows: Sequence[Row]) -> list[Row]:
-    """The rows that have both an accuracy and a latency."""
+    """Keep the rows that have both an accuracy and a latency, and so can be plotted."""
     return [row for row in rows if row.can_ship and row.latency.p50.is_known]
 
 
 def frontier(rows: Sequence[Row]) -> list[Row]:
-    """The rows that nothing beats on both, fastest first. Each hardware has its own."""
+    """Return the rows that no faster row on the same hardware matches in AP, the fastest first."""
     found = []
     best: dict[str, float] = {}
     for row in sorted(plotted(rows), key=lambda row: (slowness(row), -row.judged.ap.value)):

@@ -1,4 +1,7 @@
-"""Some rows on the slices of their data: the weak ones, and where the ranking flips."""
+"""Score a run's rows on slices of their images, and find the slices where their ranking flips.
+
+A slice is the images that share one value of a field, such as `camera=gate`.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,7 +18,7 @@ from detbench.decide.ranking import best_of_each_model
 from detbench.metrics.slice_scores import SliceScore, change_on, score_slices
 from detbench.runs.row import Row
 
-MOST_RANKED = 8
+MOST_RANKED = 8  # rows; chosen: every pair of them is tested on every slice
 COLUMNS = "row field value images AP AP_low AP_high gap gap_low gap_high weak".split()
 
 
@@ -25,8 +28,11 @@ class Flip(NamedTuple):
     field: str
     value: str
     overall: Row
+    """The row that is better on all the images."""
     here: Row
+    """The row that is better on this slice."""
     ap_change: Interval
+    """The lead of `here` on this slice, as a fraction."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,7 +45,7 @@ class Slices(Tabular):
     """
 
     scores: Mapping[Any, list[SliceScore]]
-    """By row, or under `None` for an evaluation."""
+    """Each row's scores. Those of a bare evaluation are under the key `None`."""
     flips: Sequence[Flip] = ()
 
     def __repr__(self) -> str:
@@ -47,7 +53,7 @@ class Slices(Tabular):
 
     @property
     def table(self) -> pd.DataFrame:
-        """As in slices.csv."""
+        """A DataFrame with the columns of slices.csv: a line for each row and slice."""
         lines = [
             (row.number if row else 1, *score[:3], *score.ap, *score.gap, score.is_weak)
             for row, scores in self.scores.items()
@@ -57,13 +63,17 @@ class Slices(Tabular):
 
 
 def slice_rows(rows: Sequence[Row], dataset: Dataset) -> Slices:
-    """`dataset` is the rows' judged_images, with the slices to take."""
+    """Score rows on the slices of `dataset`, which holds the images that they are judged on.
+
+    Flips are looked for among the best row of each model or, with one model, among all its rows.
+    """
     ranked = best_of_each_model([row for row in rows if row.can_ship])
-    looks = len(ranked) or 1  # rows of one model fail together
-    scores = {row: score_slices(row.evaluate(dataset), looks) for row in rows if row.is_scored}
+    tests = len(ranked) or 1  # the rows of one model are weak together, so they count as one test
+    scores = {row: score_slices(row.evaluate(dataset), tests) for row in rows if row.is_scored}
     if len(ranked) == 1:
         ranked = sorted((row for row in scores if row.can_ship), key=lambda r: -r.judged.ap.value)
-    pairs, flips = list(combinations(ranked[:MOST_RANKED], 2)), []
+    pairs = list(combinations(ranked[:MOST_RANKED], 2))
+    flips = []
     for better, worse in pairs:
         for one, other in zip(scores[better], scores[worse], strict=True):
             change, strict = change_on(
@@ -75,7 +85,7 @@ def slice_rows(rows: Sequence[Row], dataset: Dataset) -> Slices:
 
 
 def stored_slices(rows: Sequence[Row]) -> Slices | None:
-    """On the slices that the rows' run has, if it has any."""
+    """Score rows on the slices that their run has stored, or return `None` if it has none."""
     scored = tuple(row for row in rows if row.can_ship)
     return _remembered(scored) if scored and scored[0].judged_images.slices else None
 

@@ -1,4 +1,8 @@
-"""How much each image adds to AP, or takes from it, given which classes it holds."""
+"""Compute AP on slices of a dataset, and test whether a slice is weaker than the rest.
+
+A slice is the images that share one value of a field, such as `camera=gate`. Its AP also depends on
+which classes it holds, so weakness is tested on a "gap" that compares like classes with like.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -19,58 +23,14 @@ from detbench.metrics.matching import Matches, bit_of
 ONE = np.uint64(1)
 
 
-def surplus_by_image(evaluation: Evaluation) -> Floats:
-    """In objects: each class's objects, times how its AP moves with the image's weight.
-
-    A class's surpluses add up to zero, so an image of hard classes is not the worse for that.
-    """
-    dataset, matches = evaluation.dataset, evaluation.matches
-    surplus, thresholds = np.zeros(len(dataset)), len(evaluation.protocol.thresholds)
-    ap = _add_credit(matches, evaluation.predictions.image, thresholds, surplus)
-    objects = dataset.objects.take(dataset.objects.required)
-    expected = np.bincount(objects.image, ap[objects.label], len(dataset))
-    return np.asarray(surplus / thresholds - expected)
-
-
-@kernel
-def _add_credit(matches: Matches, image: Ints, thresholds: int, credit: Floats) -> Floats:
-    """A hit earns its precision, and every box raises or lowers that of the hits after it."""
-    ap = np.zeros(len(matches.objects))
-    for label in range(len(ap)):
-        start, count = matches.class_start[label], matches.matched_count[label]
-        rank, ranked = matches.rank[start:], matches.ranked[start:]
-        cost_from = np.zeros(matches.ranked_count[label] + 1)  # to a false alarm at each rank
-        precision, claimed = np.empty(count), np.empty(count)
-        for threshold in range(thresholds):
-            bit, hits, excused = bit_of(0, threshold), 0, 0
-            for at in range(count):
-                hits += int(matches.hit[start + at] >> bit & ONE)
-                excused += int(matches.excused[start + at] >> bit & ONE)
-                claimed[at] = max(1, rank[at] + 1 - excused)
-                precision[at] = hits / claimed[at]
-            gain = cost = 0.0
-            for at in range(count - 1, -1, -1):
-                owner = image[ranked[rank[at]]]
-                if matches.hit[start + at] >> bit & ONE:
-                    gain += (1 - precision[at]) / claimed[at]
-                    cost += precision[at] / claimed[at]
-                    cost_from[rank[at]] += precision[at] / claimed[at]
-                    credit[owner] += precision[at] + gain + cost  # `cost` is taken back below
-                    ap[label] += precision[at] / matches.objects[label, 0] / thresholds
-                elif matches.excused[start + at] >> bit & ONE:
-                    credit[owner] += cost
-        for position in range(len(cost_from) - 2, -1, -1):
-            cost_from[position] += cost_from[position + 1]
-            credit[image[ranked[position]]] -= cost_from[position]
-    return ap
-
-
-RISK = 0.05  # of naming anything by chance, however many are looked at
-RESAMPLES = 128
+RISK = 0.05  # the family-wise error rate: of naming any slice by chance, however many there are
+RESAMPLES = 128  # chosen: enough for a standard error
 AnyBoxes = TypeVar("AnyBoxes", bound=Boxes)
 
 
 class Slice(NamedTuple):
+    """The images that have one value of a field."""
+
     field: str
     value: str
     images: Ints
@@ -78,7 +38,7 @@ class Slice(NamedTuple):
 
 
 class SliceScore(NamedTuple):
-    """One row on one slice. Figures are fractions."""
+    """One detector's accuracy on one slice. The figures are fractions."""
 
     field: str
     value: str
@@ -91,7 +51,7 @@ class SliceScore(NamedTuple):
 
 
 def slices_of(dataset: Dataset) -> list[Slice]:
-    """Those that have any images."""
+    """List a dataset's slices, apart from those without images."""
     found = []
     for field, (values, codes) in dataset.slices.items():
         rows = np.arange(len(codes), dtype=np.int32)
@@ -159,7 +119,9 @@ def resampled_slices(evaluation: Evaluation, slices: Sequence[Slice]) -> Iterato
 
 
 def score_slices(evaluation: Evaluation, rows_looked_at: int = 1) -> list[SliceScore]:
-    slices, scores = slices_of(evaluation.dataset), []
+    """Score every slice. The test for weakness allows for `rows_looked_at` detectors."""
+    slices = slices_of(evaluation.dataset)
+    scores = []
     gaps = Gaps(evaluation)
     for part, resampled in zip(slices, resampled_slices(evaluation, slices), strict=True):
         gap, is_weak = gaps.of(part.images, len(slices) * rows_looked_at)
@@ -168,38 +130,47 @@ def score_slices(evaluation: Evaluation, rows_looked_at: int = 1) -> list[SliceS
     return scores
 
 
-def widened(interval: Interval, freedom: float, looks: int) -> Interval:
-    """So that each end is wrong in `RISK` of cases over all these looks together."""
+def widened(interval: Interval, freedom: float, tests: int) -> Interval:
+    """Widen a 95% interval by Bonferroni's rule, so that a number of one-sided tests share `RISK`.
+
+    `freedom` is the degrees of freedom of the interval's t distribution.
+    """
     if not interval.has_bounds:
         return interval
-    factor = special.stdtrit(freedom, 1 - RISK / looks) / special.stdtrit(freedom, 0.975)
+    factor = special.stdtrit(freedom, 1 - RISK / tests) / special.stdtrit(freedom, 0.975)
     half = float(factor) * max(interval.high - interval.value, interval.value - interval.low)
     return Interval(interval.value, interval.value - half, interval.value + half)
 
 
 def change_on(
-    before: Resampled, after: Resampled, images: int, looks: int
+    before: Resampled, after: Resampled, images: int, tests: int
 ) -> tuple[Interval, Interval]:
     """Return a slice's paired change in AP, with its 95% interval and one for so many tests."""
     paired = after - before
     freedom = min(paired.groups.sum(), paired.all_groups, images) - 1
-    return paired.interval(), widened(paired.interval(), max(1, freedom), looks)
+    return paired.interval(), widened(paired.interval(), max(1, freedom), tests)
 
 
 class Gaps:
-    """How a slice's objects fare against those of the same classes in the other images."""
+    """Measures how much better a slice's objects are found than the same classes elsewhere."""
 
     def __init__(self, evaluation: Evaluation) -> None:
         dataset = evaluation.dataset
-        self._surplus, self._groups = surplus_by_image(evaluation), evaluation.grouping.groups
+        self._surplus = surplus_by_image(evaluation)
+        self._groups = evaluation.grouping.groups
         self._objects = dataset.objects.take(dataset.objects.required)
         self._per_class = np.maximum(dataset.objects_per_class(), 1)
         self._weight = 1.0 + np.bincount(self._objects.image, minlength=len(dataset))
+        # The variance of the surplus per unit of weight, over the groups of the whole set.
         totals, weights = (np.bincount(self._groups, v) for v in (self._surplus, self._weight))
         self._variance = (totals**2).sum() / (weights**2).sum()
 
-    def of(self, images: Ints, looks: int) -> tuple[Interval, bool]:
-        """And whether it is clearly below 0. A class that lies wholly in the slice has no say."""
+    def of(self, images: Ints, tests: int) -> tuple[Interval, bool]:
+        """Return the gap in AP of these images, and whether it is significantly below 0.
+
+        The slice is one of `tests` that are tested. A class that lies wholly inside it has nothing
+        to be compared with, and does not count. The interval is from a cluster-robust variance.
+        """
         is_in = np.zeros(len(self._groups), bool)
         is_in[images] = True
         inside = np.bincount(
@@ -221,9 +192,69 @@ class Gaps:
         error = np.sqrt(max(own, self._variance * (weights**2).sum())) / comparable
         half = float(special.stdtrit(groups - 1, 0.975) * error)
         gap = Interval(value, value - half, value + half)
-        return gap, widened(gap, groups - 1, looks).high < 0
+        return gap, widened(gap, groups - 1, tests).high < 0
 
 
 def _effective(groups: Ints, weights: Floats) -> float:
+    """Return Kish's effective number of groups, given each image's group and weight."""
     totals = np.bincount(groups, weights)
     return float(totals.sum() ** 2 / max((totals**2).sum(), 1e-12))
+
+
+def surplus_by_image(evaluation: Evaluation) -> Floats:
+    """Return each image's influence on AP, in units of objects.
+
+    That is the derivative of each class's AP by the image's weight, times the class's objects,
+    summed over the classes. A class's influences add up to zero, so an image is not the worse for
+    holding hard classes.
+    """
+    dataset = evaluation.dataset
+    matches = evaluation.matches
+    surplus = np.zeros(len(dataset))
+    thresholds = len(evaluation.protocol.thresholds)
+    ap = _add_credit(matches, evaluation.predictions.image, thresholds, surplus)
+    objects = dataset.objects.take(dataset.objects.required)
+    expected = np.bincount(objects.image, ap[objects.label], len(dataset))
+    return np.asarray(surplus / thresholds - expected)
+
+
+@kernel
+def _add_credit(matches: Matches, image: Ints, thresholds: int, credit: Floats) -> Floats:
+    """Add each box's effect on AP to its image's `credit`, and return each class's AP.
+
+    A hit earns the precision at its rank. It also raises the precision of every later hit, while a
+    false alarm lowers it. The credit is summed over the IoU thresholds, and precision is not
+    interpolated.
+    """
+    ap = np.zeros(len(matches.objects))
+    for label in range(len(ap)):
+        start = matches.class_start[label]
+        count = matches.matched_count[label]
+        rank = matches.rank[start:]
+        ranked = matches.ranked[start:]
+        cost_from = np.zeros(matches.ranked_count[label] + 1)  # to a false alarm at each rank
+        precision = np.empty(count)
+        claimed = np.empty(count)  # how many boxes count, up to each matched one
+        for threshold in range(thresholds):
+            bit = bit_of(0, threshold)
+            hits = excused = 0
+            for at in range(count):
+                hits += int(matches.hit[start + at] >> bit & ONE)
+                excused += int(matches.excused[start + at] >> bit & ONE)
+                claimed[at] = max(1, rank[at] + 1 - excused)
+                precision[at] = hits / claimed[at]
+            gain = cost = 0.0  # to the later hits, of one more hit or false alarm at this rank
+            for at in range(count - 1, -1, -1):
+                owner = image[ranked[rank[at]]]
+                if matches.hit[start + at] >> bit & ONE:
+                    gain += (1 - precision[at]) / claimed[at]
+                    cost += precision[at] / claimed[at]
+                    cost_from[rank[at]] += precision[at] / claimed[at]
+                    credit[owner] += precision[at] + gain + cost  # `cost` is taken back below
+                    ap[label] += precision[at] / matches.objects[label, 0] / thresholds
+                elif matches.excused[start + at] >> bit & ONE:
+                    credit[owner] += cost
+        for position in range(len(cost_from) - 2, -1, -1):
+            cost_from[position] += cost_from[position + 1]
+            credit[image[ranked[position]]] -= cost_from[position]
+    return ap

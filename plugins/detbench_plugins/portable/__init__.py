@@ -1,1 +1,1 @@
-"""What runs an exported model without torch: its card, resizing and decoding."""
+"""Run a model from its card in NumPy, without torch: resizing, decoding, saving and loading."""

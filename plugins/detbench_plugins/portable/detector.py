@@ -1,4 +1,8 @@
-"""The detector that a card describes."""
+"""Run, save and load a detector that a model card describes.
+
+The card says how to resize an image, which graphs to run in which order, and how to read their
+outputs. Bundles, other tools' exports and the torch adapters are all such detectors.
+"""
 
 import hashlib
 import os
@@ -19,23 +23,31 @@ from detbench_plugins.portable.scrubbing import scrubbed
 
 
 class Feed(NamedTuple):
-    """The inputs of one call of the graphs."""
+    """The input tensors of one call of the graphs, and the height and width of its images."""
 
     tensors: dict[str, Any]
     canvas: tuple[int, int]
 
 
 class CardDetector(detbench.StagedDetector):
-    """Its `networks` are one per graph: files at first, and then a runtime's functions."""
+    """A detector whose every stage follows from its card.
+
+    `networks` has an entry for each graph. At first that is the graph's file, and a runtime then
+    replaces it with a function.
+    """
 
     cannot_export = ""
 
     def __init__(self, card: ModelCard, files: Mapping[str, Path]) -> None:
-        """`files` has all that the graphs need, by the names that they have in a bundle."""
-        self.card, self.files = card, dict(files)
+        """`files` gives the path of each file that the graphs need, by its name in a bundle."""
+        self.card = card
+        self.files = dict(files)
         self.networks = {graph.name: files[graph.file] for graph in card.graphs if graph.file}
-        self.class_names, self.recipe, self.notes = card.class_names, card.recipe, card.notes
-        self.parameters, self.input_size = card.parameters, card.resize.size
+        self.class_names = card.class_names
+        self.recipe = card.recipe
+        self.notes = card.notes
+        self.parameters = card.parameters
+        self.input_size = card.resize.size
         self.networks_ignore_size = card.resize.size_step > 0
         self.merged_labels = None if card.nms_groups is None else np.array(card.nms_groups)
         places = decoding.places_of(card.layout).values()
@@ -45,26 +57,32 @@ class CardDetector(detbench.StagedDetector):
         return self.card.batch or self.card.max_batch or image_count
 
     def preprocess(self, images: Sequence[detbench.Pixels]) -> detbench.Batch:
+        """Split the images into calls that the graphs accept, and make a `Feed` for each.
+
+        A graph with a fixed batch size has its last call filled with copies of the last image.
+        """
         step = self._images_per_call(len(images))
         feeds = []
         transforms = []
         for start in range(0, len(images), step):
-            some = list(images[start : start + step])
-            filler = some[-1:] * (step - len(some)) if self.card.batch else []
-            feed, of_some = self.feed(some + filler)
+            call_images = list(images[start : start + step])
+            filler = call_images[-1:] * (step - len(call_images)) if self.card.batch else []
+            feed, call_transforms = self.feed(call_images + filler)
             feeds.append(feed)
-            transforms += of_some[: len(some)]
+            transforms += call_transforms[: len(call_images)]
         return detbench.Batch(tuple(feeds), transforms)
 
     def feed(self, images: Sequence[detbench.Pixels]) -> tuple[Feed, list[detbench.Transform]]:
+        """Make one call's inputs. Also return how each image was scaled and placed in them."""
         card = self.card
         placed = pixels.place(card.resize, images, card.layout.clip)
-        image = pixels.as_input(card.image, canvas := pixels.draw(card.resize, images, placed))
+        canvas = pixels.draw(card.resize, images, placed)
+        image = pixels.as_input(card.image, canvas)
         extras = {port.name: pixels.extra_input(port, placed, canvas) for port in card.extra_inputs}
         return Feed({card.image.name: image, **extras}, placed.canvas), placed.transforms
 
     def forward(self, batch: detbench.Batch) -> list[dict[str, Any]]:
-        """The tensors of `outputs`, for each call. A runtime may overwrite them in its next."""
+        """Run the graphs on each feed, and return the tensors that decoding needs for each."""
         calls = []
         for feed in batch.inputs:
             tensors = dict(feed.tensors)
@@ -72,13 +90,13 @@ class CardDetector(detbench.StagedDetector):
                 given = self.run_graph(graph, [tensors[name] for name in graph.takes])
                 tensors.update(zip(graph.gives, given, strict=True))
             kept = {name: tensors[name] for name in self.outputs}
-            is_last = feed is batch.inputs[-1]
-            calls.append(
-                kept if is_last else {n: decoding.on_host(t).copy() for n, t in kept.items()}
-            )
+            if feed is not batch.inputs[-1]:  # the runtime may reuse their memory in its next call
+                kept = {name: decoding.on_host(tensor).copy() for name, tensor in kept.items()}
+            calls.append(kept)
         return calls
 
     def run_graph(self, graph: Graph, inputs: Sequence[Any]) -> Sequence[Any]:
+        """Run one graph. On the CPU, a graph that only sums rows is replaced by a faster loop."""
         if graph.sums_rows and isinstance(inputs[0], np.ndarray):
             return [_sum_rows(*inputs)]
         outputs: Sequence[Any] = self.networks[graph.name](*inputs)
@@ -87,7 +105,9 @@ class CardDetector(detbench.StagedDetector):
     def decode(
         self, outputs: Any, batch: detbench.Batch, score_floor: float
     ) -> list[detbench.Detections]:
-        found, layout = [], self.card.layout
+        """Return each image's candidates before NMS, in the pixels of the network's input."""
+        layout = self.card.layout
+        found = []
         for position, transform in enumerate(batch.transforms):
             call, index = divmod(position, self._images_per_call(len(batch.transforms)))
             parts = decoding.parts_of(layout, outputs[call], index)
@@ -101,7 +121,8 @@ class CardDetector(detbench.StagedDetector):
         The graphs are written without their annotations, which may hold the user's paths.
         """
         for name, file in self.files.items():
-            (target := folder / name).parent.mkdir(parents=True, exist_ok=True)
+            target = folder / name
+            target.parent.mkdir(parents=True, exist_ok=True)
             if content := scrubbed(file):
                 detbench.write_file(target, content)
             elif all(place.is_relative_to(detbench.cache_folder()) for place in (file, folder)):
@@ -120,6 +141,7 @@ class CardDetector(detbench.StagedDetector):
 
 
 def _sum_rows(table: Any, rows: Any, weights: Any) -> Any:
+    """Return the sum over k of `weights[..., k] * table[rows[..., k]]`, as in RoIAlign."""
     from detbench_plugins.portable import kernels
 
     taps = rows.shape[-1]
@@ -132,11 +154,13 @@ def _sum_rows(table: Any, rows: Any, weights: Any) -> Any:
 
 
 class _Versioned(msgspec.Struct):
+    """Reads only a card's format, since the rest of a newer card may not decode."""
+
     format: int
 
 
 def load(options: detbench.LoadOptions) -> CardDetector:
-    """The model that `save` wrote."""
+    """Open a folder that `save` wrote, after checking that every file is there and unchanged."""
     if options.weights is None:
         raise detbench.Unsupported("A bundle has no untrained form")
     folder = options.weights
@@ -157,6 +181,7 @@ def load(options: detbench.LoadOptions) -> CardDetector:
 
 
 def _require_every_tensor(detector: CardDetector, file: Path) -> None:
+    """Refuse a card in which a graph, or decoding, needs a tensor that nothing before it gives."""
     card = detector.card
     given = {card.image.name, *(port.name for port in card.extra_inputs)}
     for takes, gives in (*((g.takes, g.gives) for g in card.graphs), (detector.outputs, ())):
@@ -166,6 +191,7 @@ def _require_every_tensor(detector: CardDetector, file: Path) -> None:
 
 
 def with_options(card: ModelCard, options: detbench.LoadOptions) -> ModelCard:
+    """Apply the requested input size to a card, and raise its limit on candidates if need be."""
     limit = card.layout.limit and max(card.layout.limit, options.max_detections or 0)
     layout = replace(card.layout, limit=limit)
     return replace(card, resize=card.resize.at_size(options.size), layout=layout)

@@ -1,4 +1,12 @@
-"""Find the images of one set that are also in another, perhaps resized, re-saved or flipped."""
+"""Find the images of one set that are also in another, perhaps resized, re-saved or flipped.
+
+Equal files are copies at once. For the rest, a nearest-neighbour search offers a few look-alikes,
+and each is confirmed on its thumbnail and then on the image itself.
+
+An image's "appearance" and "layout" are the descriptors of its pixels and of its boxes, from
+`views`. Distances between them run from 0, for equal ones, to about 1.4 for unrelated ones. A
+"turn" numbers one of the eight flips and quarter turns, as in `views.turned`.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,12 +21,17 @@ from detbench.core.images import read_small
 from detbench.core.threads import in_blocks
 from detbench.data.image_summaries import LUMA, Summary, summarise
 from detbench.data.similarity.neighbours import nearest_pairs
-from detbench.data.similarity.views import layouts_of, looks_of, thumbnails_of, turned_distances
+from detbench.data.similarity.views import (
+    appearances_of,
+    layouts_of,
+    thumbnails_of,
+    turned_distances,
+)
 
 # These were tuned on images that were resized and saved again at JPEG quality 50 and up.
 NEIGHBOUR_COUNT = 6
-COPY_DISTANCE = 0.1  # between looks; a pair that is further apart is no copy
-CLOSE_LOOK_PIXELS = 512  # along the longer side, at most
+COPY_DISTANCE = 0.1  # between appearances; a pair that is further apart is no copy
+DETAIL_CHECK_SIDE = 512  # along the longer side, at most
 NOISE_LEVELS = 9.0  # of 255: what saving again may change in a patch of 2 by 2 pixels
 COLOUR_NOISE_LEVELS = 4.0  # of 255, in a channel's mean
 EDGE_NOISE_SHARE = 0.3  # at an edge, this share of its contrast comes on top
@@ -33,23 +46,25 @@ def find_copies(images: Dataset | Sequence[str], others: Dataset) -> dict[int, i
     digests = [summary.sha256 if isinstance(summary, Summary) else "" for summary in summaries]
     position = {digest: other for other, digest in enumerate(digests[count:]) if digest}
     thumbnails, sizes = thumbnails_of(summaries)
-    looks = looks_of(thumbnails)
+    appearances = appearances_of(thumbnails)
 
     lookalikes: dict[int, dict[int, int]] = defaultdict(dict)  # image: {other: turn}, nearest first
 
     def search(spectra: Floats) -> None:
+        """Add the neighbours under these descriptors that are near enough in appearance."""
         pairs = nearest_pairs(spectra, count, NEIGHBOUR_COUNT)
-        gaps, turns = turned_distances(looks, pairs)
+        gaps, turns = turned_distances(appearances, pairs)
         for image, other, turn in np.vstack([pairs, turns]).T[gaps < COPY_DISTANCE].tolist():
             lookalikes[image][other] = turn
 
-    search(looks)
+    search(appearances)
     if isinstance(images, Dataset) and NEIGHBOUR_COUNT in map(len, lookalikes.values()):
         # Among look-alikes whose objects are too small for a thumbnail, the boxes find the copy.
         layouts = layouts_of(images, sizes[:count])[0], layouts_of(others, sizes[count:])[0]
         search(np.concatenate(layouts))
 
     def copy_of(image: int) -> int | None:
+        """Return the position among `others` of an image's copy, if it has one."""
         if digests[image] in position:
             return position[digests[image]]
         candidates = list(lookalikes[image].items())
@@ -57,6 +72,7 @@ def find_copies(images: Dataset | Sequence[str], others: Dataset) -> dict[int, i
             grey = _turned(thumbnails[image], turn)
             if _differ_only_by_noise(grey, thumbnails[other]):
                 rivals = [paths[rival] for rival, _ in candidates if rival != other]
+                # With this many look-alikes the set may share a template, so ask for more evidence.
                 rival = rivals[-1] if len(candidates) >= NEIGHBOUR_COUNT else None
                 if is_same_picture(paths[image], paths[other], turn, rival):
                     return other - count
@@ -77,7 +93,7 @@ def is_same_picture(path: str, other_path: str, turn: int, rival_path: str | Non
         return False
     # At this size, the smaller of the two has lost no detail yet.
     sides = np.minimum(size[::-1] if turn & 4 else size, other_size) * 0.6
-    sides *= min(1, CLOSE_LOOK_PIXELS / sides.max())
+    sides *= min(1, DETAIL_CHECK_SIDE / sides.max())
     width, height = np.maximum(8, sides).astype(int).tolist()
     pixels = _turned(read_small(path, (height, width) if turn & 4 else (width, height))[0], turn)
     target = read_small(other_path, (width, height))[0]
@@ -93,11 +109,13 @@ def is_same_picture(path: str, other_path: str, turn: int, rival_path: str | Non
 
 
 def _turned(pixels: NDArray[np.uint8], turn: int) -> NDArray[np.uint8]:
+    """Flip or turn pixels, just as `views.turned` does a spectrum."""
     pixels = pixels.swapaxes(0, 1) if turn & 4 else pixels
     return pixels[:: -1 if turn & 2 else 1, :: -1 if turn & 1 else 1]
 
 
 def _differ_only_by_noise(grey: NDArray[Any], target: NDArray[Any]) -> bool:
+    """Whether two grey images differ only as much as compression makes them."""
     from scipy import ndimage  # slow to import
 
     both = np.array([grey, target], np.float32)

@@ -2,6 +2,10 @@
 
 The clusters are those of single linkage. Images that merely look alike, such as forms or X-rays,
 are all about as far from each other, so no cluster stands apart among them.
+
+An image's "appearance" and "layout" are the descriptors of its pixels and of its boxes, from
+`views`. Distances between them run from 0, for equal ones, to about 1.4 for unrelated ones.
+A "link" is an edge of the set's minimum spanning tree, and its length is such a distance.
 """
 
 from collections.abc import Iterator, Sequence
@@ -19,36 +23,38 @@ LINK_RATIO = 0.25  # a cluster stands apart if its links are this share of its d
 GAP_SHARE = 0.2  # or shorter than that distance by this share of the set's typical distance
 FEW_IMAGES = 12  # a set of this size needs twice that gap
 MOST_LINKS_SHARE = 0.75  # what counts as most of a cluster's links
-FAINT_DISTANCE = 0.02  # thumbnails are no evidence about looks that differ by less
-DISTINCT_DISTANCE = 0.5  # looks that differ by more are different pictures
+FAINT_DISTANCE = 0.02  # thumbnails are no evidence about appearances that differ by less
+DISTINCT_DISTANCE = 0.5  # appearances that differ by more are different pictures
 SAME_LAYOUT_DISTANCE = 0.75  # the boxes of two images agree up to here; unrelated ones are at 1.4
 FIXED_LAYOUT_DISTANCE = 0.25  # boxes that move less than this may be a form's fields
-TEMPLATE_SHARE = 0.12  # a look that more of the set has may be a template,
+TEMPLATE_SHARE = 0.12  # an appearance that more of the set has may be a template,
 TEMPLATE_IMAGES = 8  # if more than this many images have it
 BRANCH_SHARE = 0.14  # of a video's spanning tree, at most; independent images give 0.2 to 0.5
 PROBED_PAIRS = 5  # of a cluster, whose images are read again
 
 
-def duplicate_pairs(looks: Floats, layouts: Floats, paths: Sequence[str], groups: Ints) -> Ints:
+def duplicate_pairs(
+    appearances: Floats, layouts: Floats, paths: Sequence[str], groups: Ints
+) -> Ints:
     """Return (2, pairs) images that show the same objects, beyond the `groups` found so far.
 
     `paths` is empty if the images are not at hand.
     """
-    pairs = spanning_pairs(looks)
-    lengths = turned_distances(looks, pairs)[0]
+    pairs = spanning_pairs(appearances)
+    lengths = turned_distances(appearances, pairs)[0]
     agree = turned_distances(layouts, pairs)[0] < SAME_LAYOUT_DISTANCE
     is_known = np.equal(*groups[pairs])
-    strangers = np.random.default_rng(0).integers(len(looks), size=(2, 1000))
-    gap = GAP_SHARE * float(np.median(turned_distances(looks, strangers)[0]))
+    strangers = np.random.default_rng(0).integers(len(appearances), size=(2, 1000))
+    gap = GAP_SHARE * float(np.median(turned_distances(appearances, strangers)[0]))
     # Wide gaps open by chance among few images, and among boxes that no pixels confirm.
-    gap *= (1 + FEW_IMAGES / len(looks)) * (1 if paths else 2)
+    gap *= (1 + FEW_IMAGES / len(appearances)) * (1 if paths else 2)
     links = np.zeros(len(lengths), bool)
     for tree, isolation in _clusters_apart(pairs, lengths, gap):
         if not isolation and is_known[tree].mean() > MOST_LINKS_SHARE:
             continue  # the order has shown the videos, and this would only chain them
         if is_known[tree].all() or agree[tree].mean() <= MOST_LINKS_SHARE:
             continue
-        if _is_one_scene(pairs[:, tree], isolation, looks, layouts, paths):
+        if _is_one_scene(pairs[:, tree], isolation, appearances, layouts, paths):
             links[tree] |= lengths[tree] <= CUT_RATIO * np.quantile(lengths[tree], MOST_LINKS_SHARE)
     return pairs[:, links & agree]
 
@@ -79,22 +85,28 @@ def _clusters_apart(pairs: Ints, lengths: Floats, gap: float) -> Iterator[tuple[
 
 
 def _is_one_scene(
-    tree: Ints, isolation: float, looks: Floats, layouts: Floats, paths: Sequence[str]
+    tree: Ints, isolation: float, appearances: Floats, layouts: Floats, paths: Sequence[str]
 ) -> bool:
-    """Tell a scene from a template that independent images share."""
+    """Whether a cluster is one scene, and not a template that independent images share.
+
+    `tree` has the cluster's links as (2, links) images, and `isolation` is its distance to the
+    rest. A small cluster is a scene if it is isolated at all. A large one is a scene if its boxes
+    move and it looks like a video. Otherwise a few of its images are read again and compared in
+    detail.
+    """
     members, degrees = np.unique(tree, return_counts=True)
     any_pairs = np.array([members, np.roll(members, len(members) // 2)])
-    if len(members) <= max(TEMPLATE_IMAGES, TEMPLATE_SHARE * len(looks)):
+    if len(members) <= max(TEMPLATE_IMAGES, TEMPLATE_SHARE * len(appearances)):
         if isolation > (FAINT_DISTANCE if paths else DISTINCT_DISTANCE):
             return True
     elif paths and distances(*layouts[any_pairs]).mean() > FIXED_LAYOUT_DISTANCE:
         if np.sum(degrees == 1) - 2 <= BRANCH_SHARE * len(members):
             return True  # shuffled frames line up in a chain
-        if isolation > DISTINCT_DISTANCE and 2 * len(members) <= len(looks):
+        if isolation > DISTINCT_DISTANCE and 2 * len(members) <= len(appearances):
             return bool(np.median(turned_distances(layouts, any_pairs)[0]) < SAME_LAYOUT_DISTANCE)
     # What remains is a still scene or a template, which only the images' detail can tell apart.
-    probed = any_pairs if 2 * len(members) > len(looks) else tree[:, tree.shape[1] // 2 :]
+    probed = any_pairs if 2 * len(members) > len(appearances) else tree[:, tree.shape[1] // 2 :]
     probed = probed[:, :PROBED_PAIRS]
-    rows = np.vstack([probed, turned_distances(looks, probed)[1]]).T.tolist()
+    rows = np.vstack([probed, turned_distances(appearances, probed)[1]]).T.tolist()
     same = [is_same_picture(paths[a], paths[b], turn) for a, b, turn in rows if paths]
     return sum(same) > len(rows) / 2

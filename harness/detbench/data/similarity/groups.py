@@ -51,34 +51,36 @@ def find_groups(dataset: Dataset, by: str | None = None) -> Grouping:
     fields = [name for name in dataset.fields if _GROUPING_FIELD.fullmatch(name.lower())]
     for name in fields:
         grouping = _joined(grouping, _equal_pairs(dataset.fields[name]), name)
-    is_told = grouping.sources and not any(None in dataset.fields[name] for name in fields)
+    has_video_field = grouping.sources and not any(None in dataset.fields[name] for name in fields)
     fewest_to_cut = 2 * videos.FEWEST_BLOCKS if by else DOMINANT_SHARE * len(dataset)
-    if is_told and np.bincount(grouping.groups).max() < fewest_to_cut:
+    if has_video_field and np.bincount(grouping.groups).max() < fewest_to_cut:
         return grouping
 
-    looks, framed_looks, layouts, has_pixels = views_of(dataset)
-    order = videos.time_order(looks, dataset.files)
-    if not is_told:
+    appearances, framed_appearances, layouts, has_pixels = views_of(dataset)
+    order = videos.time_order(appearances, dataset.files)
+    if not has_video_field:
         steps = np.array([order[:-1], order[1:]])
-        is_next = videos.continues(looks[order], layouts[order])
+        is_next = videos.continues(appearances[order], layouts[order])
         grouping = _joined(grouping, steps[:, is_next], "similar frames")
         originals = [found and found[1] for found in map(_AUGMENTED.fullmatch, dataset.files)]
         grouping = _joined(grouping, _equal_pairs(originals), "near-duplicates")
         paths = dataset.paths() if has_pixels else []
-        for spectra in (looks, framed_looks) if has_pixels else (looks,):
+        for spectra in (appearances, framed_appearances) if has_pixels else (appearances,):
             pairs = duplicate_pairs(spectra, layouts, paths, grouping.groups)
             grouping = _joined(grouping, pairs, "near-duplicates")
 
+    # One video that is most of the set would leave too few groups, so it is cut into blocks.
     groups = grouping.groups.copy()
     for group in np.flatnonzero(np.bincount(groups) >= fewest_to_cut):
         frames = order[grouping.groups[order] == group]
-        blocks = videos.blocks_of_time(looks[frames], layouts[frames], always=by == "time")
+        blocks = videos.blocks_of_time(appearances[frames], layouts[frames], always=by == "time")
         groups[frames] = groups.max() + 1 + blocks
     cut = Grouping(np.unique(groups, return_inverse=True)[1], (*grouping.sources, "blocks of time"))
     return cut if cut.size > grouping.size else grouping
 
 
 def _column(dataset: Dataset, name: str) -> Sequence[Any]:
+    """Return every image's value of the field that `--group` names."""
     if name in dataset.fields:
         return dataset.fields[name]
     if name == "folder":

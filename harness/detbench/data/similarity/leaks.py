@@ -1,4 +1,4 @@
-"""Scored images that a model may have learnt from."""
+"""Find leaks: scored images that have a copy in a split that a model may have learnt from."""
 
 from collections.abc import Callable, Container
 from typing import NamedTuple
@@ -7,11 +7,11 @@ from detbench.core.dataset import Dataset
 from detbench.data.loading import Source, splits_learnt_from
 from detbench.data.similarity.copies import find_copies
 
-WORTH_SAYING = 5000  # images, which take some seconds to read the first time
+SLOW_SPLIT_IMAGES = 5000  # measured: so many take seconds to read the first time, so that is logged
 
 
 class Leak(NamedTuple):
-    """Where a scored image also is."""
+    """The split and the path of a scored image's copy."""
 
     split: str
     path: str
@@ -23,13 +23,13 @@ def find_leaks(
     log: Callable[[str], None],
     whole: Dataset | None = None,
 ) -> dict[int, Leak]:
-    """By position: the scored images that have a copy in a split that training uses.
+    """Return the leak of each scored image that has one, by the image's position.
 
-    `whole` is the split that they are a sample of, if they are.
+    If the scored images are a sample, `whole` is the split that they were taken from.
     """
     leaks: dict[int, Leak] = {}
     for other in reversed(splits_learnt_from(source, whole or scored)):
-        if len(other) >= WORTH_SAYING:
+        if len(other) >= SLOW_SPLIT_IMAGES:
             log(f"Looking for scored images among the {len(other):,} of {other.split}.")
         copies = find_copies(scored, other).items()
         leaks |= {image: Leak(other.split, str(other.path_of(copy))) for image, copy in copies}
@@ -37,5 +37,5 @@ def find_leaks(
 
 
 def without(dataset: Dataset, images: Container[int]) -> Dataset:
-    """The dataset less the images at the positions in this collection."""
+    """Return a dataset without the images at these positions."""
     return dataset.select([image for image in range(len(dataset)) if image not in images])

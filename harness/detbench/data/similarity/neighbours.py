@@ -1,4 +1,7 @@
-"""Find each image's nearest neighbours, under flips and quarter turns, in near-linear time."""
+"""Find each image's nearest neighbours, under flips and quarter turns, in near-linear time.
+
+`spectra` are the (images, 12, 12) descriptors of length 1 that `views` computes.
+"""
 
 from collections.abc import Iterator
 
@@ -37,12 +40,16 @@ def _correlations(first: Floats, second: Floats) -> Floats:
 
 
 def _precise(spectra: Floats) -> Floats:
+    """Scale spectra to length 1 again, in float64."""
     unit: Floats = spectra / np.linalg.norm(spectra.astype(float), axis=(1, 2), keepdims=True)
     return unit
 
 
 def nearest_pairs(spectra: Floats, query_count: int, count: int) -> Ints:
-    """Pair each of the first `query_count` rows with `count` of the other rows, nearest first."""
+    """Pair each of the first `query_count` rows with `count` of the other rows, nearest first.
+
+    The result has the shape (2, pairs), and is sorted by its first row.
+    """
     found = [np.zeros((3, 0))]
     for members in _buckets(spectra):
         asking = members[members < query_count]
@@ -70,7 +77,10 @@ def spanning_pairs(spectra: Floats) -> Ints:
 
 @kernel
 def _parents(closeness: Floats) -> Ints:
-    """Run Prim's algorithm from row 0. SciPy's needs a sparse graph, and sorts all its edges."""
+    """Return each row's parent in the maximum spanning tree, by Prim's algorithm from row 0.
+
+    SciPy's version needs a sparse graph, and sorts all its edges.
+    """
     parents = np.zeros(len(closeness), np.int64)
     best = closeness[0].copy()
     best[0] = -np.inf  # marks the rows that are in the tree

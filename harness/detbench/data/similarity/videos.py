@@ -1,4 +1,9 @@
-"""Find runs of video frames in a set's order, and cut a long video into blocks of time."""
+"""Find runs of video frames in a set's order, and cut a long video into blocks of time.
+
+An image's "appearance" and "layout" are the descriptors of its pixels and of its boxes, from
+`views`. Distances between them run from 0, for equal ones, to about 1.4 for unrelated ones.
+A "step" is the distance from one image to the next, and a "rival" the distance to one further on.
+"""
 
 import re
 from collections.abc import Sequence
@@ -19,16 +24,18 @@ FEWEST_BLOCKS = 8  # and otherwise this
 BLOCK_MEMORIES = 3  # a block lasts this many times as long as the scene takes to change
 
 
-def time_order(looks: Floats, files: Sequence[str]) -> Ints:
+def time_order(appearances: Floats, files: Sequence[str]) -> Ints:
     """Order the images by id, or by the numbers in their names, whichever flows better."""
     keys = [re.sub(r"\d+", lambda number: number[0].zfill(20), file) for file in files]
-    orders = [np.arange(len(looks))]
+    orders = [np.arange(len(appearances))]
     if keys:
         orders.append(np.array(sorted(range(len(keys)), key=keys.__getitem__)))
-    return min(orders, key=lambda order: distances(looks[order[:-1]], looks[order[1:]]).sum())
+    return min(
+        orders, key=lambda order: distances(appearances[order[:-1]], appearances[order[1:]]).sum()
+    )
 
 
-def continues(looks: Floats, layouts: Floats) -> Bools:
+def continues(appearances: Floats, layouts: Floats) -> Bools:
     """Return, for each image after the first, whether it is the next frame of a video.
 
     A frame is nearer to the next than to those a little further on. Independent images are not,
@@ -36,7 +43,7 @@ def continues(looks: Floats, layouts: Floats) -> Bools:
     """
     from scipy import ndimage  # slow to import
 
-    frames = np.concatenate([looks, layouts], axis=1)
+    frames = np.concatenate([appearances, layouts], axis=1)
     steps = distances(frames[:-1], frames[1:])
     rivals = []
     for lag in RIVAL_LAGS:
@@ -50,7 +57,7 @@ def continues(looks: Floats, layouts: Floats) -> Bools:
     return linked
 
 
-def blocks_of_time(looks: Floats, layouts: Floats, always: bool) -> Ints:
+def blocks_of_time(appearances: Floats, layouts: Floats, always: bool) -> Ints:
     """Return a block number for each frame of one video.
 
     Blocks are several times as long as the scene takes to change, where the video allows. A video
@@ -58,10 +65,10 @@ def blocks_of_time(looks: Floats, layouts: Floats, always: bool) -> Ints:
     """
 
     def has_changed(lag: int) -> bool:
-        moves = [np.median(distances(each[:-lag], each[lag:])) for each in (looks, layouts)]
+        moves = [np.median(distances(each[:-lag], each[lag:])) for each in (appearances, layouts)]
         return bool(max(moves) > CHANGED_DISTANCE)
 
-    frame_count = len(looks)
+    frame_count = len(appearances)
     is_long = frame_count >= FEWEST_BLOCKS * BLOCK_MEMORIES
     if not always and not (is_long and has_changed(frame_count // 2)):
         return np.zeros(frame_count, np.int64)

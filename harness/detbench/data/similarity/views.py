@@ -1,6 +1,7 @@
 """Describe each image by two short vectors: one for its pixels and one for its boxes.
 
-Both are the low frequencies of a cosine transform, as in a perceptual hash, scaled to length 1.
+The first is the image's "appearance", and the second its "layout". Both are the low frequencies
+of a cosine transform, as in a perceptual hash, scaled to length 1. Either may be called a spectrum.
 The difference of two such vectors holds nothing of a template that both images share.
 """
 
@@ -34,37 +35,41 @@ def thumbnails_of(summaries: Sequence[object]) -> tuple[NDArray[np.uint8], Ints]
 
 
 class Views(NamedTuple):
-    """Arrays of shape (images, 12, 12). The layout stands in for pixels that are not at hand."""
+    """A dataset's descriptors, each of shape (images, 12, 12).
 
-    looks: Floats
-    framed_looks: Floats
-    """The looks of the region around the boxes, which a crop or a camera's move leaves the same."""
+    Where an image's pixels are not at hand, its layout stands in for its appearance.
+    """
+
+    appearances: Floats
+    framed_appearances: Floats
+    """The appearance of the region around the boxes, which survives a crop or a pan."""
     layouts: Floats
     has_pixels: bool
 
 
 def views_of(dataset: Dataset) -> Views:
+    """Describe every image of a dataset, from its thumbnail and its boxes."""
     paths = dataset.paths()
     is_at_hand = any(os.path.isfile(path) for path in paths[:: max(1, len(paths) // PROBED_IMAGES)])
     thumbnails, sizes = thumbnails_of(summarise(paths) if is_at_hand else [None] * len(dataset))
     layouts, hulls = layouts_of(dataset, sizes)
     has_pixels = sizes[:, :1, None] > 0
-    looks = np.where(has_pixels, looks_of(thumbnails), layouts)
-    framed_looks = np.where(has_pixels, looks_of(thumbnails, hulls), layouts)
-    return Views(looks, framed_looks, layouts, bool(has_pixels.any()))
+    appearances = np.where(has_pixels, appearances_of(thumbnails), layouts)
+    framed_appearances = np.where(has_pixels, appearances_of(thumbnails, hulls), layouts)
+    return Views(appearances, framed_appearances, layouts, bool(has_pixels.any()))
 
 
-def looks_of(thumbnails: NDArray[np.uint8], regions: Floats | None = None) -> Floats:
-    """Transform thumbnails, or a region of each (xyxy, in fractions), whatever their lighting."""
-    looks = np.empty((len(thumbnails), FREQUENCY_COUNT, FREQUENCY_COUNT), np.float32)
-    for start in range(0, len(looks), BLOCK_ROWS):
+def appearances_of(thumbnails: NDArray[np.uint8], regions: Floats | None = None) -> Floats:
+    """Return the appearance of each thumbnail, or of a region of each (xyxy, in fractions)."""
+    appearances = np.empty((len(thumbnails), FREQUENCY_COUNT, FREQUENCY_COUNT), np.float32)
+    for start in range(0, len(appearances), BLOCK_ROWS):
         rows = slice(start, start + BLOCK_ROWS)
         left, top, right, bottom = (
             np.array([[0, 0, 1, 1]]).T if regions is None else regions[rows].T
         )
         pixels = thumbnails[rows].astype(np.float32)
-        looks[rows] = _pixel_waves(top, bottom).mT @ pixels @ _pixel_waves(left, right)
-    return _normalised(looks, MEAN_WEIGHT)
+        appearances[rows] = _pixel_waves(top, bottom).mT @ pixels @ _pixel_waves(left, right)
+    return _normalised(appearances, MEAN_WEIGHT)
 
 
 def layouts_of(dataset: Dataset, read_sizes: Ints) -> tuple[Floats, Floats]:
@@ -106,6 +111,7 @@ def _pixel_waves(starts: Floats, stops: Floats) -> Floats:
 
 
 def _normalised(spectra: Floats, mean_weight: float) -> Floats:
+    """Scale spectra to length 1, after damping their mean, so that lighting matters little."""
     spectra[:, 0, 0] = mean_weight * spectra[:, 0, 0] + 0.01  # a blank image has a length too
     unit: Floats = spectra / np.linalg.norm(spectra, axis=(1, 2), keepdims=True)
     return unit
