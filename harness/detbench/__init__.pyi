@@ -1,13 +1,20 @@
-from .commands.deciding import compare, pick, read_results, slices
-from .commands.detectors import load_detector
-from .commands.plugins import check_plugin, fetch, list_plugins, new_plugin
-from .commands.reporting import report, sweep
-from .commands.running import run
-from .commands.scoring import evaluate, inspect, load_dataset
-from .commands.searching import search
-from .commands.shipping import export, predict
-from .commands.suppression import nms
-from .commands.training import train
+from .commands.catalogue import fetch, list_plugins
+from .commands.compare import compare
+from .commands.evaluate import evaluate
+from .commands.export import export
+from .commands.functions.load_dataset import load_dataset
+from .commands.functions.load_detector import load_detector
+from .commands.functions.nms import nms
+from .commands.functions.results import read_results, slices
+from .commands.inspect import inspect
+from .commands.pick import pick
+from .commands.plugin import check_plugin, new_plugin
+from .commands.predict import predict
+from .commands.report import report
+from .commands.run import run
+from .commands.search import search
+from .commands.sweep import sweep
+from .commands.train import train
 from .core import boxes, grid
 from .core.arrays import Pixels
 from .core.dataset import Dataset, Predictions

@@ -1,13 +1,15 @@
 import inspect
 import json
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import typer
 
 import detbench
-from detbench.commands.main import app
+from detbench.commands.main import SUMMARIES, load_command
 from detbench.models.setting import AXES
 from helpers.scenes import COLOUR_PLUGIN
 
@@ -50,9 +52,30 @@ def test_evaluate_prints_its_interval(cli, finished_run):
     assert "AP50 with its 95% interval" in cli("evaluate", *files, "--protocol", "voc12").out
 
 
+def test_the_list_of_commands_imports_none_of_them():
+    command = [sys.executable, "-X", "importtime", "-m", "detbench", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert all(f"  {name} " in done.stdout for name in SUMMARIES)
+    assert "numpy" not in done.stderr
+
+
+def test_nms_can_say_where_each_kept_box_came_from():
+    xyxy = [[0, 0, 10, 10], [0, 1, 10, 11], [20, 20, 30, 30]]
+    candidates = detbench.Detections(xyxy, [0.5, 0.8, 0.9], [0, 0, 0])
+    kept, indices = detbench.nms(candidates, return_indices=True)
+    assert indices.tolist() == [2, 1]
+    assert kept.xyxy.tolist() == detbench.nms(candidates).xyxy.tolist() == [xyxy[2], xyxy[1]]
+
+
+def test_a_new_torch_plugin_is_followed_by_training(cli):
+    outcome = cli("plugin", "new", "mine", "--torch")
+    assert "detbench train --detector mine --data DATASET --out trained" in outcome.out
+    assert "import torch" in Path("mine/detbench_mine.py").read_text()
+
+
 @pytest.mark.parametrize("name", COMMANDS.split())
 def test_each_flag_is_a_keyword(name):
-    command = typer.main.get_command(app).commands[name]
+    command = load_command(name)
     params = command.get_params(typer.Context(command))
     flags = {flag[2:].replace("-", "_") for p in params for flag in p.opts if "--" in flag}
     flags -= {axis.flag for axis in AXES if name in ("run", "search")}

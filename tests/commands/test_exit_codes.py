@@ -30,8 +30,10 @@ CRASHES = {
 
 @pytest.mark.parametrize("crash", CRASHES)
 def test_no_crash_has_a_verdicts_code(crash):
-    script = f"import detbench, detbench.commands.entry\ndef crash(*_, **__): {CRASHES[crash]}\n"
-    script += "detbench.compare = crash\ndetbench.cli.entry.main()"
+    script = (
+        f"from detbench.commands import compare, entry\ndef crash(*_, **__): {CRASHES[crash]}\n"
+    )
+    script += "compare.compare = crash\nentry.main()"
     done = subprocess.run([sys.executable, "-c", script, "compare", "a", "b"], capture_output=True)
     assert done.returncode == 4
 

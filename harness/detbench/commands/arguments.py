@@ -1,4 +1,7 @@
-"""Take arguments in the forms that flags and Python both offer."""
+"""Convert the arguments of the public functions, which accept several forms, into one form.
+
+An argument that takes several values accepts one value, a list, or a string with commas.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from detbench.core.errors import DetbenchError
+from detbench.data.classes import parse_class_map
 
 if TYPE_CHECKING:
     from detbench.models.setting import Axis
@@ -16,42 +20,59 @@ Value = TypeVar("Value")
 Function = TypeVar("Function", bound=Callable[..., Any])
 PathLike: TypeAlias = str | os.PathLike[str]
 Texts: TypeAlias = PathLike | Iterable[PathLike] | None
-"""One value, several, or one text with commas between them."""
+"""One name or path, several of them, or one string with commas between them."""
 Numbers: TypeAlias = float | str | Iterable[float | str] | None
+BudgetTerms: TypeAlias = str | Iterable[str] | None
 ClassRules: TypeAlias = Mapping[str, Sequence[str] | str] | str | Iterable[str] | None
 
 
-def several(given: Any) -> list[Any]:
-    """One value or several, as a list."""
-    if given is None:
+def as_list(argument: Any) -> list[Any]:
+    """Return one value or several as a list. `None` gives an empty list."""
+    if argument is None:
         return []
-    is_one = isinstance(given, str | os.PathLike) or not isinstance(given, Iterable)
-    return [given] if is_one else list(given)
+    is_single = isinstance(argument, str | os.PathLike) or not isinstance(argument, Iterable)
+    return [argument] if is_single else list(argument)
 
 
-def texts(given: Texts) -> list[str]:
-    """The distinct values of an argument. Commas split a lone text, but not a list's items."""
-    items = given.split(",") if isinstance(given, str) else several(given)
+def texts(argument: Texts) -> list[str]:
+    """Return an argument's distinct, non-empty values in order, without surrounding spaces.
+
+    A single string is split at commas. The items of a list are not, so they may contain commas.
+    """
+    items = argument.split(",") if isinstance(argument, str) else as_list(argument)
     for item in items:
         if not isinstance(item, str | os.PathLike):
             raise DetbenchError(f"Expected a name or a path, not {item!r}")
-    return list(dict.fromkeys(filter(None, (os.fspath(item).strip() for item in items))))
+    stripped = (os.fspath(item).strip() for item in items)
+    return list(dict.fromkeys(filter(None, stripped)))
 
 
-def paths(given: Texts) -> list[str]:
-    return [os.fspath(path) for path in several(given)]
+def paths(argument: Texts) -> list[str]:
+    """Return one path or several as strings. Commas do not split a path."""
+    return [os.fspath(path) for path in as_list(argument)]
 
 
-def numbers(given: Numbers, kind: Callable[[str], Value], flag: str) -> list[Value]:
-    items = texts(given) if isinstance(given, str) else [str(item) for item in several(given)]
+def numbers(argument: Numbers, kind: Callable[[str], Value], flag: str) -> list[Value]:
+    """Return an argument's distinct values as `kind`, int or float. An error names `flag`."""
+    items = texts(argument) if isinstance(argument, str) else list(map(str, as_list(argument)))
     try:
-        return list(dict.fromkeys(kind(item) for item in items))
+        return list(dict.fromkeys(map(kind, items)))
     except ValueError:
         raise DetbenchError(f"--{flag} takes numbers with commas between, not {items}") from None
 
 
+def class_groups(rules: ClassRules) -> dict[str, list[str]]:
+    """Return each group's classes, from `{"vehicle": ["car", "bus"]}` or `vehicle=car,bus`."""
+    if isinstance(rules, Mapping):
+        return {group: texts(members) for group, members in rules.items()}
+    return parse_class_map(as_list(rules))
+
+
 def documenting_axes(axes: Iterable[Axis]) -> Callable[[Function], Function]:
-    """List the axes in a function's docstring, below its entry for `**axes`."""
+    """Return a decorator that lists the axes in a docstring, below its entry for `**axes`.
+
+    An axis is a setting along which a run's rows can vary, such as `runtime` or `size`.
+    """
 
     def document(function: Function) -> Function:
         entries = "".join(f"\n            {axis.flag}: {axis.help}" for axis in axes)
@@ -61,12 +82,3 @@ def documenting_axes(axes: Iterable[Axis]) -> Callable[[Function], Function]:
         return function
 
     return document
-
-
-def class_map(rules: ClassRules) -> dict[str, list[str]]:
-    """Read `{"vehicle": ["car", "bus"]}`, or rules such as `vehicle=car,bus`."""
-    from detbench.data.classes import parse_class_map
-
-    if isinstance(rules, Mapping):
-        return {group: texts(members) for group, members in rules.items()}
-    return parse_class_map(several(rules))

@@ -1,4 +1,8 @@
-"""The process of the `detbench` command. No crash may end it with a verdict's exit code."""
+"""The entry point of the `detbench` process.
+
+Python exits with code 1 on a crash, but our code 1 is a verdict, such as "regression". This module
+wraps everything, even the imports, so that a crash exits with `CRASHED` instead.
+"""
 
 import ctypes
 import os
@@ -9,28 +13,31 @@ from detbench.commands.exit_codes import CRASHED, INTERRUPTED
 
 
 def main() -> None:
-    if sys.getfilesystemencoding() == "ascii":  # or no file with an accent could be opened
+    """Run the command line, and end the process with the right exit code."""
+    if sys.getfilesystemencoding() == "ascii":
+        # Restart in UTF-8 mode, or no file with an accent in its name could be opened.
         os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONUTF8": "1"})
-    _exit_with(CRASHED)
+    _force_exit_code(CRASHED)
     code = CRASHED
     try:
-        from detbench.commands.main import main as run_command
+        from detbench.commands.main import main as run_command_line
 
-        run_command()
-    except SystemExit as ending:
-        code = ending.code if isinstance(ending.code, int) else CRASHED
+        run_command_line()
+    except SystemExit as system_exit:
+        code = system_exit.code if isinstance(system_exit.code, int) else CRASHED
     except KeyboardInterrupt:
         code = INTERRUPTED
     except BaseException:
         traceback.print_exc()
-    _exit_with(code)
+    _force_exit_code(code)
     sys.exit(code)
 
 
-def _exit_with(code: int) -> None:
-    """Make this the exit code even if a native library, out of memory, calls exit(1) itself.
+def _force_exit_code(code: int) -> None:
+    """Make `code` the exit code on Linux, even if a native library calls exit(1) itself.
 
-    The C library runs the latest such handler first.
+    Some libraries do that when they run out of memory. This registers `_exit(code)` as a C exit
+    handler. The C library runs the newest handler first, so the latest call wins.
     """
     if sys.platform == "linux":
         libc = ctypes.CDLL(None)

@@ -1,8 +1,8 @@
-"""What a command's exit code means."""
+"""The exit codes of the `detbench` command, which scripts and CI jobs rely on."""
 
 DONE = 0
-FAILED = 1  # a row failed, nothing fits, or a gate found a regression
+FAILED = 1  # A row failed, nothing fits the budget, or `compare` found a regression.
 BAD_INPUT = 2
-INCONCLUSIVE = 3
+INCONCLUSIVE = 3  # `compare` could show neither a pass nor a regression.
 CRASHED = 4
-INTERRUPTED = 130
+INTERRUPTED = 130  # Shells give 128 + SIGINT for Ctrl-C.

@@ -1,0 +1,1 @@
+"""Public Python functions that have no command. They are kept apart so that each imports little."""
