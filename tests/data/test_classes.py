@@ -1,3 +1,5 @@
+"""Class names are matched between labels and predictions, and can be merged or selected."""
+
 import json
 from dataclasses import replace
 
@@ -36,7 +38,7 @@ def test_classes_that_differ_in_case_match_the_same_under_a_limit(limit):
     assert [match_classes([name], dataset).tolist() for name in "aA"] == [[0], [1]]
 
 
-def test_an_empty_class_gives_way_to_its_namesake_unless_the_detector_has_both():
+def test_a_class_with_objects_beats_an_empty_one_unless_the_detector_has_both_names():
     dataset, _ = one_image([("cat", BOXES[0])], [])
     parent = dataset.categories[1]._replace(name="Cat")
     dataset = replace(dataset, categories=(dataset.categories[0], parent))

@@ -1,4 +1,4 @@
-"""CVAT's videos: their frame numbers, and scoring what `detbench predict` finds in them."""
+"""CVAT's video frames are numbered correctly, and can be scored against `detbench predict`."""
 
 import pytest
 
@@ -7,6 +7,7 @@ from helpers.label_writers import put, put_json
 
 
 def task(number, subset, width=64, start=0, step=1, tag="task"):
+    """Return the `<meta>` entry of a video task, or job, with three labelled frames."""
     source = f"<source>clip{number}.mp4</source>" if tag == "task" else ""
     return (
         f"<{tag}><id>{number}</id><size>3</size><mode>interpolation</mode><subset>{subset}</subset>"
@@ -20,6 +21,7 @@ def box(left, frame=0):
 
 
 def track(number, frame):
+    """Return a track of task `number`, with one box whose left edge is at 10 times that number."""
     return f'<track label="car" task_id="{number}">{box(10 * number, frame)}</track>'
 
 

@@ -1,3 +1,5 @@
+"""The right label files are chosen from a folder that holds several."""
+
 import json
 import shutil
 from pathlib import Path
@@ -42,7 +44,7 @@ def test_a_folder_for_each_split(name):
         detbench.load_dataset(ROOT, split="holdout")
 
 
-def test_of_two_formats_the_other_is_named_and_of_two_files_none_is_guessed():
+def test_a_second_format_is_noted_and_a_second_file_is_refused():
     for name in ("coco", "cvat"):
         WRITERS[name](ROOT, random_pictures(0))
     assert detbench.load_dataset(ROOT).notes == ("Passed over annotations.xml (CVAT XML).",)
@@ -51,7 +53,7 @@ def test_of_two_formats_the_other_is_named_and_of_two_files_none_is_guessed():
         detbench.load_dataset(ROOT)
 
 
-def test_images_of_another_splits_table_are_no_backgrounds():
+def test_images_in_another_splits_table_are_not_backgrounds():
     WRITERS["makesense_csv"](ROOT, random_pictures(0))
     header, *rows = (ROOT / "labels_my-project.csv").read_text("utf-8").splitlines()
     (ROOT / "labels_my-project.csv").unlink()

@@ -1,3 +1,5 @@
+"""Every label format gives the same objects, and a broken file gets a precise error."""
+
 import json
 import os
 import subprocess
@@ -21,7 +23,7 @@ SAVED_AS = {
 
 
 def objects_of(dataset):
-    """By image: each object's class and box."""
+    """Return each image's objects as (class name, x, y, width, height), keyed by file stem."""
     found = {unicodedata.normalize("NFC", Path(file).stem): [] for file in dataset.files}
     rows = zip(dataset.objects.image, dataset.objects.label, dataset.objects.xywh, strict=True)
     for image, label, box in rows:
@@ -30,10 +32,12 @@ def objects_of(dataset):
 
 
 def expected(pictures):
+    """Return what `objects_of` should give for these generated images."""
     return {p.stem: [(NAMES[label], *box) for label, *box in p.objects] for p in pictures}
 
 
 def edit(path, old, new):
+    """Replace the first occurrence of `old` in a file with `new`, which is text or bytes."""
     content = Path(path).read_bytes()
     assert old.encode() in content
     put(path, content.replace(old.encode(), new if isinstance(new, bytes) else new.encode(), 1))
@@ -153,6 +157,7 @@ def labelme_shapes(kind, *outlines):
 
 BNDBOX = "<bndbox><xmin>30</xmin><ymin>40</ymin><xmax>70</xmax><ymax>60</ymax></bndbox>"
 ROTATION = "<attributes><attribute><name>rotation</name><value>90</value></attribute></attributes>"
+# Each entry writes one shape whose axis-aligned xywh box is (40, 30, 20, 40).
 SHAPES = {
     "cvat box": lambda: cvat_shape(
         '<box label="a" xtl="30" ytl="40" xbr="70" ybr="60" rotation="90"/>'
@@ -216,7 +221,7 @@ def test_free_typed_names_merge_and_declared_ones_do_not():
     assert {"kettle", "Ket tle"} < set(detbench.load_dataset("cvat").class_names)
 
 
-def test_yolo_labels_as_they_come(cli):
+def test_untidy_yolo_labels_are_read_with_notes(cli):
     WRITERS["yolo"](ROOT, pictures := random_pictures(0))
     labels = ROOT / "valid/labels"
     put(labels / "000.txt", (labels / "000.txt").read_text() * 2)
@@ -244,7 +249,7 @@ def test_kittis_dont_care_excuses_every_class():
     assert objects.label[objects.crowd].tolist() == [0, 1, 2]
 
 
-def test_corners_in_the_place_of_sizes_are_told_by_the_images_edges():
+def test_boxes_written_as_corners_are_detected_from_the_image_size():
     pictures = random_pictures(0)
     corners = [
         p._replace(objects=[(n, x, y, x + w, y + h) for n, x, y, w, h in p.objects])
@@ -254,7 +259,7 @@ def test_corners_in_the_place_of_sizes_are_told_by_the_images_edges():
     assert objects_of(detbench.load_dataset(ROOT)) == expected(pictures)
 
 
-def test_boxes_that_also_leave_on_the_near_side_are_not_taken_for_corners():
+def test_boxes_that_start_outside_the_image_are_not_taken_for_corners():
     pictures = [p._replace(objects=[(0, -9, 30, 40, 45)] * 4) for p in random_pictures(0)]
     WRITERS["imagefolder"](ROOT, pictures)
     assert not any("corner" in note for note in detbench.load_dataset(ROOT).notes)

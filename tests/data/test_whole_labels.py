@@ -33,6 +33,7 @@ def expected_counts(pictures):
 
 
 def two_yolo_folders(second="b"):
+    """Write a YOLO dataset whose validation split has two folders, `a` and `second`."""
     yolo_files(ROOT, FIRST, "a/images", "a/labels")
     yolo_files(ROOT, SECOND, f"{second}/images", f"{second}/labels")
     put(ROOT / "data.yaml", f"val: [a/images, {second}/images]\nnames: {NAMES}")

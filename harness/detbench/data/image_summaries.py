@@ -1,8 +1,10 @@
-"""Each image's hash, size and thumbnail, remembered for as long as its file is untouched."""
+"""Compute each image's hash, size and thumbnail, and cache them until the image's file changes.
+
+The download cache holds one file of these summaries for each folder of images.
+"""
 
 import hashlib
 import os
-from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -18,47 +20,44 @@ from detbench.core.files import file_digest, value_digest, write_file
 from detbench.core.images import read_small
 from detbench.core.threads import in_blocks
 
-SIDE = 32
-VERSION = 1  # of how a summary is made
-LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+SIDE = 32  # chosen: a thumbnail's width and height in pixels
+VERSION = 1  # raise this when summaries are computed differently, to invalidate the caches
+LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # the RGB weights of grey, from ITU-R BT.601
 
 
 class Summary(msgspec.Struct, array_like=True, gc=False):
+    """The cached facts about one image file."""
+
     stamp: tuple[int, int, int]
-    """The file's size, and when its content and its entry last changed."""
+    """The file's size, mtime and ctime. The summary is stale once any of them changes."""
     sha256: str
-    """The file's hash; combined with the mapping's version if that changed this file's pixels."""
+    """The file's hash. If its pixels were remapped to 8 bits, it also covers `MAPPING_VERSION`."""
     size: tuple[int, int]
-    """Upright width and height."""
+    """The width and height after EXIF rotation."""
     thumbnail: bytes
-    """`SIDE` by `SIDE` grey pixels."""
+    """`SIDE` by `SIDE` grey pixels, as uint8."""
 
 
 def summarise(paths: Sequence[str]) -> list[Summary | DetbenchError]:
-    """For each absolute path, a summary; or why the image cannot be read."""
-    folders: dict[str, list[str]] = defaultdict(list)
-    for path in paths:
-        folders[os.path.dirname(path)].append(path)
-    stores = {folder: _store_for(folder) for folder in folders}
-    known = {folder: _remembered(store) for folder, store in stores.items()}
-
-    found: dict[str, Summary | DetbenchError] = {}
-    for folder, members in folders.items():
-        for path in members:
-            summary = known[folder].get(path)
-            if summary and summary.stamp == _stamp(path):
-                found[path] = summary
-    new = [path for path in dict.fromkeys(paths) if path not in found]
-    changed = set()
-    for path, made in zip(new, in_blocks(_summary_of, new, 32), strict=True):
-        found[path] = made
-        if isinstance(made, Summary):
-            known[os.path.dirname(path)][path] = made
-            changed.add(os.path.dirname(path))
-    for folder in changed:
+    """Return for each absolute path its summary, or the error that reading the image raised."""
+    folder_of = {path: os.path.dirname(path) for path in paths}
+    caches = {folder: _remembered(_cache_file(folder)) for folder in set(folder_of.values())}
+    results: dict[str, Summary | DetbenchError] = {}
+    for path, folder in folder_of.items():
+        cached = caches[folder].get(path)
+        if cached and cached.stamp == _stamp(path):
+            results[path] = cached
+    uncached = [path for path in folder_of if path not in results]
+    changed_folders = set()
+    for path, summary in zip(uncached, in_blocks(_summary_of, uncached, 32), strict=True):
+        results[path] = summary
+        if isinstance(summary, Summary):
+            caches[folder_of[path]][path] = summary
+            changed_folders.add(folder_of[path])
+    for folder in changed_folders:
         with suppress(OSError):  # a cache that cannot be written only costs time
-            write_file(stores[folder], msgspec.msgpack.encode(known[folder]), durable=False)
-    return [found[path] for path in paths]
+            write_file(_cache_file(folder), msgspec.msgpack.encode(caches[folder]), durable=False)
+    return [results[path] for path in paths]
 
 
 def _stamp(path: str) -> tuple[int, int, int] | None:
@@ -77,19 +76,21 @@ def _summary_of(path: str) -> Summary | DetbenchError:
         return error.with_traceback(None)
     grey = (pixels @ LUMA).round().astype(np.uint8)
     digest = file_digest(path)
-    if is_remapped:  # so that rows measured on the earlier pixels are never mixed with new ones
+    if is_remapped:
+        # Results measured under another mapping saw other pixels, and must not be mixed with these.
         digest = hashlib.sha256(f"{digest} mapping {MAPPING_VERSION}".encode()).hexdigest()
     return Summary(stamp or (0, 0, 0), digest, size, grey.tobytes())
 
 
-def _store_for(folder: str) -> Path:
+def _cache_file(folder: str) -> Path:
     key = value_digest([VERSION, MAPPING_VERSION, os.fsencode(folder)])
     return cache_folder() / "images" / f"{key}.msgpack"
 
 
 @lru_cache(8)
-def _remembered(store: Path) -> dict[str, Summary]:
+def _remembered(cache_file: Path) -> dict[str, Summary]:
+    """Load a cache file, keyed by image path. Callers share the returned dict, and add to it."""
     try:
-        return msgspec.msgpack.decode(store.read_bytes(), type=dict[str, Summary])
+        return msgspec.msgpack.decode(cache_file.read_bytes(), type=dict[str, Summary])
     except (OSError, msgspec.DecodeError):
         return {}

@@ -1,4 +1,4 @@
-"""Find the splits that lie beside the one that is scored."""
+"""Load a dataset from a path or a built-in name, and find the other splits that lie beside it."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,17 +16,23 @@ from detbench.data.assembly import assemble
 from detbench.data.classes import ClassMap, merge_classes, narrow_classes
 from detbench.data.discovery import FORMATS, find_labels
 from detbench.data.image_files import image_sizes
+from detbench.data.image_search import PROBED_IMAGES
 from detbench.data.labels import LabelFormat, Labels, LabelSource
 from detbench.data.records import collection_paused
-from detbench.data.splits import only_split, split_kind, split_of
+from detbench.data.split_names import only_split, split_kind, split_of
 
 BUILT_IN = ("coco-val2017", "sample")
+# A folder with one of these names is a part of a dataset, so the dataset is not named after it.
 LABEL_FOLDERS = ("annotations", "labels", "label_2", "main", "imagesets")
-FEWEST_BOXES, PROBED_BOXES, MANY_OUTSIDE = 5, 200, 0.2
+
+# These limits decide when boxes were written as corners by mistake.
+MIN_BOXES = 5  # chosen
+PROBED_BOXES = 200  # chosen: about this many are compared with the sizes of their images
+MIN_SHARE_OUTSIDE = 0.2  # chosen
 
 
 class Source(NamedTuple):
-    """Where a dataset is, and the formats that plugins bring."""
+    """A dataset's path or built-in name, with a function that lists the plugins' label formats."""
 
     place: str | os.PathLike[str]
     more_formats: Callable[[], Iterable[LabelFormat]] = tuple
@@ -41,6 +47,11 @@ class Source(NamedTuple):
         class_map: ClassMap | None = None,
         download: bool = True,
     ) -> Dataset:
+        """Load one split, with the arguments that `detbench.load_dataset` documents.
+
+        The images are sampled to `limit` first. Then `class_map` merges classes, and `classes`
+        selects among the merged ones.
+        """
         if limit is not None and limit < 1:
             raise DetbenchError(f"The limit must be at least 1, not {limit}")
         image_root = None if images is None else Path(images).expanduser().absolute()
@@ -59,87 +70,107 @@ class Source(NamedTuple):
         return narrow_classes(dataset, classes) if classes else dataset
 
     def _read(self, path: Path, split: str | None, images: Path | None) -> Dataset:
+        """Detect the format at `path`, and read the labels with that format's reader."""
         if not path.exists():
             raise DetbenchError(f"{path}: no such file or folder. Built in: {', '.join(BUILT_IN)}.")
-        known, path, notes = find_labels(path, split, self.more_formats)
-        named_split = "" if known.holds_splits else only_split(path, split)
+        label_format, path, notes = find_labels(path, split, self.more_formats)
+        named_split = "" if label_format.holds_splits else only_split(path, split)
         source = LabelSource(path, split, images)
         try:
-            dataset = known.read(source)
+            dataset = label_format.read(source)
         except Exception as error:
-            if known in FORMATS or isinstance(error, DetbenchError):
+            # Only a plugin's unexpected error is reworded. In a built-in reader it is our own bug.
+            if label_format in FORMATS or isinstance(error, DetbenchError):
                 raise
-            raise DetbenchError(f"{path}: not read as {known.name}: {summary_of(error)}") from None
+            raise DetbenchError(
+                f"{path}: not read as {label_format.name}: {summary_of(error)}"
+            ) from None
         if isinstance(dataset, Labels):
             dataset = assemble(dataset, source, dataset.split or named_split)
-        dataset = _with_corners_mended(dataset)
+        dataset = _fix_corner_boxes(dataset)
         return replace(
-            dataset, name=_name_of(path), format=known.name, notes=(*notes, *dataset.notes)
+            dataset,
+            name=_dataset_name(path),
+            format=label_format.name,
+            notes=(*notes, *dataset.notes),
         )
 
 
-def _name_of(path: Path) -> str:
+def _dataset_name(path: Path) -> str:
+    """Return the name of the nearest folder that is not named for labels or for a split."""
     folder = path.resolve() if path.is_dir() else path.resolve().parent
     while folder.name.lower() in (*LABEL_FOLDERS, split_of(folder)) and folder.parent.name:
         folder = folder.parent
     return folder.name
 
 
-def _with_corners_mended(dataset: Dataset) -> Dataset:
-    """Scripts often write corners where a width and a height belong. The images' edges tell."""
+def _fix_corner_boxes(dataset: Dataset) -> Dataset:
+    """Convert boxes that were written as (x1, y1, x2, y2) where (x, y, width, height) belongs.
+
+    Scripts often make this mistake. The boxes are converted only if every one is valid as corners,
+    and if in a sample many overflow their images as written while none does as corners.
+    """
     objects = dataset.objects
-    raw = objects.xywh
-    if len(objects) < FEWEST_BOXES or (raw[:, 2:] < raw[:, :2]).any():
+    written = objects.xywh
+    if len(objects) < MIN_BOXES or (written[:, 2:] < written[:, :2]).any():
         return dataset
     rows = np.arange(0, len(objects), max(1, len(objects) // PROBED_BOXES))
     try:
-        sizes = image_sizes(dataset, objects.image[rows]) + 1
+        sizes = image_sizes(dataset, objects.image[rows]) + 1  # with a pixel of tolerance
     except DetbenchError:
         return dataset
-    leaves = (xywh_to_xyxy(raw[rows])[:, 2:] > sizes).any(1)
-    leaves &= (raw[rows, :2] >= -1).all(1)  # the others leave under either reading
-    if leaves.mean() < MANY_OUTSIDE or leaves.sum() < 2 or (raw[rows, 2:] > sizes).any():
+    overflows = (xywh_to_xyxy(written[rows])[:, 2:] > sizes).any(1)
+    # A box that starts outside its image is outside in either box format, so it is no evidence.
+    overflows &= (written[rows, :2] >= -1).all(1)
+    if (
+        overflows.mean() < MIN_SHARE_OUTSIDE
+        or overflows.sum() < 2
+        or (written[rows, 2:] > sizes).any()
+    ):
         return dataset
-    xywh = xyxy_to_xywh(raw)
+    xywh = xyxy_to_xywh(written)
     area = np.minimum(objects.area, xywh[:, 2] * xywh[:, 3])
     note = "The boxes are read as corners, since as widths and heights many leave their images."
     objects = replace(objects, xywh=xywh, area=area)
     return replace(dataset, objects=objects, notes=(*dataset.notes, note))
 
 
-PROBED = 5
-
-
 def splits_learnt_from(source: Source, scored: Dataset) -> list[Dataset]:
-    """The training split and, for a test split, the validation split, where they are at hand."""
+    """Return the splits that a model scored on `scored` has probably seen, where they can be found.
+
+    These are the training split and, if `scored` is a test split, also the validation split.
+    """
     kinds = {"train": [], "trainval": [], "test": ["train", "val"]}
     wanted = kinds.get(split_kind(scored.split), ["train"])
     return [found for kind in wanted if (found := other_split(source, scored, kind))]
 
 
 def other_split(source: Source, scored: Dataset, kind: str) -> Dataset | None:
-    """The split of this kind, if its labels and images can be found.
+    """Return the dataset's split of this `kind`, such as "train", or `None` if it cannot be found.
 
-    One that is only the scored split under another name, as in a config that was written for
-    evaluation alone, is none.
+    Both its labels and its images must exist. A split that is only `scored` under another name, as
+    in a config that was written for evaluation alone, also gives `None`.
     """
     if source.place in BUILT_IN:
         return None
-    for place in _places(Path(source.place).expanduser().absolute(), scored):
+    for place in _places_with_splits(Path(source.place).expanduser().absolute(), scored):
         for images in (None, scored.image_root):
             try:
                 found = source._replace(place=place).load(split=kind, images=images)
             except DetbenchError:
                 continue
             paths = found.paths()
-            if split_kind(found.split) == kind and any(map(os.path.isfile, paths[:PROBED])):
-                is_alias = set(paths).issuperset(scored.paths()) and images is not None
-                return None if is_alias or set(paths) == set(scored.paths()) else found
+            if split_kind(found.split) == kind and any(map(os.path.isfile, paths[:PROBED_IMAGES])):
+                own_paths = set(paths)
+                scored_paths = set(scored.paths())
+                # When the scored split's image folder is used, a superset is an alias too.
+                is_alias = own_paths >= scored_paths if images else own_paths == scored_paths
+                return None if is_alias else found
     return None
 
 
-def _places(source: Path, scored: Dataset) -> Iterator[Path]:
-    """The source, and for one split's own file or folder, the folders that hold all of them."""
+def _places_with_splits(source: Path, scored: Dataset) -> Iterator[Path]:
+    """Yield `source` and, if it holds one split, the folders above it that may hold the rest."""
     yield source
     if source.suffix.lower() in (".yaml", ".yml") or not scored.split:
         return

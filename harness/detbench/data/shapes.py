@@ -1,4 +1,7 @@
-"""The upright box of a shape that is not one. Angles are in degrees, clockwise on the screen."""
+"""Compute the axis-aligned bounding boxes of polygons, rotated shapes and masks.
+
+Every function returns (left, top, width, height). Angles are in degrees, clockwise on the screen.
+"""
 
 import math
 from collections.abc import Sequence
@@ -10,11 +13,12 @@ from detbench.data.records import Box
 
 
 def box_around(coordinates: Sequence[float]) -> Box:
-    """The box of points given as x, y, x, y and so on."""
+    """Return the bounding box of points that are given as a flat list: x, y, x, y and so on."""
     if not coordinates or len(coordinates) % 2:
         raise ValueError(f"{len(coordinates)} coordinates do not make points")
-    xs, ys = coordinates[::2], coordinates[1::2]
-    return min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)
+    xs = coordinates[::2]
+    ys = coordinates[1::2]
+    return box_of_corners(min(xs), min(ys), max(xs), max(ys))
 
 
 def box_of_corners(left: float, top: float, right: float, bottom: float) -> Box:
@@ -25,27 +29,35 @@ def box_of_centre(x: float, y: float, width: float, height: float) -> Box:
     return x - width / 2, y - height / 2, width, height
 
 
-def turned_box(box: Sequence[float], degrees: float, about_corner: bool = False) -> Box:
-    """The box of a rectangle that is turned about its centre, or its top left corner."""
+def box_of_rotated(box: Sequence[float], degrees: float, about_corner: bool = False) -> Box:
+    """Return the bounding box of an xywh rectangle after rotating it about its centre.
+
+    With `about_corner`, the pivot is the rectangle's top left corner instead.
+    """
     left, top, width, height = box
     if not degrees:
         return left, top, width, height
     cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
-    across, down = width / 2, height / 2
+    dx, dy = width / 2, height / 2  # the centre's offset from the top left corner
     if about_corner:
-        across, down = across * cos - down * sin, across * sin + down * cos
-    sides = abs(width * cos) + abs(height * sin), abs(width * sin) + abs(height * cos)
-    return box_of_centre(left + across, top + down, *sides)
+        dx, dy = dx * cos - dy * sin, dx * sin + dy * cos
+    size = abs(width * cos) + abs(height * sin), abs(width * sin) + abs(height * cos)
+    return box_of_centre(left + dx, top + dy, *size)
 
 
-def turned_ellipse(x: float, y: float, radius_x: float, radius_y: float, degrees: float) -> Box:
+def box_of_ellipse(x: float, y: float, radius_x: float, radius_y: float, degrees: float) -> Box:
+    """Return the bounding box of an ellipse that is rotated about its centre (x, y)."""
     cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
     width = 2 * math.hypot(radius_x * cos, radius_y * sin)
-    return box_of_centre(x, y, width, 2 * math.hypot(radius_x * sin, radius_y * cos))
+    height = 2 * math.hypot(radius_x * sin, radius_y * cos)
+    return box_of_centre(x, y, width, height)
 
 
 def box_of_mask(segmentation: msgspec.Raw) -> Box:
-    """The box of a COCO segmentation: polygons, or a run-length code."""
+    """Return the bounding box of a COCO segmentation, which is polygons or a run-length encoding.
+
+    A `ValueError` carries the end of a sentence about the record that has the segmentation.
+    """
     from pycocotools import mask
 
     shape: Any = msgspec.json.decode(segmentation) if segmentation else None

@@ -1,1 +1,1 @@
-"""One reader for each label format."""
+"""Read each built-in label format. A format's module exposes a `LabelFormat` named `FORMAT`."""

@@ -1,4 +1,4 @@
-"""Text files with a class name on each line."""
+"""Find and read text files with one class name per line, such as `classes.txt`."""
 
 from pathlib import Path
 
@@ -18,11 +18,14 @@ def read_names(file: Path | str) -> list[str]:
 
 
 def classes_beside(folder: Path, levels_up: int = 2) -> dict[int, str] | None:
-    """The names in the nearest class list, in a folder or above it, by their numbers from 0."""
+    """Return the names in the nearest class list, keyed by class number from 0, or `None`.
+
+    The list is looked for in `folder` and then in its parents. Within a folder, `classes.txt` wins.
+    """
     folder = folder.resolve()
     for place in (folder, *folder.parents[:levels_up]):
         files = list_files(place, (*_NAMES, *_SUFFIXES), deep=False)
-        if lists := [file for file in files if is_class_list(Path(file).name)]:
-            usual = min(lists, key=lambda file: Path(file).name.lower() != _NAMES[0])
-            return dict(enumerate(read_names(usual))) or None
+        if class_lists := [file for file in files if is_class_list(Path(file).name)]:
+            preferred = min(class_lists, key=lambda file: Path(file).name.lower() != _NAMES[0])
+            return dict(enumerate(read_names(preferred))) or None
     return None

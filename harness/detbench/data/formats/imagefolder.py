@@ -1,4 +1,8 @@
-"""Hugging Face's `metadata.jsonl`: a line per image, whose `objects` are parallel lists."""
+"""Read the `metadata.jsonl` of a Hugging Face imagefolder dataset.
+
+Each line describes one image. Its `objects` hold xywh boxes in pixels and their classes, either as
+parallel lists or as one record per object.
+"""
 
 from contextlib import suppress
 from typing import Any
@@ -10,12 +14,13 @@ from detbench.core.files import MAX_JSON_BYTES, read_bytes
 from detbench.data.formats.class_lists import classes_beside
 from detbench.data.labels import LabelFormat, LabelledBox, LabelledImage, Labels, LabelSource
 from detbench.data.records import Box
-from detbench.data.sniffing import ends_of, has_keys, has_scores
+from detbench.data.sniffing import has_keys, has_scores, peek
 
 CLASS_KEYS = ("categories", "category", "category_id", "labels", "label")
 
 
 def _read(source: LabelSource) -> Labels:
+    """Read the file. If all its classes are numbers, their names come from a nearby class list."""
     images = []
     for number, line in enumerate(read_bytes(source.path, MAX_JSON_BYTES).splitlines(), 1):
         if line.strip():
@@ -30,7 +35,9 @@ def _read(source: LabelSource) -> Labels:
 
 
 def _image(entry: dict[str, Any]) -> LabelledImage:
-    file, objects = entry.get("file_name"), entry.pop("objects", None) or []
+    """Read one line's record. Its keys other than `objects` become the image's metadata."""
+    file = entry.get("file_name")
+    objects = entry.pop("objects", None) or []
     if not isinstance(file, str):
         raise ValueError("it has no file_name")
     if isinstance(objects, list):  # a record per object
@@ -38,8 +45,8 @@ def _image(entry: dict[str, Any]) -> LabelledImage:
         objects = {key: [row.get(key) for row in rows] for key in (rows[0] if rows else ())}
     columns = msgspec.convert(objects, dict[str, Any])
     boxes = msgspec.convert(columns.get("bbox", []), list[Box], strict=False)
-    written: Any = next((columns[key] for key in CLASS_KEYS if key in columns), [])
-    labels = msgspec.convert(written, list[int | float | str])
+    raw_labels: Any = next((columns[key] for key in CLASS_KEYS if key in columns), [])
+    labels = msgspec.convert(raw_labels, list[int | float | str])
     if len(boxes) != len(labels) or (columns and "bbox" not in columns):
         raise ValueError("`objects` needs the lists `bbox` and `categories`, of one length")
     crowds = columns.get("iscrowd") or [False] * len(boxes)
@@ -54,13 +61,14 @@ def _image(entry: dict[str, Any]) -> LabelledImage:
 
 
 def _name_or_number(label: float | str) -> int | str:
+    """Return a class as an integer if it is a number or digits, and otherwise as a trimmed name."""
     is_name = isinstance(label, str) and not label.isdecimal()
     return str(label).strip() if is_name else int(label)
 
 
 FORMAT = LabelFormat(
     name="Hugging Face imagefolder",
-    opens=lambda path: has_keys(ends_of(path, ".jsonl"), "file_name", "objects"),
+    opens=lambda path: has_keys(peek(path, ".jsonl"), "file_name", "objects"),
     read=_read,
     is_scored=has_scores,
 )

@@ -1,4 +1,8 @@
-"""Label Studio's JSON export: a list of tasks, with shapes in per cent of the image."""
+"""Read Label Studio's JSON export, whose coordinates are percentages of the image's size.
+
+The export is a list of tasks, one per image. A task has an annotation from each person who worked
+on it, and an annotation has a list of results, which are shapes, labels or choices.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,12 +17,14 @@ from detbench.core.images import IMAGE_SUFFIXES
 from detbench.data import shapes
 from detbench.data.labels import LabelFormat, LabelledBox, LabelledImage, Labels, LabelSource
 from detbench.data.records import Box, read_json
-from detbench.data.sniffing import ends_of, has_keys
+from detbench.data.sniffing import has_keys, peek
 
-WITH_EXTENT = ("rectangle", "polygon", "ellipse")
+SHAPES_WITH_AREA = ("rectangle", "polygon", "ellipse")
 
 
 class Value(msgspec.Struct, gc=False):
+    """The content of a result. Which fields are set depends on the result's type."""
+
     x: float = 0
     y: float = 0
     width: float = 0
@@ -35,6 +41,8 @@ class Value(msgspec.Struct, gc=False):
 
 
 class Result(msgspec.Struct, gc=False):
+    """One shape, label or choice in an annotation."""
+
     type: str = ""
     id: str | int | None = None
     from_name: str = ""
@@ -44,6 +52,8 @@ class Result(msgspec.Struct, gc=False):
 
 
 class Annotation(msgspec.Struct, gc=False):
+    """One person's work on a task."""
+
     result: list[Result] = []
     was_cancelled: bool = False
     ground_truth: bool = False
@@ -51,45 +61,57 @@ class Annotation(msgspec.Struct, gc=False):
 
 
 class Task(msgspec.Struct, gc=False):
+    """One image, with its annotations. `data` holds the image's address and any metadata."""
+
     data: dict[str, Any]
     annotations: list[Annotation] = []
 
 
 def _read(source: LabelSource) -> Labels:
+    """Read each annotated task, using its ground-truth annotation or else its latest one."""
     tasks = read_json(source.path, list[Task], "Label Studio's JSON export (JSON-MIN is not read)")
-    images, notes, disputed = [], [], 0
+    images = []
+    notes = []
+    with_several = 0
     for number, task in enumerate(tasks, 1):
         if done := [annotation for annotation in task.annotations if not annotation.was_cancelled]:
-            disputed += len(done) > 1
-            latest = max(reversed(done), key=lambda a: (a.ground_truth, a.updated_at or ""))
+            with_several += len(done) > 1
+            # The list is reversed so that the last annotation wins a tie.
+            chosen = max(reversed(done), key=lambda a: (a.ground_truth, a.updated_at or ""))
             try:
-                images.append(_image(task.data, latest.result))
+                images.append(_image(task.data, chosen.result))
             except ValueError as error:
                 raise DetbenchError(f"{source.path}: task {number}: {error}") from None
     if len(images) < len(tasks):
         notes.append(f"Passed over {counted(len(tasks) - len(images), 'task')} not yet annotated.")
-    if disputed:
-        some = counted(disputed, "task")
-        notes.append(f"In {some} with several annotations, the ground truth or else latest counts.")
+    if with_several:
+        count = counted(with_several, "task")
+        notes.append(
+            f"In {count} with several annotations, the ground truth or else latest counts."
+        )
+    # Label Studio's classes come from a fixed list, so similar names must not be merged.
     return Labels(images, classes=(), notes=notes)
 
 
 def _image(data: dict[str, Any], results: Sequence[Result]) -> LabelledImage:
+    """Read one task. Its other data and its image-level choices become the image's metadata."""
     files = {key: _file_in(value) for key, value in data.items() if isinstance(value, str)}
-    keys = [key for key, file in files.items() if file.lower().endswith(IMAGE_SUFFIXES)]
-    if not (key := "image" if "image" in files else next(iter(keys), None)):
+    image_keys = [key for key, file in files.items() if file.lower().endswith(IMAGE_SUFFIXES)]
+    key = "image" if "image" in files else next(iter(image_keys), None)
+    if not key:
         raise ValueError("its data names no image")
     fields = {name: value for name, value in data.items() if name != key}
     # A region may be written as several results with one id: its shape, its labels, its text.
     regions: dict[object, list[Result]] = defaultdict(list)
     for position, result in enumerate(results):
         regions[position if result.id is None else (result.id,)].append(result)
-    boxes, size = [], (0, 0)
-    for first, *others in regions.values():
-        region = [first, *others]
+    boxes = []
+    size = 0, 0
+    for region in regions.values():
+        first = region[0]
         if any(result.type.startswith(("brush", "bitmask")) for result in region):
             raise ValueError("brush masks are not read here. Export as COCO.")
-        if shape := next((r for r in region if r.type.startswith(WITH_EXTENT)), None):
+        if shape := next((r for r in region if r.type.startswith(SHAPES_WITH_AREA)), None):
             size = round(shape.original_width), round(shape.original_height)
             boxes += [LabelledBox(name, _box_of(shape)) for name in _names_in(region)]
         elif first.type == "choices":
@@ -98,35 +120,45 @@ def _image(data: dict[str, Any], results: Sequence[Result]) -> LabelledImage:
 
 
 def _file_in(address: str) -> str:
-    """The file of an upload, of local storage (`?d=`) or of a URL."""
+    """Return the file path in the address of an upload, of local storage (`?d=`) or of a URL."""
     parts = urlsplit(address)
     return parse_qs(parts.query).get("d", [unquote(parts.path)])[0]
 
 
 def _names_in(region: Sequence[Result]) -> list[str]:
-    values = [result.value for result in region]
-    lists = (v.rectanglelabels or v.polygonlabels or v.ellipselabels or v.labels for v in values)
-    if not (names := next(filter(None, lists), [])):
-        raise ValueError(f"the region {region[0].id} has no label")
-    return [name.strip() for name in names]
+    """Return the class names of a region, from the first of its results that has any."""
+    for result in region:
+        value = result.value
+        names = value.rectanglelabels or value.polygonlabels or value.ellipselabels or value.labels
+        if names:
+            return [name.strip() for name in names]
+    raise ValueError(f"the region {region[0].id} has no label")
 
 
 def _box_of(shape: Result) -> Box:
-    value, across, down = shape.value, shape.original_width / 100, shape.original_height / 100
-    if not across or not down:
+    """Return the axis-aligned xywh box, in pixels, of a polygon, an ellipse or a rectangle."""
+    value = shape.value
+    scale_x, scale_y = shape.original_width / 100, shape.original_height / 100  # pixels per percent
+    if not scale_x or not scale_y:
         raise ValueError(f"the region {shape.id} has no original_width and original_height")
     if value.points:
-        return shapes.box_around([v for x, y in value.points for v in (x * across, y * down)])
-    x, y, degrees = value.x * across, value.y * down, value.rotation or 0
+        return shapes.box_around([v for x, y in value.points for v in (x * scale_x, y * scale_y)])
+    x, y = value.x * scale_x, value.y * scale_y
+    degrees = value.rotation or 0
     if shape.type.startswith("ellipse"):
-        return shapes.turned_ellipse(x, y, value.radius_x * across, value.radius_y * down, degrees)
-    box = x, y, value.width * across, value.height * down
-    return shapes.turned_box(box, degrees, about_corner=True)
+        return shapes.box_of_ellipse(
+            x, y, value.radius_x * scale_x, value.radius_y * scale_y, degrees
+        )
+    box = x, y, value.width * scale_x, value.height * scale_y
+    return shapes.box_of_rotated(box, degrees, about_corner=True)
 
 
 def _opens(path: Path) -> bool:
-    ends = ends_of(path, ".json")
-    return has_keys(ends, "annotations", "result") or has_keys(ends, "annotator", "annotation_id")
+    content = peek(path, ".json")
+    # The second test finds JSON-MIN, so that `_read` can say that it is the wrong export.
+    return has_keys(content, "annotations", "result") or has_keys(
+        content, "annotator", "annotation_id"
+    )
 
 
 FORMAT = LabelFormat(name="Label Studio JSON", opens=_opens, read=_read)

@@ -1,4 +1,4 @@
-"""LabelMe: a JSON file of shapes per image."""
+"""Read LabelMe labels: a JSON file of shapes for each image, in pixels."""
 
 import math
 from collections import Counter
@@ -12,7 +12,7 @@ from detbench.data.image_files import list_files
 from detbench.data.labels import LabelFormat, LabelledBox, LabelledImage, Labels, LabelSource
 from detbench.data.records import read_json
 from detbench.data.shapes import box_around
-from detbench.data.sniffing import ends_of, first_files, has_keys, has_scores
+from detbench.data.sniffing import has_keys, has_scores, peek, peek_folder
 
 WITHOUT_AREA = ("point", "points", "line", "linestrip")
 # LabelMe's examples and converters reserve these two labels, which are not classes.
@@ -21,6 +21,8 @@ BACKGROUND = "_background_"
 
 
 class Shape(msgspec.Struct, gc=False):
+    """One drawn shape. Without a `shape_type`, it is a polygon."""
+
     label: str
     points: list[tuple[float, float]]
     shape_type: str | None = None
@@ -29,6 +31,8 @@ class Shape(msgspec.Struct, gc=False):
 
 
 class File(msgspec.Struct, gc=False, rename="camel"):
+    """The content of one image's JSON file."""
+
     shapes: list[Shape]
     image_path: str | None = None
     image_width: int | None = None
@@ -37,17 +41,18 @@ class File(msgspec.Struct, gc=False, rename="camel"):
 
 
 def _read(source: LabelSource) -> Labels:
+    """Read every LabelMe file below a folder. Other JSON files are skipped with a note."""
     images = []
-    others = []
+    other_files = []
     without_area = 0
     label_counts = Counter[str]()
     for file in list_files(source.path, (".json",)):
         try:
             content = read_json(file, File, "a LabelMe file")
         except DetbenchError:
-            if has_keys(ends_of(Path(file), ".json"), "shapes"):
+            if has_keys(peek(Path(file), ".json"), "shapes"):
                 raise
-            others.append(Path(file).name)
+            other_files.append(Path(file).name)
             continue
         with_area = [shape for shape in content.shapes if shape.shape_type not in WITHOUT_AREA]
         without_area += len(content.shapes) - len(with_area)
@@ -57,7 +62,7 @@ def _read(source: LabelSource) -> Labels:
         images.append(
             LabelledImage(content.image_path or "", boxes, size, content.flags or {}, file)
         )
-    notes = [f"Passed over {name}, which is no LabelMe file." for name in others[:3]]
+    notes = [f"Passed over {name}, which is not a LabelMe file." for name in other_files[:3]]
     if without_area:
         notes.append(f"Passed over {counted(without_area, 'shape')} without area, such as points.")
     if count := label_counts[IGNORED_REGION]:
@@ -68,14 +73,15 @@ def _read(source: LabelSource) -> Labels:
 
 
 def _boxes(shapes: list[Shape], file: str) -> list[LabelledBox]:
-    """Polygons with one label and group are the parts of one object."""
+    """Return a box for each object. Polygons that share a label and a group are one object."""
     objects: dict[object, tuple[Shape, list[float]]] = {}
     for number, shape in enumerate(shapes, 1):
         if len(shape.points) < 2 or not shape.label.strip():
             raise DetbenchError(f"{file}: shape {number} needs a label and two points or more")
         coordinates = [value for point in shape.points for value in point]
         if shape.shape_type == "circle":
-            (x, y), radius = shape.points[0], math.dist(*shape.points[:2])
+            x, y = shape.points[0]  # the centre; the second point is on the circle
+            radius = math.dist(*shape.points[:2])
             coordinates = [x - radius, y - radius, x + radius, y + radius]
         is_part = shape.group_id is not None and shape.shape_type in ("polygon", None)
         is_part &= shape.label.strip() != IGNORED_REGION
@@ -93,7 +99,7 @@ def _boxes(shapes: list[Shape], file: str) -> list[LabelledBox]:
 
 
 def _opens(path: Path) -> bool:
-    return any(has_keys(ends, "shapes") for _, ends in first_files(path, ".json"))
+    return any(has_keys(content, "shapes") for content in peek_folder(path, ".json"))
 
 
 FORMAT = LabelFormat(name="LabelMe", opens=_opens, read=_read, is_scored=has_scores)

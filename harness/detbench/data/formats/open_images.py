@@ -1,4 +1,7 @@
-"""What Open Images keeps beside its CSV of boxes: class names and image-level labels."""
+"""Read the files that Open Images keeps beside its boxes: class names and image-level labels.
+
+`box_csv.py` reads the boxes. Throughout, `boxes` is the path of their CSV file.
+"""
 
 import csv
 from dataclasses import replace
@@ -10,7 +13,7 @@ from detbench.core.dataset import Dataset, Objects
 from detbench.core.files import read_text
 from detbench.data.ids import UNKNOWN, find_ids
 from detbench.data.image_files import list_files
-from detbench.data.splits import split_kind, split_of
+from detbench.data.split_names import split_kind, split_of
 from detbench.data.spreadsheets import Sheet, box_columns, find_header
 
 IMAGE_LEVEL_COLUMNS = ("imageid", "labelname", "confidence")
@@ -64,7 +67,11 @@ def _image_level_files(boxes: Path) -> list[Path]:
 
 
 def _verified_absences(file: Path, dataset: Dataset, names: dict[str, str]) -> Objects:
-    """Return an empty crowd for each negative label, as `Dataset.federated` expects."""
+    """Return an empty crowd region for each class that was verified to be absent from an image.
+
+    A federated dataset scores a class only in the images where it has a box. An empty crowd is such
+    a box, but it need not be found and it excuses no detection.
+    """
     sheet = Sheet.read(file, IMAGE_LEVEL_COLUMNS)
     is_negative = sheet.numbers(["confidence"])[:, 0] == 0
     image_ids = sheet.column("imageid")[is_negative].tolist()

@@ -1,4 +1,4 @@
-"""What the XML formats share."""
+"""Parse XML label files and the numbers in them, for the Pascal VOC and CVAT readers."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +9,7 @@ from detbench.core.files import MAX_TEXT_BYTES, read_bytes
 
 
 def read_xml(file: Path | str, root_tag: str, expected: str) -> ElementTree.Element:
+    """Parse a file whose root must be `root_tag`. `expected` names the format in error messages."""
     try:
         root = ElementTree.fromstring(read_bytes(file, MAX_TEXT_BYTES).lstrip())
     except (ElementTree.ParseError, ValueError, LookupError) as error:
@@ -19,7 +20,7 @@ def read_xml(file: Path | str, root_tag: str, expected: str) -> ElementTree.Elem
 
 
 def numbers(text_of: Callable[[str], str | None], *names: str) -> list[float]:
-    """The numbers under these names. Tools in some locales write a decimal comma."""
+    """Return `text_of(name)` as a float for each name. Some locales write a decimal comma."""
     found = []
     for name in names:
         try:
@@ -30,6 +31,6 @@ def numbers(text_of: Callable[[str], str | None], *names: str) -> list[float]:
 
 
 def whole_number(text: str | None) -> int:
-    """A side or a count; 0 if it is not given as one."""
+    """Parse a size or a count. Return 0 unless the text is a whole number of at most 9 digits."""
     digits = (text or "").strip().removesuffix(".0")
     return int(digits) if digits.isdecimal() and len(digits) < 10 else 0

@@ -1,4 +1,9 @@
-"""YOLO labels: a text file of fractions per image. This reads them without a config file."""
+"""Read YOLO labels: a text file per image, with a row of `class cx cy w h` for each object.
+
+Coordinates are fractions of the image's size. A row may instead hold a polygon, or continue with
+keypoints. An image without a label file is a background, which means that it has no objects.
+`FORMAT` reads a bare folder of such files, and `yolo_config.py` reads one that has a `data.yaml`.
+"""
 
 import math
 import os
@@ -10,29 +15,34 @@ from pathlib import Path
 
 from detbench.core.errors import DetbenchError, counted, some_of
 from detbench.core.files import read_text
-from detbench.core.images import IMAGE_SUFFIXES
+from detbench.core.images import UNSUPPORTED_IMAGE_SUFFIXES
 from detbench.data.formats.class_lists import classes_beside, is_class_list
-from detbench.data.image_files import by_name, list_files, stem_of
-from detbench.data.image_search import image_twins, is_named_for_backgrounds, name_key
+from detbench.data.image_files import by_name, list_files, stem_of, text_files_in
+from detbench.data.image_search import is_named_for_backgrounds, mirrored_image_folders, name_key
 from detbench.data.labels import LabelFormat, LabelledBox, LabelledImage, Labels, LabelSource
 from detbench.data.shapes import box_of_centre
-from detbench.data.sniffing import first_files
+from detbench.data.sniffing import peek_folder
 
 # Labelling tools leave fractions a little outside 0 to 1. Pixels are far outside.
-FRACTION_LIMIT = 1.5
-OTHER_IMAGES = (".heic", ".heif", ".dng", ".cr2", ".nef", ".jxl", ".pfm", ".exr", ".dcm")
+FRACTION_LIMIT = 1.5  # chosen
+# This matches a file's first row: a class number, then four or more numbers, which it captures.
 _ROW = re.compile(rb"(?:\xef\xbb\xbf)?\s*\d+(?:\.0*)?((?:[ \t]+[-+\d.,e]+){4,})[ \t]*(?:[\r\n#]|$)")
 
 
 def read_labels(
     label_folders: Mapping[str, str], classes: Mapping[int, str] | None, is_pose: bool
 ) -> Labels:
-    """Read the label file of each image, given the folder where it should be."""
-    paths = list(by_name(label_folders).values())
-    files, notes = _pair(label_folders)
-    rows = {path: _numbers_in(file) for path, file in files.items()}
+    """Read each image's label file. `label_folders` maps an image's path to its label folder.
+
+    If `is_pose`, or if the rows look like keypoints, anything after a row's box is ignored.
+    """
+    paths = by_name(label_folders).values()
+    files, notes = _find_label_files(label_folders)
+    rows = {path: _read_rows(file) for path, file in files.items()}
     is_pose = is_pose or _have_keypoints([row for found in rows.values() for row in found.values()])
-    top, images, repeating = os.path.commonpath({os.path.dirname(p) for p in paths}), [], []
+    root = os.path.commonpath({os.path.dirname(path) for path in paths})
+    images = []
+    files_with_duplicates = []
     for path in paths:
         boxes = []
         for line, row in rows.get(path, {}).items():
@@ -40,49 +50,56 @@ def read_labels(
                 boxes.append(_box(row[:5] if is_pose else row, classes))
             except ValueError as error:
                 raise DetbenchError(f"{files[path]}, line {line}: {error}") from None
-        if len(distinct := list(dict.fromkeys(boxes))) < len(boxes):
-            repeating.append(os.path.basename(files[path]))
-        images.append(LabelledImage(path[len(top) :].lstrip(os.sep), distinct))
-    if repeating:
-        notes.append(f"Repeated rows count once, in {some_of(repeating, 3)}.")
-    return Labels(images, classes, in_fractions=True, image_root=Path(top), notes=notes)
+        distinct = list(dict.fromkeys(boxes))
+        if len(distinct) < len(boxes):
+            files_with_duplicates.append(os.path.basename(files[path]))
+        images.append(LabelledImage(path[len(root) :].lstrip(os.sep), distinct))
+    if files_with_duplicates:
+        notes.append(f"Repeated rows count once, in {some_of(files_with_duplicates, 3)}.")
+    return Labels(images, classes, in_fractions=True, image_root=Path(root), notes=notes)
 
 
-def _pair(label_folders: Mapping[str, str]) -> tuple[dict[str, str], list[str]]:
-    """Each image's label file, in its label folder or beside it; and notes on what is left."""
-    by_folder = defaultdict(list)
+def _find_label_files(label_folders: Mapping[str, str]) -> tuple[dict[str, str], list[str]]:
+    """Return the label file of each image that has one, and notes on the files left over.
+
+    A file in the image's label folder is preferred to one beside the image.
+    """
+    images_by_folder = defaultdict(list)
     for image, label_folder in label_folders.items():
-        by_folder[os.path.dirname(image), label_folder].append(image)
-    paired, texts, with_image = {}, set(), set()
-    unreadable: list[str] = []
+        images_by_folder[os.path.dirname(image), label_folder].append(image)
+    label_file_of = {}
+    text_files: set[str] = set()
+    text_files_with_image = set()
+    unsupported: list[str] = []
     unlabelled = {}
-    for (folder, label_folder), images in by_folder.items():
-        home = label_folder if os.path.isdir(label_folder) else folder
-        apart = _by_stem(list_files(home, (".txt",), deep=False))
-        labels = _by_stem(list_files(folder, (".txt",), deep=False)) | apart
+    for (folder, label_folder), images in images_by_folder.items():
+        preferred = _by_stem(text_files_in(label_folder if os.path.isdir(label_folder) else folder))
+        candidates = _by_stem(text_files_in(folder)) | preferred
         for image in images:
-            stem = os.path.splitext(os.path.basename(image))[0]
-            if file := labels.get(stem) or labels.get(name_key(stem)):
-                paired[image] = file
-        # Images that a list leaves out are another split's.
-        present = _by_stem(list_files(folder, IMAGE_SUFFIXES, deep=False))
-        if labels.keys().isdisjoint(present):
+            stem = stem_of(image)
+            if file := candidates.get(stem) or candidates.get(name_key(stem)):
+                label_file_of[image] = file
+        # Compare with every image on disk, since those that a list omits belong to another split.
+        on_disk = _by_stem(list_files(folder, deep=False))
+        if candidates.keys().isdisjoint(on_disk):
             unlabelled[folder, label_folder] = images
-        with_image |= {apart[stem] for stem in apart.keys() & present.keys()}
-        texts |= set(apart.values())
-        unreadable += map(os.path.basename, list_files(folder, OTHER_IMAGES, deep=False))
-    names = sorted(os.path.basename(file) for file in texts - with_image)
-    if not paired:
+        text_files_with_image |= {preferred[stem] for stem in preferred.keys() & on_disk.keys()}
+        text_files.update(preferred.values())
+        unsupported += map(
+            os.path.basename, list_files(folder, UNSUPPORTED_IMAGE_SUFFIXES, deep=False)
+        )
+    if not label_file_of:
         raise DetbenchError(
             f"No image has a label file; looked for {_label_file(*min(label_folders.items()))}"
         )
     notes = _background_folder_notes(unlabelled)
-    if orphans := [name for name in names if not is_class_list(name)]:
-        some = counted(len(orphans), "label file")
-        notes.append(f"Passed over {some} without an image: {some_of(orphans, 3)}.")
-    if unreadable:
-        notes.append(f"Passed over images of a kind that is not read: {some_of(unreadable, 3)}.")
-    return paired, notes
+    left_over = sorted(os.path.basename(file) for file in text_files - text_files_with_image)
+    if orphans := [name for name in left_over if not is_class_list(name)]:
+        count = counted(len(orphans), "label file")
+        notes.append(f"Passed over {count} without an image: {some_of(orphans, 3)}.")
+    if unsupported:
+        notes.append(f"Passed over images of a kind that is not read: {some_of(unsupported, 3)}.")
+    return label_file_of, notes
 
 
 def _label_file(image: str, label_folder: str) -> str:
@@ -114,17 +131,18 @@ def label_folder_of(images: str) -> str:
     """Return where the labels of a folder of images belong: its last `images` becomes `labels`."""
     if not (parts := re.fullmatch(r"(.*[/\\])(?i:images|jpegimages)([/\\].*)?", images)):
         return images
-    twins = [f"{parts[1]}{name}{parts[2] or ''}" for name in ("labels", "Labels")]
-    return next(filter(os.path.isdir, twins), twins[0])
+    candidates = [f"{parts[1]}{name}{parts[2] or ''}" for name in ("labels", "Labels")]
+    return next(filter(os.path.isdir, candidates), candidates[0])
 
 
 def _by_stem(files: Sequence[str]) -> dict[str, str]:
-    exact = {os.path.splitext(os.path.basename(file))[0]: file for file in files}
+    """Key files by their exact stem and also by its `name_key`. An exact stem wins a clash."""
+    exact = {stem_of(file): file for file in files}
     return {name_key(stem): file for stem, file in exact.items()} | exact
 
 
-def _numbers_in(file: str) -> dict[int, list[float]]:
-    """Each row, by its line."""
+def _read_rows(file: str) -> dict[int, list[float]]:
+    """Return the numbers in each row of a label file, by line number. `#` starts a comment."""
     rows = {}
     for number, line in enumerate(read_text(file).splitlines(), 1):
         if fields := line.partition("#")[0].split():
@@ -133,7 +151,7 @@ def _numbers_in(file: str) -> dict[int, list[float]]:
 
 
 def parse_numbers(fields: Sequence[str], file: str, line: int) -> list[float]:
-    """Between spaces, a comma can only be a decimal one."""
+    """Parse a row's fields as finite floats. As spaces separate them, a comma is a decimal mark."""
     try:
         values = list(map(float, fields))
     except ValueError:
@@ -150,15 +168,17 @@ def parse_numbers(fields: Sequence[str], file: str, line: int) -> list[float]:
 
 
 def _have_keypoints(rows: Sequence[Sequence[float]]) -> bool:
-    """Whether every row goes on after its box in threes that end in a visibility."""
+    """Return whether every row is a class, a box and equally many (x, y, visibility) keypoints."""
     lengths = set(map(len, rows))
     if len(lengths) != 1 or min(lengths) < 8 or min(lengths) % 3 != 2:
         return False
     flags = {flag for row in rows for flag in row[7::3]}
+    # A polygon's coordinates can be 0 or 1 too, so those flags alone need more than two rows.
     return flags <= {0, 1, 2} and (2 in flags or len(rows) > 2)
 
 
 def _box(row: Sequence[float], classes: Container[int] | None) -> LabelledBox:
+    """Convert a row with a cxcywh box or a polygon into a labelled xywh box, in fractions."""
     label, *shape = row
     if len(shape) < 4 or len(shape) % 2:
         hint = ". Labels have no score, track or angle" if len(shape) == 5 else ""
@@ -170,7 +190,9 @@ def _box(row: Sequence[float], classes: Container[int] | None) -> LabelledBox:
             "coordinates must be fractions of the image's size; these look like pixels"
         )
     if len(shape) > 4:
-        (left, right), (top, bottom) = ((min(v), max(v)) for v in (shape[::2], shape[1::2]))
+        xs = shape[::2]
+        ys = shape[1::2]
+        left, top, right, bottom = min(xs), min(ys), max(xs), max(ys)
         shape = [(left + right) / 2, (top + bottom) / 2, right - left, bottom - top]
     box = box_of_centre(*shape)
     if box[2] < 0 or box[3] < 0:
@@ -179,32 +201,39 @@ def _box(row: Sequence[float], classes: Container[int] | None) -> LabelledBox:
 
 
 def _read(source: LabelSource) -> Labels:
+    """Read a folder of label files. The images are in it, in a mirrored folder or in its parent."""
     labels = source.path.resolve()
-    places = [source.images] if source.images else [labels, *image_twins(labels), labels.parent]
+    places = (
+        [source.images]
+        if source.images
+        else [labels, *mirrored_image_folders(labels), labels.parent]
+    )
     for place in places:
         if images := list_files(place, deep=place != labels.parent):
             break
     else:
         raise DetbenchError(f"{source.path}: YOLO's fractions need the images. Give --images.")
-    start = len(str(place))
+    prefix_length = len(str(place))
 
     @cache
     def label_folder(image_folder: str) -> str:
-        mirrored = f"{labels}{image_folder[start:]}"
+        mirrored = f"{labels}{image_folder[prefix_length:]}"
         # One folder may hold several sets, each with its own `images` and `labels`.
-        twin = label_folder_of(mirrored)
-        return twin if place == labels and Path(twin).is_relative_to(labels) else mirrored
+        sibling = label_folder_of(mirrored)
+        return sibling if place == labels and Path(sibling).is_relative_to(labels) else mirrored
 
     folders = {image: label_folder(os.path.dirname(image)) for image in images}
     return read_labels(folders, classes_beside(labels), is_pose=False)
 
 
 def _first_rows(folder: Path) -> list[list[bytes]]:
-    rows = (_ROW.match(ends) for _, ends in first_files(folder, ".txt"))
+    """Return the fields after the class in the first row of each of a few of the folder's files."""
+    rows = map(_ROW.match, peek_folder(folder, ".txt"))
     return [row[1].split() for row in rows if row]
 
 
 def _is_scored(folder: Path) -> bool:
+    """Return whether a row has an odd field left after its points, and that field is fractional."""
     return any(len(row) % 2 and b"." in row[-1].rstrip(b".0") for row in _first_rows(folder))
 
 

@@ -1,4 +1,10 @@
-"""YOLO labels that a config file describes: ultralytics' `data.yaml`, or Darknet's `obj.data`."""
+"""Read YOLO labels that a config file describes: ultralytics' `data.yaml` or Darknet's `obj.data`.
+
+A config gives the class names and, for each split, entries that are image folders or text files
+that list images. This module finds the images and their label folders, and `yolo.py` reads the
+label files. Throughout, `path` is the config file, and `bases` are the folders from which its
+relative paths may start.
+"""
 
 import os
 import re
@@ -13,23 +19,25 @@ from detbench.core.files import MAX_CONFIG_BYTES, read_text
 from detbench.data.archives import refuse_archive
 from detbench.data.formats.class_lists import is_class_list, read_names
 from detbench.data.formats.yolo import label_folder_of, read_labels
-from detbench.data.image_files import list_files, stem_of
+from detbench.data.image_files import list_files, stem_of, text_files_in
 from detbench.data.image_search import ImageFolder
 from detbench.data.labels import LabelFormat, Labels, LabelSource
-from detbench.data.sniffing import ends_of
-from detbench.data.splits import choose_split, split_kind
+from detbench.data.sniffing import peek
+from detbench.data.split_names import choose_split, split_kind
 
+# Every top-level key of a config names a split, except for these.
 NOT_SPLITS = """names nc path download roboflow kpt_shape kpt_names flip_idx channels classes backup
     eval""".split()
 USUAL_SPLITS = ("train", "val", "test")
 
 
 def _read(source: LabelSource) -> Labels:
-    """`images` stands in for the folder that the file gives for the split."""
+    """Read one split. If the user gave a folder of images, it replaces the config's entries."""
     path, split, images = source
     config = _read_darknet(path) if path.suffix.lower() == ".data" else _read_yaml(path)
     classes = _classes(config, path)
     offered = [key for key, value in config.items() if value and key not in NOT_SPLITS]
+    # With --images, a config that only has class names is enough.
     split = choose_split(split, offered, path) if offered or not images else split or ""
     files = list_files(images.absolute()) if images else _image_files(config, split, path)
     if not files:
@@ -38,18 +46,22 @@ def _read(source: LabelSource) -> Labels:
     folders = {file: label_folder(os.path.dirname(file)) for file in files}
     notes: list[str] = []
     if images and split in offered and not _any_has_labels(folders):
-        folders = _labels_apart(config, split, offered, path, ImageFolder(images), notes) or folders
+        folders = (
+            _match_separate_images(config, split, offered, path, ImageFolder(images), notes)
+            or folders
+        )
     labels = read_labels(folders, classes, "kpt_shape" in config)
     return replace(labels, split=split, notes=[*notes, *labels.notes])
 
 
 def _any_has_labels(label_folders: dict[str, str]) -> bool:
+    """Return whether any image shares its stem with a text file in a label or image folder."""
     places = {*label_folders.values(), *map(os.path.dirname, label_folders)}
-    files = (file for place in places for file in list_files(place, (".txt",), deep=False))
+    files = (file for place in places for file in text_files_in(place))
     return not set(map(stem_of, files)).isdisjoint(map(stem_of, label_folders))
 
 
-def _labels_apart(
+def _match_separate_images(
     config: dict[str, Any],
     split: str,
     splits: list[str],
@@ -57,7 +69,12 @@ def _labels_apart(
     images: ImageFolder,
     notes: list[str],
 ) -> dict[str, str]:
-    """Return each image's label folder, where the labels were exported without their images."""
+    """Map each image to its label folder, for labels that were exported without their images.
+
+    `images` is the user's folder, which may hold other splits' images too. An image without a label
+    file is included as a background only if the folder has no image that is known to belong to
+    another split. The result is empty if no label matches an image.
+    """
     folders = {}
     expected = list(_expected_images(config, split, path))
     found = images.find_all([(image.name,) for image in expected])
@@ -69,23 +86,27 @@ def _labels_apart(
     if not folders or any(image.listed_at for image in expected):
         return folders
     # Only a list says which split an image without a label file belongs to.
-    rest = set(images.files).difference(found)
-    others = [other for other in splits if other != split and split_kind(other) in USUAL_SPLITS]
-    claimed = {
+    unmatched = set(images.files).difference(found)
+    other_splits = [
+        other for other in splits if other != split and split_kind(other) in USUAL_SPLITS
+    ]
+    claimed_by_others = {
         images.find(image.name) or ""
-        for other in others
+        for other in other_splits
         for image in _expected_images(config, other, path)
     }
-    if None in found and claimed.intersection(found):
+    if None in found and claimed_by_others.intersection(found):
         raise DetbenchError(
             f"{images.path}: lacks some images of the split {split!r}, and its file names fit "
             "another split's labels too. Give the folder of this split's images."
         )
-    of_other_splits = rest & claimed
+    of_other_splits = unmatched & claimed_by_others
     if not of_other_splits:
         label_folder = expected[0].label_folder
-        return {os.path.join(images.path, file): label_folder for file in sorted(rest)} | folders
-    if unknown := sorted(rest - of_other_splits):
+        return {
+            os.path.join(images.path, file): label_folder for file in sorted(unmatched)
+        } | folders
+    if unknown := sorted(unmatched - of_other_splits):
         notes.append(
             f"Passed over {counted(len(unknown), 'image')} without a label file, whose split is "
             f"unknown: {some_of(unknown, 3)}."
@@ -103,20 +124,21 @@ class ExpectedImage(NamedTuple):
 
 
 def _expected_images(config: dict[str, Any], split: str, path: Path) -> Iterator[ExpectedImage]:
+    """Yield the images that a split should have, according to its lists or its label files."""
     entries, bases = _entries(config, split, path)
 
     @cache
     def label_folder(*spellings: str) -> str:
-        """Try each base for the labels of an image folder that need not exist itself."""
+        """Return the label folder of an image folder that need not exist, trying every base."""
         places = [os.path.abspath(base / name) for base in bases for name in spellings]
         candidates = [*map(label_folder_of, places), *places]
         return next(filter(os.path.isdir, candidates), candidates[0])
 
     for entry in entries:
-        spellings = [entry.removeprefix("../"), entry]
+        spellings = _spellings(entry)
         place = _first_existing(spellings, bases)
         if place and os.path.isfile(place):
-            for listed_at, line in _lines(place):
+            for listed_at, line in _list_entries(place):
                 # A list's paths start wherever training ran, so only their ends may fit.
                 parts = line.split("/")[:-1]
                 tails = ["/".join(parts[start:]) for start in range(len(parts))] or [""]
@@ -128,21 +150,29 @@ def _expected_images(config: dict[str, Any], split: str, path: Path) -> Iterator
 
 
 def _read_darknet(path: Path) -> dict[str, Any]:
+    """Read Darknet's `key = value` lines into the same structure as a `data.yaml`."""
     pairs = (line.partition("=") for line in read_text(path, MAX_CONFIG_BYTES).splitlines())
     config: dict[str, Any] = {key.strip(): value.strip() for key, _, value in pairs if value}
-    config = {key: _beside(path, value) for key, value in config.items() if key[:1] != "#"}
-    if not os.path.isfile(names := os.path.join(path.parent, config.get("names", ""))):
+    config = {
+        key: _prefer_file_beside(path, value) for key, value in config.items() if key[:1] != "#"
+    }
+    names = os.path.join(path.parent, config.get("names", ""))
+    if not os.path.isfile(names):
         raise DetbenchError(f"{path}: `names` must be a file of class names")
     return config | {"names": read_names(names)}
 
 
-def _beside(config: Path, written: str) -> str:
-    """Darknet's paths are from where it ran, so take a file of that name beside the config."""
+def _prefer_file_beside(config: Path, written: str) -> str:
+    """Return just the file name if that file lies beside the config, or else the path as written.
+
+    Darknet's paths start from the folder in which it ran, which is unknown here.
+    """
     name = written.replace("\\", "/").rpartition("/")[2]
     return name if (config.parent / name).is_file() else written
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:
+    """Read a YAML config, in which every scalar stays text."""
     import yaml
 
     try:
@@ -161,7 +191,9 @@ def _read_yaml(path: Path) -> dict[str, Any]:
 
 
 def _classes(config: dict[str, Any], path: Path) -> dict[int, str]:
-    names, count = config.get("names"), config.get("nc")
+    """Return the class names by number. A list of `names` must agree with any count in `nc`."""
+    names = config.get("names")
+    count = config.get("nc")
     if isinstance(names, list):
         if count and count != str(len(names)):
             raise DetbenchError(f"{path}: `nc` is not {len(names)}, the number of `names`")
@@ -175,26 +207,33 @@ def _classes(config: dict[str, Any], path: Path) -> dict[int, str]:
 
 def _entries(config: dict[str, Any], split: str, path: Path) -> tuple[list[str], list[Path]]:
     """Return the folders and list files of a split, and the folders that they may start from."""
-    here, root = path.absolute().parent, config.get("path", "")
+    here = path.absolute().parent
+    root = config.get("path", "")
     entries = config[split] if isinstance(config[split], list) else [config[split]]
     if not all(isinstance(entry, str) for entry in [root, *entries]):
         raise DetbenchError(f"{path}: `path` and `{split}` must be paths")
-    # `path` is often stale, and Roboflow writes ../valid for a folder beside the file.
+    # The config's `path` key is often stale, so the config's own folder is a base too.
     bases = [here / Path(root.replace("\\", "/")).expanduser(), here]
     return [entry.replace("\\", "/") for entry in entries], bases
 
 
+def _spellings(entry: str) -> list[str]:
+    """Return the paths that an entry may mean. Roboflow writes ../valid to mean ./valid."""
+    return [entry.removeprefix("../"), entry]
+
+
 def _image_files(config: dict[str, Any], split: str, path: Path) -> list[str]:
+    """Return the paths of a split's images. Every entry must exist and have some images."""
     entries, bases = _entries(config, split, path)
     images = []
     for entry in entries:
-        place = _first_existing([entry.removeprefix("../"), entry], bases)
+        place = _first_existing(_spellings(entry), bases)
         if place is None:
             raise DetbenchError(
                 f"{path}: `{split}: {entry}` is not at {bases[0] / entry}. "
                 "Correct it, or give --images."
             )
-        found = list_files(Path(place)) if os.path.isdir(place) else _listed(place, bases)
+        found = list_files(Path(place)) if os.path.isdir(place) else _listed_images(place, bases)
         if not found:
             raise DetbenchError(
                 f"{path}: found no images for the split {split!r} in {place}. "
@@ -204,10 +243,12 @@ def _image_files(config: dict[str, Any], split: str, path: Path) -> list[str]:
     return images
 
 
-def _listed(list_file: str, bases: list[Path]) -> list[str]:
-    images, bases = [], [Path(list_file).parent, *bases]
+def _listed_images(list_file: str, bases: list[Path]) -> list[str]:
+    """Return the paths of the images in a list file. One that has moved is sought near the list."""
+    images = []
+    bases = [Path(list_file).parent, *bases]
     nearby = ImageFolder(bases[0])
-    for listed_at, entry in _lines(list_file):
+    for listed_at, entry in _list_entries(list_file):
         # Darknet's lists start with data/, the name of the folder that they lie in.
         image = _first_existing([entry, entry.removeprefix("data/")], bases)
         if image is None and (moved := nearby.find(entry)):
@@ -220,8 +261,8 @@ def _listed(list_file: str, bases: list[Path]) -> list[str]:
     return images
 
 
-def _lines(list_file: str) -> Iterator[tuple[str, str]]:
-    """Yield each distinct path in a list of images, after its place for use in messages."""
+def _list_entries(list_file: str) -> Iterator[tuple[str, str]]:
+    """Yield ("FILE, line N", path) for each distinct path in a list of images."""
     refuse_archive(list_file)
     seen = set()
     for number, line in enumerate(read_text(list_file).splitlines(), 1):
@@ -236,7 +277,7 @@ def _first_existing(entries: list[str], bases: list[Path]) -> str | None:
 
 
 def _opens(path: Path) -> bool:
-    return bool(re.search(rb"""(?m)\bnames["']?\s*[:=]""", ends_of(path, ".yaml", ".yml", ".data")))
+    return bool(re.search(rb"""(?m)\bnames["']?\s*[:=]""", peek(path, ".yaml", ".yml", ".data")))
 
 
 FORMAT = LabelFormat(name="YOLO", opens=_opens, read=_read, holds_splits=True)

@@ -1,4 +1,4 @@
-"""Which split to read."""
+"""Recognise split names such as `train` and `val2017`, and choose which split to read."""
 
 import re
 from collections.abc import Sequence
@@ -15,13 +15,13 @@ class NoSuchSplit(DetbenchError):
 
 
 def split_kind(name: str) -> str:
-    """`val` for val, valid, val2017 and so on."""
+    """Return the standard form of a split's name: "val" for `val`, `valid`, `val2017` and so on."""
     bare = re.sub(r"\d+$", "", name.lower())
     return _SYNONYMS.get(bare, bare)
 
 
 def split_of(path: Path) -> str:
-    """The split that a file's or folder's name, or else its parent's, announces."""
+    """Return the split that appears in a path's name, or else in its parent's name, or else ""."""
     for name in (path.stem, path.absolute().parent.name):
         if found := _SPLIT.search(name.lower()):
             return found[0]
@@ -29,7 +29,7 @@ def split_of(path: Path) -> str:
 
 
 def only_split(path: Path, wanted: str | None) -> str:
-    """The split of labels that hold just one, which must be that asked for."""
+    """Return the split of labels that hold only one. Raise an error if another one is `wanted`."""
     split = split_of(path)
     if wanted and split_kind(wanted) != split_kind(split) and wanted != path.stem:
         holds = f"the split {split!r}" if split else "no named split"
@@ -38,15 +38,18 @@ def only_split(path: Path, wanted: str | None) -> str:
 
 
 def choose_split(wanted: str | None, offered: Sequence[str], source: Path) -> str:
-    """The split asked for; by default `val`, else `test`, else the only one."""
+    """Return the offered split that is `wanted`, matching exactly or else by `split_kind`.
+
+    If none is wanted, prefer a validation split, then a test split, then the only one offered.
+    """
     if wanted in offered:
         return str(wanted)
     for kind in [split_kind(wanted)] if wanted else ["val", "test"]:
-        alike = [name for name in offered if split_kind(name) == kind]
-        if len(alike) == 1:
-            return alike[0]
-        if alike:
-            raise DetbenchError(f"{source}: choose {' or '.join(alike)} with --split")
+        matches = [name for name in offered if split_kind(name) == kind]
+        if len(matches) == 1:
+            return matches[0]
+        if matches:
+            raise DetbenchError(f"{source}: choose {' or '.join(matches)} with --split")
     if not wanted and len(offered) == 1:
         return offered[0]
     problem = f"no split {wanted!r}" if wanted else "no val or test split"
