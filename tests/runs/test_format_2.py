@@ -45,3 +45,14 @@ def test_it_takes_new_rows_beside_its_own():
     assert [row.status for row in run.rows] == ["ok"] * 3
     assert json.loads(Path("searched/manifest.json").read_text())["format"] == 3
     assert_keeps_its_figures_budget_and_goal()
+
+
+def test_a_failed_download_that_was_stored_as_a_weights_caveat_is_read_as_a_download():
+    path = Path("searched/rows/1/outcome.json")
+    texts = "Cannot fetch example.pt (offline).", "Its weights are in half precision."
+    caveats = [{"kind": "weights", "text": text} for text in texts]
+    path.write_text(
+        json.dumps(json.loads(path.read_text()) | {"status": "untrained", "caveats": caveats})
+    )
+    row = detbench.open_run("searched").rows[0]
+    assert [caveat.kind for caveat in row.caveats] == ["download", "weights"]

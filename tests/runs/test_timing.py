@@ -161,3 +161,11 @@ def test_compiling_has_its_own_process_and_patience_and_no_timed_call_plans(pain
     assert (row.status, "Built." in [caveat.text for caveat in row.caveats]) == ("ok", True)
     assert row.memory.peak_mb < 512
     assert row.stored.calls()["total_ms"].max() < 100 < row.latency.first_shape_ms
+
+
+def test_a_run_with_production_timing_scores_and_times_its_row(painted, full_timing):
+    [row] = detbench.run(detector="plain", plugin=COLOUR_PLUGIN, data=painted, limit=12).rows
+    assert row.status == "ok"
+    assert row.latency.samples >= 100
+    assert len(row.stored.calls()) == row.latency.samples
+    assert len(row.stored.predictions()) == len(row.dataset.objects)

@@ -1,4 +1,4 @@
-"""Whether two rows' figures may be set beside each other."""
+"""Decide whether the figures of two rows (detectors under a setting each) can be compared."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -13,13 +13,14 @@ from detbench.runs.store.manifest import Manifest
 
 
 class Obstacle(Enum):
-    """Why a figure cannot be compared."""
+    """A reason why a figure cannot be compared between two rows."""
 
     OTHER_IMAGES = auto()
     OTHER_LABELS = auto()
     OTHER_SAMPLE = auto()
     """The earlier run took the first images, where `--limit` now takes a seeded sample."""
     OTHER_CAP = auto()
+    """The runs' AP counts different maximum numbers of detections."""
     ALL_COPIES = auto()
     """Nearly every image is also in a split that training uses."""
     OTHER_HARDWARE = auto()
@@ -33,7 +34,10 @@ class Obstacle(Enum):
 
 
 def image_obstacle(first: Row, second: Row) -> Obstacle | None:
-    """Whether two rows ran on other images."""
+    """Return how two rows' images differ, or `None` if they are the same.
+
+    The images' hashes are compared. If a run has no hash, the image ids are compared instead.
+    """
     hashes = {row.manifest.data.images_sha256 for row in (first, second)}
     if len(hashes) == 1 and "" not in hashes:
         return None
@@ -46,19 +50,20 @@ def image_obstacle(first: Row, second: Row) -> Obstacle | None:
 
 
 def data_obstacle(first: Row, second: Row) -> Obstacle | None:
-    """What keeps two rows' accuracy from being compared, if anything."""
-    one, other = first.manifest.data, second.manifest.data
-    if one is other:
+    """Return why two rows' accuracy cannot be compared, or `None` if it can."""
+    first_data = first.manifest.data
+    second_data = second.manifest.data
+    if first_data is second_data:
         return None
     if obstacle := image_obstacle(first, second):
         return obstacle
-    if one.labels_sha256 != other.labels_sha256:
+    if first_data.labels_sha256 != second_data.labels_sha256:
         return Obstacle.OTHER_LABELS
-    return Obstacle.OTHER_CAP if one.max_detections != other.max_detections else None
+    return Obstacle.OTHER_CAP if first_data.max_detections != second_data.max_detections else None
 
 
 def require_same_data(rows: Sequence[Row], purpose: str) -> None:
-    """Refuse rows that were not all scored on the same images and labels."""
+    """Raise unless all rows were scored on the same data. `purpose` follows "cannot"."""
     # A run of predictions alone has no hash of its images, so it cannot stand for the rest.
     reference = max(rows, key=lambda row: bool(row.manifest.data.images_sha256))
     for row in rows:
@@ -71,15 +76,16 @@ def require_same_data(rows: Sequence[Row], purpose: str) -> None:
 
 
 def rival_hardware(rows: Iterable[Row]) -> tuple[Row, Row] | None:
-    """Two timed rows from different machines, if any are. One machine's CPU and GPUs agree."""
-    first_on: dict[str, Row] = {}
-    for row in rows:
-        if not row.latency.samples:
-            continue
-        host = first_on.setdefault("", row)
-        if _processor(host) != _processor(row):
-            return host, row
-        same_device = first_on.setdefault(row.setting.device, row)
+    """Return two timed rows from different machines, or `None` if there is no such pair.
+
+    A machine's CPU and its GPUs count as one machine.
+    """
+    first_on_device: dict[str, Row] = {}
+    timed = [row for row in rows if row.latency.samples]
+    for row in timed:
+        if _processor(timed[0]) != _processor(row):
+            return timed[0], row
+        same_device = first_on_device.setdefault(row.setting.device, row)
         if same_device.execution.hardware != row.execution.hardware:
             return same_device, row
     return None
@@ -90,33 +96,33 @@ def _processor(row: Row) -> str:
 
 
 def on_common_images(rows: Sequence[Row]) -> list[Row]:
-    """The same rows, all judged on the images and groups of the run that knew most about them.
+    """Return the rows, all set to be judged on the same images and image groups.
 
-    Runs on the same data can differ in that: one may be older, or have had no training split at
-    hand. The rows must have the same data.
+    The rows must have the same data. Their runs can still differ in the training copies and groups
+    that they found: a run may be older, or have had no training split. The strictest run is used,
+    which has the fewest images and then the fewest groups.
     """
-    bases = list({id(row.judged_images): row.judged_images for row in rows}.values())
-    if all(_are_same(bases[0], other) for other in bases[1:]):
+    datasets = list({id(row.judged_images): row.judged_images for row in rows}.values())
+    if all(_have_same_groups(datasets[0], other) for other in datasets[1:]):
         return list(rows)
-    strictest = min(
-        bases, key=lambda judged_images: (len(judged_images), _group_count(judged_images))
-    )
+    strictest = min(datasets, key=lambda dataset: (len(dataset), _group_count(dataset)))
     return [replace(row, shared_images=strictest) for row in rows]
 
 
-def _group_count(judged_images: Dataset) -> float:
-    return judged_images.grouping.size if judged_images.grouping else np.inf
+def _group_count(dataset: Dataset) -> float:
+    return dataset.grouping.size if dataset.grouping else np.inf
 
 
-def _are_same(judged_images: Dataset, other: Dataset) -> bool:
-    if judged_images.grouping is None or other.grouping is None:
+def _have_same_groups(first: Dataset, second: Dataset) -> bool:
+    """Return whether two datasets have the same images, in the same known groups."""
+    if first.grouping is None or second.grouping is None:
         return False
-    same_groups = np.array_equal(judged_images.grouping.groups, other.grouping.groups)
-    return same_groups and list(judged_images.image_ids) == list(other.image_ids)
+    same_groups = np.array_equal(first.grouping.groups, second.grouping.groups)
+    return same_groups and list(first.image_ids) == list(second.image_ids)
 
 
 def current_rows(rows: Sequence[Row]) -> list[Row]:
-    """Leave out the rows that are replaced or excluded, unless that is all of them."""
+    """Return the rows that are neither replaced nor excluded, or all rows if none is left."""
     runs = {row.run_folder: row.stored.run for row in rows}
     set_aside = {
         folder: replaced_rows(run.manifest).union(run.requirements.excluded_rows)

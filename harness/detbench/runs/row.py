@@ -1,4 +1,4 @@
-"""One setting and what was measured of it."""
+"""A row of a run: one detector under one setting, with everything that was measured for it."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,18 +23,18 @@ from detbench.suppression.methods import BUILT_IN_METHODS
 
 
 class Label(NamedTuple):
-    """The words that tell a row from those that it is shown with."""
+    """The parts of a row's name, which distinguish it from the rows that it is shown with."""
 
     detector: str = ""
     setting: str = ""
     nms: str = ""
     run: str = ""
-    """Set among rows of several runs."""
+    """The run's short name. It is set only among rows of several runs."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Row:
-    """One setting's results. A figure that was not measured is NaN.
+    """The results of one detector under one setting. A figure that was not measured is NaN.
 
     Accuracy is in fractions, latency in milliseconds per call, and memory in MB.
 
@@ -56,10 +56,11 @@ class Row:
     stored: StoredRow
     label: Label
     shared_images: Dataset | None = None
-    """Set when it is judged beside rows of another run, on that run's terms."""
+    """The images to judge it on instead of its own run's, when it is compared across runs."""
 
     @classmethod
     def of(cls, stored: StoredRow) -> "Row":
+        """Read a stored row's results. Its label is the detector's name until it is `labelled`."""
         outcome = stored.outcome()
         return cls(
             number=stored.plan.number,
@@ -76,7 +77,8 @@ class Row:
         )
 
     def __repr__(self) -> str:
-        ap, p50 = self.accuracy.ap.value, self.latency.p50.value
+        ap = self.accuracy.ap.value
+        p50 = self.latency.p50.value
         return f"<Row {self.number}, {self.name}: {self.status}, AP {ap:.3f}, p50 {p50:.3g} ms>"
 
     @property
@@ -85,7 +87,7 @@ class Row:
 
     @property
     def reference(self) -> str:
-        """Its number; among rows of several runs, with its run."""
+        """The row's number, written as `RUN:NUMBER` among rows of several runs."""
         return f"{self.label.run}:{self.number}" if self.label.run else str(self.number)
 
     @property
@@ -110,12 +112,12 @@ class Row:
 
     @property
     def can_ship(self) -> bool:
-        """Whether it was scored on the images as they are, and so may be chosen."""
+        """Whether the row was scored on uncorrupted images, and so may be chosen."""
         return self.is_scored and not self.setting.corruption
 
     @property
     def has_candidates(self) -> bool:
-        """Whether its NMS can be replayed."""
+        """Whether the boxes from before NMS are stored, so that NMS can be replayed."""
         return self.is_scored and not self.setting.is_file and self.stored.has_candidates()
 
     @property
@@ -126,12 +128,12 @@ class Row:
 
     @property
     def judged_images(self) -> Dataset:
-        """The images that verdicts rest on, with their groups."""
+        """The images that decisions are based on: normally those with no copy in training."""
         return self.shared_images or self.stored.run.judged_dataset
 
     @property
     def cannot_export(self) -> str:
-        """Why it cannot be a bundle, or nothing if it can."""
+        """Why the row cannot be exported as a bundle, or an empty string if it can."""
         recipe = self.execution.recipe
         if self.setting.is_file:
             return "It is a file of predictions"
@@ -149,17 +151,20 @@ class Row:
         With `is_swept`, they are the boxes of the better NMS that the row's sweep found.
         """
         predictions = self.stored.predictions(is_swept)
-        cap = self.manifest.data.max_detections
-        return evaluate(dataset or self.dataset, predictions, max_detections=cap)
+        max_detections = self.manifest.data.max_detections
+        return evaluate(dataset or self.dataset, predictions, max_detections=max_detections)
 
     @cached_property
     def resampled(self) -> Resampled:
-        """Its AP on `judged_images` in each resample. Subtract another row's for a paired difference."""
+        """The AP on `judged_images` in each bootstrap resample.
+
+        Subtract another row's `resampled` to get a paired difference.
+        """
         return self.evaluate(self.judged_images).resampled()
 
     @cached_property
     def judged(self) -> Accuracy:
-        """Its accuracy on `judged_images`, which is `accuracy` unless some images are also in training."""
+        """The accuracy on `judged_images`. It equals `accuracy` if those are all the images."""
         is_as_stored = self.shared_images is None and not self.stored.is_read_only
         if not self.is_scored or (is_as_stored and not self.manifest.data.leaks):
             return self.accuracy
@@ -170,7 +175,7 @@ class Row:
 
     @cached_property
     def timing(self) -> Timing:
-        """Its timed calls on its own hardware. It has none if they are too few for a median."""
+        """The timed calls on the row's main hardware, or no calls if too few for a median."""
         calls = np.zeros((0, 3))
         if self.latency.p50.is_known:
             table = self.stored.calls()
@@ -190,15 +195,16 @@ class Row:
         """Return the milliseconds of each call on a scored image, in one array per repeat."""
         call_ms, images, processes, *_ = self.timing
         is_scored = images < len(self.dataset)
-        return [call_ms[is_scored & (processes == n)] for n in np.unique(processes[is_scored])]
+        repeats = np.unique(processes[is_scored])
+        return [call_ms[is_scored & (processes == repeat)] for repeat in repeats]
 
     def has_its_weights(self) -> bool:
-        """Whether the weights that it was measured with are still at their path."""
+        """Return whether the weights that were measured are still at their path, unchanged."""
         path = self.setting.weights_path
         return not path or (Path(path).exists() and not self.weights_have_changed())
 
     def weights_have_changed(self) -> bool:
-        """Whether its weights are still at their path, but are no longer those measured."""
+        """Return whether the weight files still exist, but differ from those that were measured."""
         files = [Path(file) for file in self.plan.weight_files]
         if not files or not all(file.is_file() for file in files):
             return False

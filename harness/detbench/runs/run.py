@@ -1,4 +1,4 @@
-"""A run and its rows, and the ways to name some of them."""
+"""Open a run, and select rows from runs. A row is one detector under one setting."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -19,7 +19,7 @@ from detbench.runs.table import as_table
 
 
 class Run(Tabular):
-    """The rows that were measured on one set of data. A run can stand wherever its path can.
+    """The rows that were measured on one set of data. A run can be used in place of its path.
 
     Example:
         >>> run = detbench.open_run("results/latest")
@@ -57,7 +57,7 @@ class Run(Tabular):
 
 
 Rows: TypeAlias = Run | Row | str | os.PathLike[str] | Iterable["Rows"]
-"""A run, a row, `RUN`, `RUN:3`, `RUN:detr-r50,openvino`, or several of those."""
+"""Names some rows: a run, a row, `RUN`, `RUN:3`, `RUN:detr-r50,openvino`, or several of those."""
 
 
 def open_run(folder: Run | str | os.PathLike[str]) -> Run:
@@ -74,7 +74,7 @@ def open_run(folder: Run | str | os.PathLike[str]) -> Run:
 
 
 def select_rows(source: Rows) -> list[Row]:
-    """The rows that `source` stands for, each once. Rows of several runs are named by their run."""
+    """Return the rows that `source` names, each once. Rows of several runs get their run's name."""
     distinct = {(row.run_folder.resolve(), row.number): row for row in _rows_of(source)}
     if not distinct:
         raise DetbenchError("No run or row was given")
@@ -83,12 +83,13 @@ def select_rows(source: Rows) -> list[Row]:
 
 
 def is_whole_run(rows: Sequence[Row]) -> bool:
-    """Whether these are all the rows of one run."""
+    """Return whether these are all the rows of one run."""
     folders = {row.run_folder for row in rows}
     return len(folders) == 1 and len(rows) == len(rows[0].manifest.rows)
 
 
 def _rows_of(source: Rows) -> list[Row]:
+    """Return the rows that `source` names, in order and with any duplicates."""
     if isinstance(source, Row):
         return [source]
     if isinstance(source, Run):
@@ -100,16 +101,20 @@ def _rows_of(source: Rows) -> list[Row]:
     return [row for part in source for row in _rows_of(part)]
 
 
-def _rows_named(written: str) -> list[Row]:
-    folder, words = written, ""
-    if ":" in written and not Path(written).expanduser().exists():
-        colons = [index for index, letter in enumerate(written) if letter == ":"]
-        after_folder = [index for index in colons if Path(written[:index]).expanduser().is_dir()]
+def _rows_named(reference: str) -> list[Row]:
+    """Return the rows of `FOLDER`, or those that match every word of `FOLDER:WORD,WORD`."""
+    folder = reference
+    words = ""
+    if ":" in reference and not Path(reference).expanduser().exists():
+        # A folder's name and a row's weights may both contain colons.
+        colons = [index for index, letter in enumerate(reference) if letter == ":"]
+        after_folder = [index for index in colons if Path(reference[:index]).expanduser().is_dir()]
         cut = (after_folder or colons)[-1]
-        folder, words = written[:cut], written[cut + 1 :]
+        folder = reference[:cut]
+        words = reference[cut + 1 :]
     rows = open_run(folder).rows
     for word in filter(None, words.split(",")):
-        rows = [row for row in rows if _answers_to(row, word)]
+        rows = [row for row in rows if _matches(row, word)]
         if not rows:
             raise DetbenchError(
                 f"{folder}: no row matches {words!r}. Give its number, or its settings."
@@ -117,7 +122,8 @@ def _rows_named(written: str) -> list[Row]:
     return rows
 
 
-def _answers_to(row: Row, word: str) -> bool:
+def _matches(row: Row, word: str) -> bool:
+    """Return whether a word is a row's number, detector, weights, option or value on an axis."""
     if word.isdecimal():
         return int(word) == row.number
     options = [f"{key}={value}" for key, value in row.setting.options.items()]

@@ -1,4 +1,9 @@
-"""Measure what a run's rows are missing, and score each as it comes back."""
+"""Run the jobs that a run's rows still need, and score each row as its results arrive.
+
+A row is one detector under one setting. Rows that differ only in NMS share a network pass, and a
+job is one worker process's work for one pass. A repeat is one timing of a row in a fresh process.
+Results are stored in chunks of a few images, each identified by its start in the image order.
+"""
 
 import dataclasses
 import errno
@@ -38,20 +43,26 @@ from detbench.runs.workers.messages import (
     Refused,
 )
 
-# The calls that a row should have, and the seconds that more of them may take. 500 show a p99, and
-# 90 can just prove a p95.
+# Each target is a number of timed calls, and the seconds that the extra calls may take to reach it.
+# 500 calls show a p99, and 90 just give an upper bound on p95. The seconds are chosen.
 CALL_TARGETS = ((500, 3.0), (200, 10.0), (100, 20.0))
-RETIMINGS, MOST_RETIMED_S = 2, 300
+RETIMINGS = 2  # chosen: how many more times a disturbed repeat is timed
+MAX_RETIMED_S = 300  # chosen: a longer repeat is not timed again
 ShowProgress = Callable[[str, float, str], None]
-"""Takes a task's name, the share of it that is done, and its status."""
+"""A callback that takes a task's name, the share of it that is done, and its status."""
 
 
 class _TimeIsUp(Exception):
-    pass
+    """A search's deadline has passed, so the remaining jobs are abandoned."""
 
 
 class Runner:
-    """Finishes some rows. Repeats take turns, so that a slow spell hits every row alike."""
+    """Measures and scores the unfinished rows of a run.
+
+    Every row gets its first repeat before any gets its second, so that a slow spell of the machine
+    affects all rows alike. `on_scored` is called with rows whose outcome has just been stored, and
+    `names` gives each network pass a name for the progress display.
+    """
 
     def __init__(
         self,
@@ -61,21 +72,26 @@ class Runner:
         on_scored: Callable[[Sequence[StoredRow]], None],
         names: Mapping[int, str] | None = None,
     ) -> None:
-        self._folder, self._files, self._executor = work.folder, work.files, executor
-        self._show_progress, self._on_scored = show_progress, on_scored
+        self._folder = work.folder
+        self._files = work.files
+        self._executor = executor
+        self._show_progress = show_progress
+        self._on_scored = on_scored
         self._spare_images = work.spare_images
         self._active = {row.plan.number: row for row in work.rows if not row.plan.refusal}
         self._names = names or pass_names(work.rows)
         self._most_repeats = max([1, *(row.plan.repeats for row in self._active.values())])
         self._deadline = math.inf
         self.stopped: dict[int, Ended] = {}
-        """Why each row that was skipped or failed was."""
+        """For each row that was skipped or failed, by number, the reason."""
 
     @cached_property
-    def _counted_models(self) -> set[object]:
+    def _models_with_flops(self) -> set[object]:
+        """The models whose FLOPs are stored or are being counted. Each is counted only once."""
         return {row.plan.model for row in self._folder.rows() if row.outcome().execution.gflops > 0}
 
     def run(self) -> None:
+        """Score the files of predictions, run every repeat, and relate rows to their baselines."""
         for number, predictions in self._files.items():
             row = self._active.pop(number)
             row.save_outcome(score(row, predictions))
@@ -84,20 +100,25 @@ class Runner:
         relate_rows(self._folder.rows())
 
     def sample(self, images: int, give_up_ms: Mapping[int, float], deadline: float) -> None:
-        """Have the first images' boxes and times stored, and score nothing.
+        """Store the boxes and times of the first `images` images for a search, without scoring.
 
-        `give_up_ms` is by network pass. It stops soon after the monotonic clock's `deadline`.
+        `give_up_ms` gives, for each network pass, the call time above which its worker stops early.
+        The work stops soon after `deadline`, which is a value of `time.monotonic()`.
         """
-        passes, jobs, self._deadline = self._passes(SAMPLING), [], deadline
+        self._deadline = deadline
+        passes = self._rows_by_pass(SAMPLING)
+        jobs = []
         for number, rows in passes.items():
             missing = set().union(*(row.measurement.missing_boxes() for row in rows))
             boxes = missing.intersection(rows[0].measurement.starts_before(images))
-            job = self._job_for(rows, SAMPLING, boxes, boxes or {0})
+            # If the boxes are all stored, the first chunk is still timed.
+            job = self._build_job(rows, SAMPLING, boxes, boxes or {0})
             jobs.append(replace(job, give_up_ms=give_up_ms[number] if 0 in boxes else math.inf))
         with suppress(_TimeIsUp):
             self._execute(jobs, passes)
 
-    def _passes(self, repeat: int) -> dict[int, list[StoredRow]]:
+    def _rows_by_pass(self, repeat: int) -> dict[int, list[StoredRow]]:
+        """Group the active rows that take part in this repeat by their network pass."""
         passes: dict[int, list[StoredRow]] = defaultdict(list)
         for row in self._active.values():
             if repeat <= max(1, row.plan.repeats):
@@ -105,21 +126,24 @@ class Runner:
         return passes
 
     def _run_repeat(self, repeat: int) -> None:
-        passes, jobs = self._passes(repeat), []
+        """Run one repeat of every row, and then time the disturbed ones again."""
+        passes = self._rows_by_pass(repeat)
+        jobs = []
         for rows in passes.values():
-            if job := self._job(rows, repeat):
+            if job := self._remaining_job(rows, repeat):
                 jobs.append(job)
             else:
-                behind = [row for row in rows if not row.has_figures(repeat)]
-                self._collect(behind, repeat, has_new_boxes=False)
+                unscored = [row for row in rows if not row.has_figures(repeat)]
+                self._save_outcomes(unscored, repeat, has_new_boxes=False)
         self._execute(jobs, passes)
         for job in jobs:
             for _ in range(RETIMINGS):
-                if again := self._retiming(job, passes[job.network_pass]):
-                    self._show_progress(self._task(job), 1, "disturbed, so timing it again")
+                if again := self._retiming_job(job, passes[job.network_pass]):
+                    self._show_progress(self._task_name(job), 1, "disturbed, so timing it again")
                     self._execute([again], passes)
 
     def _execute(self, jobs: Sequence[Job], passes: Mapping[int, Sequence[StoredRow]]) -> None:
+        """Run jobs and handle each one's ending. Raise if the disk is full or time is up."""
         for job, ending in self._executor.execute(jobs, self._receive):
             if ending.status == "disk full":
                 raise OSError(errno.ENOSPC, f"The disk is full ({ending.reason})")
@@ -127,20 +151,19 @@ class Runner:
             if time.monotonic() > self._deadline:
                 raise _TimeIsUp
 
-    def _retiming(self, job: Job, rows: Sequence[StoredRow]) -> Job | None:
-        """A job that times a repeat again, if it was disturbed and is not too long for that."""
+    def _retiming_job(self, job: Job, rows: Sequence[StoredRow]) -> Job | None:
+        """Return a job that times a repeat again, if it was disturbed and is short enough."""
         rows = [row for row in rows if row.plan.number in self._active]
         if not job.is_timed or not any(disturbances(row, job.repeat) for row in rows):
             return None
         chunks = rows[0].measurement.times(job.repeat)
-        if sum(chunk.conditions.load.seconds for chunk in chunks) > MOST_RETIMED_S:
+        if sum(chunk.conditions.load.seconds for chunk in chunks) > MAX_RETIMED_S:
             return None
-        return self._job_for(
-            rows, job.repeat, boxes=set(), times=set(rows[0].measurement.timed_starts)
-        )
+        timed_starts = set(rows[0].measurement.timed_starts)
+        return self._build_job(rows, job.repeat, boxes=set(), times=timed_starts)
 
-    def _job(self, rows: Sequence[StoredRow], repeat: int) -> Job | None:
-        """The chunks that these rows of one network pass still need, if any."""
+    def _remaining_job(self, rows: Sequence[StoredRow], repeat: int) -> Job | None:
+        """Return a job for the chunks that the rows of one pass still lack, or `None`."""
         boxes: set[int] = set()
         times: set[int] = set()
         for row in rows:
@@ -148,51 +171,69 @@ class Runner:
                 boxes |= row.measurement.missing_boxes()
             if row.plan.repeats:
                 times |= row.measurement.missing_times(repeat)
-        return self._job_for(rows, repeat, boxes, times) if boxes or times else None
+        return self._build_job(rows, repeat, boxes, times) if boxes or times else None
 
-    def _job_for(
+    def _build_job(
         self, rows: Sequence[StoredRow], repeat: int, boxes: set[int], times: set[int]
     ) -> Job:
-        dataset, first, measurement = self._folder.dataset, rows[0].plan, rows[0].measurement
+        """Build the job for the rows of one network pass.
+
+        `boxes` and `times` hold the starts of the chunks that need boxes and that need timing.
+        """
+        dataset = self._folder.dataset
+        plan = rows[0].plan
+        measurement = rows[0].measurement
         order = self._image_order(rows[0], repeat)
-        spans = [(start, len(measurement.images_at(start))) for start in sorted(boxes | times)]
-        has_the_end = repeat != SAMPLING and measurement.timed_starts[-1] in times
-        # That loads the whole framework, for a figure that no search uses.
-        counts_flops = bool(times) and repeat != SAMPLING and not first.timed_calls
-        counts_flops = counts_flops and not first.setting.tile
-        if counts_flops := counts_flops and first.model not in self._counted_models:
-            self._counted_models.add(first.model)
+        chunks = [
+            self._chunk(start, order[start : start + len(measurement.images_at(start))])
+            for start in sorted(boxes | times)
+        ]
+        times_last_chunk = repeat != SAMPLING and measurement.timed_starts[-1] in times
+        # Counting FLOPs loads the whole framework, for a figure that no search uses.
+        is_search = repeat == SAMPLING or plan.timed_calls
+        can_count_flops = times and not is_search and not plan.setting.tile
+        count_flops_on = None
+        if can_count_flops and plan.model not in self._models_with_flops:
+            self._models_with_flops.add(plan.model)
+            count_flops_on = str(dataset.path_of(0))
         return Job(
-            network_pass=first.network_pass,
+            network_pass=plan.network_pass,
             rows=[JobRow(row.plan.number, row.plan.setting, row.plan.fingerprint) for row in rows],
             task=self._folder.task,
-            scored_names=[c.name for c in dataset.categories if c.label != LEFT_OUT],
-            chunks=[self._chunk(start, order[start : start + count]) for start, count in spans],
+            scored_names=[
+                category.name for category in dataset.categories if category.label != LEFT_OUT
+            ],
+            chunks=chunks,
             repeat=repeat,
             is_timed=bool(times),
             keeps_boxes=bool(boxes),
-            keeps_candidates=bool(boxes) and first.keeps_candidates,
+            keeps_candidates=bool(boxes) and plan.keeps_candidates,
             timeout=self._folder.manifest.config.timeout,
-            extra_calls=self._extra_calls(rows[0], repeat) if has_the_end else None,
-            count_flops_on=str(dataset.path_of(0)) if counts_flops else None,
+            extra_calls=self._extra_calls(rows[0], repeat) if times_last_chunk else None,
+            count_flops_on=count_flops_on,
         )
 
     def _image_order(self, row: StoredRow, repeat: int) -> list[int]:
-        """Return all the images that a repeat may time, in order. Spare ones follow the scored.
+        """Return all the images that a repeat may time, in order, as dataset positions.
 
-        Each repeat moves on to images that no earlier one has timed, as far as it can, because only
-        distinct images prove a tail latency.
+        Unscored images are numbered after the scored ones. Each repeat moves on to images that no
+        earlier repeat has timed, as far as it can, because only distinct images can bound a tail
+        latency.
         """
         scored = row.measurement.images
         spare = len(self._folder.dataset) + np.arange(len(self._spare_images))
         earlier_repeats = max(0, repeat - 1)
         if row.plan.timed_calls:
-            each = max(row.measurement.timed_images, row.plan.timed_calls * row.plan.setting.batch)
-            return list(np.roll(np.append(scored, spare), -earlier_repeats * each).tolist())
-        return list(np.append(scored, np.roll(spare, -earlier_repeats * len(scored))).tolist())
+            shift = max(row.measurement.timed_images, row.plan.timed_calls * row.plan.setting.batch)
+            order = np.roll(np.append(scored, spare), -earlier_repeats * shift)
+        else:
+            order = np.append(scored, np.roll(spare, -earlier_repeats * len(scored)))
+        return list(order.tolist())
 
     def _chunk(self, start: int, images: list[int]) -> JobChunk:
-        dataset, spare = self._folder.dataset, self._spare_images
+        """Pair the positions from `_image_order` with their images' paths."""
+        dataset = self._folder.dataset
+        spare = self._spare_images
         paths = [
             str(dataset.path_of(image)) if image < len(dataset) else spare[image - len(dataset)]
             for image in images
@@ -205,22 +246,26 @@ class Runner:
         timed_images = row.measurement.timed_images
         calls = timed_images // plan.setting.batch
         repeats = max(1, plan.repeats)
-        offers = [(math.ceil(target / repeats) - calls, s / repeats) for target, s in CALL_TARGETS]
+        targets = [
+            (math.ceil(total_calls / repeats) - calls, seconds / repeats)
+            for total_calls, seconds in CALL_TARGETS
+        ]
         if plan.timed_calls:
-            offers = [(plan.timed_calls - calls, math.inf)]
+            targets = [(plan.timed_calls - calls, math.inf)]
         elif repeat > 1 and self._spare_images:
-            least = min(calls, len(self._spare_images))
-            offers = [*(offer for offer in offers if offer[0] > least), (least, math.inf)]
+            # A later repeat always times some unscored images, however long that takes.
+            fewest = min(calls, len(self._spare_images))
+            targets = [*(target for target in targets if target[0] > fewest), (fewest, math.inf)]
         is_brief = plan.setting.is_untrained or plan.setting.corruption
-        if is_brief or not any(more > 0 for more, _ in offers):
+        if is_brief or not any(more_calls > 0 for more_calls, _ in targets):
             return None
         order = self._image_order(row, repeat)
-        order = order[timed_images:] + order[:timed_images]
-        return ExtraCalls(
-            self._chunk(0, order * math.ceil(plan.setting.batch / len(order))), offers
-        )
+        order = order[timed_images:] + order[:timed_images]  # the images not yet timed go first
+        at_least_a_batch = order * math.ceil(plan.setting.batch / len(order))
+        return ExtraCalls(self._chunk(0, at_least_a_batch), targets)
 
     def _receive(self, job: Job, message: Message) -> None:
+        """Handle one message from a job's worker: show it, log it or store its chunks."""
         rows = {
             row.number: self._active[row.number] for row in job.rows if row.number in self._active
         }
@@ -228,7 +273,7 @@ class Runner:
             case Progress(images, text):
                 share = min(images / job.image_count, 0.999)
                 status = text or f"{images} of {job.image_count} images"
-                self._show_progress(self._task(job), share, status)
+                self._show_progress(self._task_name(job), share, status)
             case Printed(text):
                 self._folder.append_log(job.network_pass, text)
             case Refused(number, status, reason) if number in rows:
@@ -247,27 +292,31 @@ class Runner:
                     raise _TimeIsUp
 
     def _finish(self, job: Job, ending: Ended, rows: Sequence[StoredRow]) -> None:
+        """Score the rows of a job that has ended, or record why it was skipped or failed."""
         rows = [row for row in rows if row.plan.number in self._active]
         if ending.status == "done":
             if job.repeat != SAMPLING:
-                self._collect(rows, job.repeat, job.keeps_boxes)
-            self._show_progress(self._task(job), 1, "done")
+                self._save_outcomes(rows, job.repeat, job.keeps_boxes)
+            self._show_progress(self._task_name(job), 1, "done")
             return
         for row in rows:
             self._stop(row, ending)
         self._on_scored(rows)
-        self._show_progress(self._task(job), 1, f"{ending.status}: {ending.reason}")
+        self._show_progress(self._task_name(job), 1, f"{ending.status}: {ending.reason}")
 
-    def _collect(self, rows: Sequence[StoredRow], repeat: int, has_new_boxes: bool) -> None:
+    def _save_outcomes(self, rows: Sequence[StoredRow], repeat: int, has_new_boxes: bool) -> None:
+        """Compute and store each row's outcome. An error fails only its own row."""
         for row in rows:
             try:
-                row.save_outcome(self._outcome(row, repeat, has_new_boxes))
+                row.save_outcome(self._compute_outcome(row, repeat, has_new_boxes))
             except (DetbenchError, ArithmeticError, ValueError, MemoryError) as error:
                 self._stop(row, Ended("failed", summary_of(error)))
         self._on_scored(rows)
 
-    def _outcome(self, row: StoredRow, repeat: int, has_new_boxes: bool) -> Outcome:
-        plan, outcome = row.plan, row.outcome()
+    def _compute_outcome(self, row: StoredRow, repeat: int, has_new_boxes: bool) -> Outcome:
+        """Score a row if it has new boxes or no figures, and add its timings up to this repeat."""
+        plan = row.plan
+        outcome = row.outcome()
         if repeat == 1 and (has_new_boxes or not row.has_figures()):
             if plan.setting.is_untrained:
                 images = len(row.measurement.images)
@@ -281,6 +330,7 @@ class Runner:
         return with_timings(outcome, row, range(1, repeat + 1)) if plan.repeats else outcome
 
     def _stop(self, row: StoredRow, ending: Ended) -> None:
+        """Take a row out of the run, and store it as skipped or failed with the reason."""
         del self._active[row.plan.number]
         self.stopped[row.plan.number] = ending
         status: Status = "skipped" if ending.status == "skipped" else "failed"
@@ -290,7 +340,8 @@ class Runner:
             text += f" See {log.relative_to(self._folder.path)}."
         row.save_outcome(replace(row.outcome(), status=status, caveats=(Caveat("status", text),)))
 
-    def _task(self, job: Job) -> str:
+    def _task_name(self, job: Job) -> str:
+        """Return a job's name in the progress display, such as `[2/5, repeat 1] detr-r50`."""
         place = f"{list(self._names).index(job.network_pass) + 1}/{len(self._names)}"
         if self._most_repeats > 1:
             place += f", repeat {job.repeat}"
@@ -298,9 +349,9 @@ class Runner:
 
 
 def pass_names(rows: Sequence[StoredRow]) -> dict[int, str]:
-    """A name for each network pass, without its NMS."""
-    first_rows = {row.plan.network_pass: Row.of(row) for row in rows}
-    plain = [
-        dataclasses.replace(row, setting=row.setting.without_nms) for row in first_rows.values()
+    """Return a name for each network pass, by number. The names leave out the NMS."""
+    row_per_pass = {row.plan.network_pass: Row.of(row) for row in rows}
+    without_nms = [
+        dataclasses.replace(row, setting=row.setting.without_nms) for row in row_per_pass.values()
     ]
-    return {row.plan.network_pass: row.name for row in labelled(plain)}
+    return {row.plan.network_pass: row.name for row in labelled(without_nms)}

@@ -1,4 +1,7 @@
-"""From a row's stored boxes to its accuracy."""
+"""Compute a row's accuracy from its stored boxes.
+
+A row is one detector under one setting. Its boxes are stored in chunks of a few images each.
+"""
 
 import math
 from collections.abc import Sequence
@@ -21,14 +24,15 @@ from detbench.runs.store.outcome import Accuracy, Caveat, Outcome
 from detbench.runs.store.stored_row import StoredRow
 from detbench.suppression.replay import Packed
 
-CHECK_S, LEAST_CHECK_S = 1.0, 0.1  # of pycocotools: for a network pass, and for each of its rows
-FEWEST_FOR_A_CEILING = 10  # boxes; a weak detector may never give more than a few
+PASS_CHECK_S = 1.0  # chosen: the time for checking one network pass against pycocotools
+MIN_ROW_CHECK_S = 0.1  # chosen: the least share of that time which a row gets
+MIN_BOX_LIMIT = 10  # chosen: fewer boxes suggest a weak detector rather than a limit
 
 
 def predictions_in(row: StoredRow, chunks: Sequence[BoxChunk]) -> Predictions:
-    """Some of a row's chunks as predictions, in the dataset's order."""
-    dataset, class_names = row.run.dataset, row.description().class_names
-    lookup = require_common_class(class_names, dataset, row.plan.setting.detector)
+    """Convert some of a row's chunks to predictions, in the dataset's classes and image order."""
+    dataset = row.run.dataset
+    lookup = require_common_class(row.description().class_names, dataset, row.plan.setting.detector)
     found, images = _joined(chunks)
     masks = [mask for chunk in chunks for mask in chunk.masks]
     mask_column = np.array(masks, object) if masks and len(masks) == len(found.scores) else None
@@ -37,15 +41,21 @@ def predictions_in(row: StoredRow, chunks: Sequence[BoxChunk]) -> Predictions:
 
 
 def _joined(chunks: Sequence[BoxChunk]) -> tuple[Packed, Ints]:
+    """Concatenate chunks, and return their boxes and the dataset positions of their images."""
     images = np.concatenate([chunk.images for chunk in chunks])
     return Packed.join([chunk.packed() for chunk in chunks]), images
 
 
 def measured_predictions(row: StoredRow) -> Predictions:
-    """All of a row's predictions, with notes. Refuses those that seem misread."""
-    dataset, class_names = row.run.dataset, row.description().class_names
+    """Return all of a row's predictions, with notes on anything suspicious.
+
+    Raise if they would score far better in another box format or with other class indices.
+    """
+    dataset = row.run.dataset
+    class_names = row.description().class_names
     chunks = list(row.measurement.boxes())
-    predictions, (found, images) = predictions_in(row, chunks), _joined(chunks)
+    predictions = predictions_in(row, chunks)
+    found, images = _joined(chunks)
     lookup = match_classes(class_names, dataset)
     with_own_labels = found.predictions(dataset, np.arange(len(class_names)), images)
     require_right_reading(
@@ -57,7 +67,7 @@ def measured_predictions(row: StoredRow) -> Predictions:
     notes = (
         "" if len(predictions) else _no_boxes_note(row, len(with_own_labels)),
         unpredictable_note(class_names, lookup, dataset),
-        _ceiling_note(found, images, dataset),
+        _box_limit_note(found, images, dataset),
     )
     return replace(predictions, notes=tuple(filter(None, notes)))
 
@@ -82,12 +92,15 @@ def _no_boxes_note(row: StoredRow, boxes_of_other_classes: int) -> str:
     return f"It gave no boxes on any image. The likely cause is {cause}."
 
 
-def _ceiling_note(found: Packed, images: Ints, dataset: Dataset) -> str:
-    """Say so if a detector always stops at a number of boxes that some images' objects exceed."""
+def _box_limit_note(found: Packed, images: Ints, dataset: Dataset) -> str:
+    """Return a note if the detector's limit on boxes is below some images' number of objects.
+
+    A limit is assumed if every such image has exactly the largest number of boxes seen.
+    """
     objects = np.bincount(dataset.objects.image[dataset.objects.required], minlength=len(dataset))
     most = int(found.counts.max())
     crowded = objects[images] > most
-    if most < FEWEST_FOR_A_CEILING or not crowded.any() or (found.counts[crowded] < most).any():
+    if most < MIN_BOX_LIMIT or not crowded.any() or (found.counts[crowded] < most).any():
         return ""
     return (
         f"It gives at most {most} boxes an image, which is fewer than the objects in "
@@ -98,35 +111,43 @@ def _ceiling_note(found: Packed, images: Ints, dataset: Dataset) -> str:
 def score(row: StoredRow, predictions: Predictions) -> Outcome:
     """Store a row's predictions, score them, and check the scores against pycocotools."""
     row.save_predictions(predictions)
-    dataset, manifest = predictions.dataset, row.run.manifest
+    dataset = predictions.dataset
+    manifest = row.run.manifest
     evaluate_on = partial(
         evaluate, predictions=predictions, max_detections=manifest.data.max_detections
     )
     boxes = evaluate_on(dataset)
-    has_both = predictions.masks is not None and has_masks(dataset)
-    masks = evaluate_on(dataset, masks=True) if has_both else None
-    recipes = sum(plan.network_pass == row.plan.network_pass for plan in manifest.rows)
-    seconds = None if manifest.config.cross_check_all else max(LEAST_CHECK_S, CHECK_S / recipes)
+    can_score_masks = predictions.masks is not None and has_masks(dataset)
+    masks = evaluate_on(dataset, masks=True) if can_score_masks else None
+    rows_in_pass = sum(plan.network_pass == row.plan.network_pass for plan in manifest.rows)
+    seconds = (
+        None
+        if manifest.config.cross_check_all
+        else max(MIN_ROW_CHECK_S, PASS_CHECK_S / rows_in_pass)
+    )
     check = max(checked_within(scored, seconds) for scored in (boxes, masks) if scored)
 
     caveats = [Caveat("accuracy", note) for note in predictions.notes]
-    densest, cap = dataset.class_counts()[2].max(), boxes.protocol.max_detections
-    if densest > cap:
-        text = f"An image has {densest} objects of one class, and this run's AP counts {cap} boxes."
+    most_objects = dataset.class_counts()[2].max()
+    max_detections = boxes.protocol.max_detections
+    if most_objects > max_detections:
+        text = (
+            f"An image has {most_objects} objects of one class, and this run's AP counts "
+            f"{max_detections} boxes."
+        )
         caveats.append(Caveat("accuracy", text))
     if not check.agrees:
         caveats.insert(0, Caveat("status", f"Differs from pycocotools by {check.gap:.1e}."))
     judged = row.run.judged_dataset
+    has_copies = len(judged) < len(dataset)
     return Outcome(
         key=row.plan.fingerprint.key,
         status="ok" if check.agrees else "failed",
         images=len(dataset),
         accuracy=Accuracy(
-            ap=_ap(boxes),
+            ap=_ap_interval(boxes),
             metrics=defined(boxes.metrics),
-            ap_without_copies=_ap(evaluate_on(judged))
-            if len(judged) < len(dataset)
-            else Interval(),
+            ap_without_copies=_ap_interval(evaluate_on(judged)) if has_copies else Interval(),
             mask_ap=defined(masks.metrics)["AP"] if masks else math.nan,
             cross_check_gap=check.gap,
             cross_check_images=check.images,
@@ -135,5 +156,6 @@ def score(row: StoredRow, predictions: Predictions) -> Outcome:
     )
 
 
-def _ap(evaluation: Evaluation) -> Interval:
+def _ap_interval(evaluation: Evaluation) -> Interval:
+    """Return the AP with its bootstrap confidence interval."""
     return evaluation.resampled().ap_interval()._replace(value=defined(evaluation.metrics)["AP"])

@@ -1,4 +1,4 @@
-"""Rows as the columns of results.csv."""
+"""Convert a run's rows to the columns of results.csv, and read that file back."""
 
 import math
 from collections.abc import Iterable
@@ -21,7 +21,7 @@ TEXT_COLUMNS = [
     *"provider hardware allocator licence".split(),
     *(axis.name for axis in AXES if axis.kind is str),
 ]
-WHOLE_COLUMNS = [
+INTEGER_COLUMNS = [
     *"row images cross_check_images samples repeats parameters max_detections".split(),
     *"groups copies AP_max_detections".split(),
     *(axis.name for axis in AXES if axis.kind is int),
@@ -29,10 +29,17 @@ WHOLE_COLUMNS = [
 
 
 def columns_of(row: Row) -> dict[str, Any]:
-    """One line of results.csv. What was not measured is `None`, or empty text."""
-    accuracy, latency, execution = row.accuracy, row.latency, row.execution
-    axes, data, recipe = axis_values(row), row.manifest.data, execution.recipe
-    options, tile, corruption = (axes.pop(name) for name in ("options", "tile", "corruption"))
+    """Return a row's line of results.csv. A value that was not measured is `None` or empty text."""
+    accuracy = row.accuracy
+    latency = row.latency
+    execution = row.execution
+    recipe = execution.recipe
+    data = row.manifest.data
+    axes = axis_values(row)
+    # These three go further right, so that older columns keep their places.
+    options = axes.pop("options")
+    tile = axes.pop("tile")
+    corruption = axes.pop("corruption")
     line = {
         "row": row.number,
         "detector": row.setting.detector,
@@ -83,32 +90,35 @@ def columns_of(row: Row) -> dict[str, Any]:
         "corruption": corruption,
         **_interval_columns("AP_kept", accuracy.kept),
     }
-    return {name: _plain(name, value) for name, value in line.items()}
+    return {name: _cell_value(name, value) for name, value in line.items()}
 
 
 def as_table(rows: Iterable[Row]) -> pd.DataFrame:
-    return _typed(pd.DataFrame([columns_of(row) for row in rows]))
+    """Return the rows as a table with the columns of results.csv."""
+    return _with_dtypes(pd.DataFrame([columns_of(row) for row in rows]))
 
 
 def read_published(path: Path) -> pd.DataFrame:
-    """A results.csv that has been copied out of its run folder."""
+    """Read a results.csv on its own, without its run folder."""
     try:
-        return _typed(read_csv(path, TEXT_COLUMNS, ["row", "detector", "status", "AP"]))
+        return _with_dtypes(read_csv(path, TEXT_COLUMNS, ["row", "detector", "status", "AP"]))
     except (ValueError, TypeError) as error:
         raise DetbenchError(f"{path}: {summary_of(error)}") from None
 
 
 def _interval_columns(name: str, interval: Interval, unit: str = "") -> dict[str, float]:
+    """Return an interval as three columns: the value, its lower bound and its upper bound."""
     names = f"{name}{unit}", f"{name}_low{unit}", f"{name}_high{unit}"
     return dict(zip(names, interval, strict=True))
 
 
-def _plain(column: str, value: Any) -> Any:
+def _cell_value(column: str, value: Any) -> Any:
+    """Normalise a missing value: to empty text in a text column, and to `None` in any other."""
     if column in TEXT_COLUMNS:
         return value or ""
     return None if value is None or math.isnan(value) else value
 
 
-def _typed(table: pd.DataFrame) -> pd.DataFrame:
-    kinds = dict.fromkeys(TEXT_COLUMNS, "str") | dict.fromkeys(WHOLE_COLUMNS, "Int64")
-    return table.astype({name: kinds.get(name, "float64") for name in table.columns})
+def _with_dtypes(table: pd.DataFrame) -> pd.DataFrame:
+    dtypes = dict.fromkeys(TEXT_COLUMNS, "str") | dict.fromkeys(INTEGER_COLUMNS, "Int64")
+    return table.astype({name: dtypes.get(name, "float64") for name in table.columns})

@@ -1,4 +1,8 @@
-"""From a row's timed calls to its latency and memory."""
+"""Compute a row's latency and memory from its timed calls, and flag disturbed timings.
+
+A row is one detector under one setting. A repeat is one timing of it in a fresh process, and is
+stored in chunks of a few images each.
+"""
 
 import math
 from collections import Counter
@@ -17,33 +21,44 @@ from detbench.runs.store.chunks import CALL_COLUMNS, Conditions
 from detbench.runs.store.outcome import Caveat, Latency, Memory, Outcome
 from detbench.runs.store.stored_row import StoredRow
 
-BUSY_CORES, THROTTLED = 0.25, 0.02  # on average over a row's images
+# Both limits apply to the average over a row's timed calls.
+BUSY_CORES = 0.25  # chosen: how many cores other processes may use before a row is flagged
+THROTTLED_SHARE = 0.02  # chosen: the share of the time for which the CPU may be throttled
 
 
 def with_timings(outcome: Outcome, row: StoredRow, repeats: Sequence[int]) -> Outcome:
-    """Add the figures of these repeats of a row, and store the calls that they come from."""
-    chunks = [(n, chunk) for n in repeats for chunk in row.measurement.times(n)]
+    """Return the outcome with the latency and memory of these repeats, and store their calls.
+
+    If the chunks ran on several kinds of hardware, only the most common kind is used.
+    """
+    chunks = [(repeat, chunk) for repeat in repeats for chunk in row.measurement.times(repeat)]
     calls = pd.DataFrame(
-        [(n, *call, chunk.conditions.hardware) for n, chunk in chunks for call in chunk.calls],
+        [
+            (repeat, *call, chunk.conditions.hardware)
+            for repeat, chunk in chunks
+            for call in chunk.calls
+        ],
         columns=["repeat", *CALL_COLUMNS, "hardware"],
     ).astype(dict.fromkeys(CALL_COLUMNS, float) | {"repeat": int, "image": int, "photos": int})
     row.save_calls(calls)
 
-    machines = Counter(chunk.conditions.hardware for _, chunk in chunks)
-    [(hardware, _)] = machines.most_common(1)
+    chunks_by_hardware = Counter(chunk.conditions.hardware for _, chunk in chunks)
+    [(hardware, _)] = chunks_by_hardware.most_common(1)
     conditions = [chunk.conditions for _, chunk in chunks if chunk.conditions.hardware == hardware]
     calls = calls[calls["hardware"] == hardware]
     first_shapes = [ms for _, chunk in chunks for ms in chunk.first_shape_ms if not math.isnan(ms)]
-    flags = (disturbances(row, repeat) for repeat in repeats)
+    flags = [flag for repeat in repeats for flag in disturbances(row, repeat)]
     figures = replace(
         _latency(calls, conditions, grouping_of(row.run.dataset).groups),
-        flags=tuple(dict.fromkeys(flag for of_repeat in flags for flag in of_repeat)),
+        flags=tuple(dict.fromkeys(flags)),
         first_shape_ms=float(np.median(first_shapes)) if first_shapes else math.nan,
     )
 
     caveats = [caveat for caveat in outcome.caveats if caveat.kind != "latency"]
-    if len(machines) > 1:
-        text = f"Ran on {len(machines)} kinds of hardware; times are from {hardware} alone."
+    if len(chunks_by_hardware) > 1:
+        text = (
+            f"Ran on {len(chunks_by_hardware)} kinds of hardware; times are from {hardware} alone."
+        )
         caveats.append(Caveat("latency", text))
     elif not figures.p50.is_known and not row.plan.setting.is_untrained:
         text = f"p50 needs {latency.FEWEST_CALLS[50]} timed calls; there were {len(calls)}."
@@ -62,21 +77,22 @@ def with_timings(outcome: Outcome, row: StoredRow, repeats: Sequence[int]) -> Ou
 
 
 def _latency(calls: pd.DataFrame, conditions: Sequence[Conditions], groups: Ints) -> Latency:
-    whole = calls.dropna(subset="total_ms")  # an untrained row has no total
-    repeats = [times.to_numpy() for _, times in whole.groupby("repeat")["total_ms"]]
+    """Summarise timed calls. `groups` has each scored image's group, for the intervals."""
+    complete = calls.dropna(subset="total_ms")  # an untrained row has no total
+    by_repeat = complete.groupby("repeat")
+    call_ms = [times.to_numpy() for _, times in by_repeat["total_ms"]]
     stages = {stage: calls[f"{stage}_ms"].dropna() for stage in STAGES}
-    seconds = whole["total_ms"].sum() / 1000
-    # Spare images are numbered on from the scored ones, and each is a group of its own.
-    groups = np.append(
-        groups, groups.max() + 1 + np.arange(calls["image"].to_numpy().max(initial=0))
-    )
-    sources = [groups[images.to_numpy()] for _, images in whole.groupby("repeat")["image"]]
+    seconds = complete["total_ms"].sum() / 1000
+    # Unscored images are numbered after the scored ones, and each is a group of its own.
+    unscored_groups = groups.max() + 1 + np.arange(calls["image"].to_numpy().max(initial=0))
+    groups = np.append(groups, unscored_groups)
+    call_groups = [groups[images.to_numpy()] for _, images in by_repeat["image"]]
     return Latency(
-        p50=latency.percentile(repeats, 50, sources),
-        p95=latency.percentile(repeats, 95, sources),
-        p99=latency.percentile(repeats, 99, sources),
+        p50=latency.percentile(call_ms, 50, call_groups),
+        p95=latency.percentile(call_ms, 95, call_groups),
+        p99=latency.percentile(call_ms, 99, call_groups),
         stages={stage: float(times.median()) for stage, times in stages.items() if len(times)},
-        images_per_s=float(whole["photos"].sum() / seconds) if seconds else math.nan,
+        images_per_s=float(complete["photos"].sum() / seconds) if seconds else math.nan,
         samples=len(calls),
         repeats=int(calls["repeat"].nunique()),
         load_s=float(np.median([state.load_s for state in conditions])),
@@ -86,7 +102,7 @@ def _latency(calls: pd.DataFrame, conditions: Sequence[Conditions], groups: Ints
 
 
 def disturbances(row: StoredRow, repeat: int) -> list[str]:
-    """The flags that one repeat earns."""
+    """Return the flags of one repeat: the machine's, and `drifting` if its times have a trend."""
     chunks = list(row.measurement.times(repeat))
     threads = row.description().execution.threads or 1
     flags = machine_flags([chunk.conditions for chunk in chunks], threads)
@@ -95,15 +111,18 @@ def disturbances(row: StoredRow, repeat: int) -> list[str]:
 
 
 def machine_flags(conditions: Sequence[Conditions], threads: int) -> list[str]:
-    """Whether other processes, or a quota or heat, took time from these calls."""
+    """Return `busy` if other processes took CPU time, `throttled` if a quota or heat did.
+
+    The GPU's flags are added. Other processes may also use half of the cores that the row's
+    `threads` leave free.
+    """
     loads = [state.load for state in conditions]
     seconds = max(LOAD_WINDOW_S, sum(load.seconds for load in loads))
     spare_cores = max(0, conditions[0].cores - threads)
     flags = []
     if sum(load.others_s for load in loads) / seconds > BUSY_CORES + spare_cores / 2:
         flags.append("busy")
-    if sum(load.throttled_s for load in loads) / seconds > THROTTLED:
+    if sum(load.throttled_s for load in loads) / seconds > THROTTLED_SHARE:
         flags.append("throttled")
-    return list(
-        dict.fromkeys([*flags, *(flag for state in conditions for flag in state.gpu_flags)])
-    )
+    flags += [flag for state in conditions for flag in state.gpu_flags]
+    return list(dict.fromkeys(flags))

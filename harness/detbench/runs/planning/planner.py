@@ -1,4 +1,8 @@
-"""From requested settings to planned rows, with every check that can come before the work."""
+"""Turn requested settings into planned rows, making every check that needs no measurement.
+
+A row is one detector under one setting, or one file of predictions. Its fingerprint holds hashes of
+the setting, the weights and the code. A model card says how to feed a model and decode its output.
+"""
 
 import os
 from collections.abc import Callable, Sequence
@@ -33,18 +37,24 @@ from detbench.runs.store.outcome import Caveat
 
 
 class Planner:
-    """Resolves settings, fetches their weights and takes their fingerprints."""
+    """Fills in the defaults of settings, fetches their weights and computes their fingerprints."""
 
     def __init__(self, data: RunData, registry: Registry, log: Callable[[str], None]) -> None:
-        self._data, self._config, self._registry = data, data.config, registry
+        self._data = data
+        self._config = data.config
+        self._registry = registry
+        self._log = log
         self._fingerprint = Fingerprinter(registry, data.task)
-        self._weights, self._weight_files = cache(self._find_weights), cache(self._list_files)
-        self._file, self._log = cache(self._examine), log
+        # Many rows share their weights, so each of these slow steps runs once per file.
+        self._weights = cache(self._find_weights)
+        self._weight_files = cache(self._list_weight_files)
+        self._model_file = cache(self._examine)
 
     def plan(self, requests: Sequence[Setting], are_defaults: bool = False) -> list[PlannedRow]:
-        """A row for each request, not yet numbered.
+        """Return an unnumbered row for each request.
 
-        If the detectors `are_defaults`, one whose weights cannot be had is timed untrained.
+        `are_defaults` means that the user named no detectors. A detector whose weights cannot be
+        downloaded is then timed with random weights instead of failing.
         """
         requests = [with_recipe_file(request) for request in requests]
         settings = [self._resolved(request) for request in requests]  # before any download
@@ -56,10 +66,12 @@ class Planner:
         ]
 
     def require_options_taken(self, requests: Sequence[Setting], keys: Sequence[str]) -> None:
+        """Raise if none of the requested detectors accepts one of these `--option` keys."""
         names = {request.detector for request in requests if not request.is_file}
         require_takers(keys, [self._registry.detector(name) for name in sorted(names)])
 
     def _resolved(self, request: Setting) -> Setting:
+        """Check a request and fill in its defaults, including the calibration images for int8."""
         if request.is_file:
             if not request.weights or not os.path.exists(request.weights):
                 entry = f"{request.detector}={request.weights}".removesuffix("=")
@@ -68,12 +80,14 @@ class Planner:
                 detector=request.detector,
                 weights=request.weights,
                 weights_path=request.weights,
-                options=request.options if request.weights_path else self._reading_options(),
+                options=request.options
+                if request.weights_path
+                else self._prediction_file_options(),
             )
         if request.tile:
-            require_sane_tile(request.tile, *self._largest_image)
-        # The run folder's own word on plugin files is not taken: it may be someone else's.
-        file = self._file(request.detector, request.weights, request.card)
+            require_sane_tile(request.tile, *self._largest_image_size)
+        # A stored request may come from someone else's folder, so its plugin files are ignored.
+        file = self._model_file(request.detector, request.weights, request.card)
         setting = resolve(
             replace(request, plugins=tuple(self._config.plugin)), self._registry, file
         )
@@ -82,12 +96,13 @@ class Planner:
         return replace(setting, calibration=setting.calibration or self._data.calibration)
 
     @cached_property
-    def _largest_image(self) -> list[int]:
+    def _largest_image_size(self) -> list[int]:
+        """The size in pixels of the scored image that has the longest side."""
         sizes = image_sizes(self._data.dataset, np.arange(len(self._data.dataset)))
         return list(sizes[sizes.max(1).argmax()].tolist())
 
     def _examine(self, detector: str, weights: str, card: str) -> ModelFile:
-        """Say what some weights are. Trials take a while, so the card they settle is cached."""
+        """Identify a weights file. Inferring its card takes trial runs, so the card is cached."""
         request = Setting(detector=detector, weights=weights, card=card)
         spec = identified(request, self._registry)
         if card or not spec.examine or not os.path.exists(weights) or spec.missing():
@@ -99,17 +114,18 @@ class Planner:
         cards.write(trial_key, file.card)
         if file.is_inferred:
             shown = (shorten(line) for line in file.card.splitlines())
-            self._log(
-                "\n  ".join([f"The inferred card of {_without_working_folder(weights)}:", *shown])
-            )
+            heading = f"The inferred card of {_without_working_folder(weights)}:"
+            self._log("\n  ".join([heading, *shown]))
         return file
 
-    def _reading_options(self) -> dict[str, str]:
+    def _prediction_file_options(self) -> dict[str, str]:
+        """Return `--read-as` and `--subset` as the options of a file of predictions."""
         config = self._config
         options = {"read-as": ",".join(config.read_as), "subset": "true" if config.subset else ""}
         return {key: value for key, value in options.items() if value}
 
     def _file_row(self, request: Setting, setting: Setting) -> PlannedRow:
+        """Plan a row that scores a file of predictions."""
         return PlannedRow(
             request=request,
             setting=setting,
@@ -119,16 +135,19 @@ class Planner:
         )
 
     def _detector_row(self, request: Setting, setting: Setting, is_default: bool) -> PlannedRow:
-        spec, config = self._registry.detector(setting.detector), self._config
+        """Plan a row that runs a detector. It is marked if it lacks a package or its weights."""
+        spec = self._registry.detector(setting.detector)
+        config = self._config
+        model_file = self._model_file(request.detector, request.weights, request.card)
+        repeats = 1 if setting.corruption else config.repeats
         row = PlannedRow(
             request=request,
             setting=setting,
             fingerprint=self._fingerprint(replace(setting, weights_path="")),
-            repeats=(1 if setting.corruption else config.repeats) if config.timing else 0,
+            repeats=repeats if config.timing else 0,
             keeps_candidates=config.candidates and not setting.corruption,
             family=spec.family,
-            licence=self._file(request.detector, request.weights, request.card).licence
-            or spec.licence,
+            licence=model_file.licence or spec.licence,
             shown_weights=_without_working_folder(setting.weights),
             named_by_weights=spec.named_by_weights,
             is_baseline=setting.precision == "fp32"
@@ -144,8 +163,8 @@ class Planner:
             row = replace(row, caveats=[Caveat("download", str(found))])
             if not is_default:
                 return replace(row, refusal="failed")
-            request, setting = (replace(s, weights=UNTRAINED) for s in (request, setting))
-            row = replace(row, request=request)
+            setting = replace(setting, weights=UNTRAINED)
+            row = replace(row, request=replace(request, weights=UNTRAINED))
         elif found:
             setting = replace(setting, weights_path=str(found))
             if bundle := bundle_in(found):
@@ -154,12 +173,13 @@ class Planner:
         return replace(row, setting=setting, fingerprint=self._fingerprint(setting))
 
     def _find_weights(self, detector: str, written: str) -> Path | Unavailable | None:
+        """Find or download weights. A failed download is returned, so that it is cached too."""
         try:
             return find_weights(self._registry.detector(detector), written)
         except Unavailable as error:
             return error
 
-    def _list_files(self, detector: str, weights: Path) -> list[str]:
+    def _list_weight_files(self, detector: str, weights: Path) -> list[str]:
         return [str(file) for file in weight_files(weights, self._registry.detector(detector))]
 
 

@@ -1,4 +1,9 @@
-"""Relate freshly planned rows to those that a run folder holds, by their fingerprints."""
+"""Match newly planned rows with the rows that a run folder already holds.
+
+Rows match if they have the same fingerprint: the hashes of their setting, weights and code. If a
+module that a plugin imports has changed, the same setting gets the next revision of its
+fingerprint, and so becomes a new row.
+"""
 
 from collections.abc import Sequence
 
@@ -6,17 +11,20 @@ from msgspec.structs import replace
 
 from detbench.core.errors import DetbenchError, some_of
 from detbench.models.setting import Setting
-from detbench.runs.planning.matrix import MAX_ROWS
+from detbench.runs.planning.matrix import require_row_limit
 from detbench.runs.planning.planner import Planner
 from detbench.runs.store.folder import RunFolder
+from detbench.runs.store.format_1 import equivalent_old_row
 from detbench.runs.store.manifest import PlannedRow
 from detbench.runs.store.stored_row import StoredRow
 
 
 def number_rows(new: Sequence[PlannedRow], existing: Sequence[PlannedRow]) -> list[PlannedRow]:
-    """Number new rows, and their network passes, on from the existing ones."""
-    if (total := len(existing) + len(new)) > MAX_ROWS:
-        raise DetbenchError(f"That is {total:,} rows; the limit is {MAX_ROWS:,}")
+    """Number new rows and their network passes, continuing after the existing rows.
+
+    Rows that differ only in NMS share a network pass, so the network runs once for all of them.
+    """
+    require_row_limit(len(existing) + len(new))
     last_pass = max((row.network_pass for row in existing), default=0)
     passes: dict[tuple[Setting, str], int] = {}
     numbered = []
@@ -28,28 +36,29 @@ def number_rows(new: Sequence[PlannedRow], existing: Sequence[PlannedRow]) -> li
 
 
 def merge_rows(folder: RunFolder, planned: Sequence[PlannedRow]) -> list[PlannedRow]:
-    """For each planned row, the folder's row of the same fingerprint, or else a new one."""
+    """Return the folder's matching row for each planned row, or else a newly numbered row."""
     stored = {row.plan.fingerprint.key: row for row in reversed(folder.rows())}
-    older = [row for row in stored.values() if row.is_read_only]
     kept: dict[int, PlannedRow] = {}
     new = []
     for row in planned:
-        while (twin := stored.get(row.fingerprint.key)) and twin.measurement.outdated_imports():
-            row = _next_revision(row)
-        if twin:
-            repeats = max(twin.plan.repeats, row.repeats)
-            kept[twin.plan.number] = replace(_refreshed(twin.plan, row), repeats=repeats)
-        elif twin := next((old for old in older if old.stands_for(row)), None):
-            kept[twin.plan.number] = twin.plan
+        match = stored.get(row.fingerprint.key)
+        while match and match.measurement.outdated_imports():
+            row = _with_revision(row, row.fingerprint.revision + 1)
+            match = stored.get(row.fingerprint.key)
+        if match:
+            repeats = max(match.plan.repeats, row.repeats)
+            kept[match.plan.number] = replace(_refreshed(match.plan, row), repeats=repeats)
+        elif match := equivalent_old_row(stored.values(), row):
+            kept[match.plan.number] = match.plan
         else:
             new.append(row)
     return [*kept.values(), *number_rows(new, folder.manifest.rows)]
 
 
-def rows_to_resume(folder: RunFolder, planner: Planner, refusal: str) -> list[PlannedRow]:
-    """The latest command's rows, and any others that can still be finished as they were begun.
+def rows_to_resume(folder: RunFolder, planner: Planner, error_prefix: str) -> list[PlannedRow]:
+    """Return the latest command's rows, and any other rows that can be finished as they began.
 
-    Refuses if a row of the latest command would no longer mean the same.
+    Raise if a row of the latest command has begun, but its weights or code have changed since.
     """
     latest = set(folder.manifest.invocations[-1].requested)
     rows = [
@@ -58,15 +67,15 @@ def rows_to_resume(folder: RunFolder, planner: Planner, refusal: str) -> list[Pl
         if (row.plan.number in latest and not row.is_read_only)
         or not (row.is_finished() or row.outcome().status == "dropped")
     ]
-    resumed, changes = [], []
-    for row, fresh in zip(rows, planner.plan([row.plan.setting for row in rows]), strict=True):
+    resumed = []
+    changes = []
+    fresh_plans = planner.plan([row.plan.setting for row in rows])
+    for row, fresh in zip(rows, fresh_plans, strict=True):
         old = row.plan
-        fresh = replace(
-            fresh, fingerprint=replace(fresh.fingerprint, revision=old.fingerprint.revision)
-        )
-        if row.is_read_only:  # what it imported is not known, so it starts over
-            place = {name: getattr(old, name) for name in ("number", "network_pass", "request")}
-            resumed.append(replace(fresh, **place, caveats=fresh.caveats or old.caveats))
+        fresh = _with_revision(fresh, old.fingerprint.revision)
+        if row.is_read_only:  # its imports were not recorded, so it starts again
+            identity = {name: getattr(old, name) for name in ("number", "network_pass", "request")}
+            resumed.append(replace(fresh, **identity, caveats=fresh.caveats or old.caveats))
         elif not (changed := _changes(row, fresh)):
             resumed.append(_refreshed(old, fresh))
         elif not _has_begun(row):
@@ -76,13 +85,14 @@ def rows_to_resume(folder: RunFolder, planner: Planner, refusal: str) -> list[Pl
             changes += changed
     if changes:
         raise DetbenchError(
-            f"{refusal} Changed: {some_of(list(dict.fromkeys(changes)))}. To measure that as new "
-            "rows, give --add-to in place of --resume."
+            f"{error_prefix} Changed: {some_of(list(dict.fromkeys(changes)))}. To measure that as "
+            "new rows, give --add-to in place of --resume."
         )
     return resumed
 
 
 def _changes(row: StoredRow, fresh: PlannedRow) -> list[str]:
+    """Name what has changed since a stored row was planned or measured."""
     planned = row.plan.fingerprint.changes(fresh.fingerprint, fresh.setting.detector)
     return planned or row.measurement.outdated_imports()
 
@@ -91,12 +101,12 @@ def _has_begun(row: StoredRow) -> bool:
     return row.outcome().status == "ok" or row.measurement.has_chunks()
 
 
-def _next_revision(row: PlannedRow) -> PlannedRow:
-    return replace(row, fingerprint=replace(row.fingerprint, revision=row.fingerprint.revision + 1))
+def _with_revision(row: PlannedRow, revision: int) -> PlannedRow:
+    return replace(row, fingerprint=replace(row.fingerprint, revision=revision))
 
 
 def _refreshed(old: PlannedRow, fresh: PlannedRow) -> PlannedRow:
-    """The same row, with its files where they are now."""
+    """Return the old row, updated with the current paths and availability of its files."""
     return replace(
         old,
         setting=fresh.setting,

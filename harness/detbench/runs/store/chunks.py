@@ -1,4 +1,8 @@
-"""What a worker hands over for a few images, and the files that hold it."""
+"""The records that a worker produces, and the checksummed files that hold them.
+
+A chunk is the boxes or the call times of a few images. Each is stored as soon as it arrives, so an
+interrupted run loses little. Candidates are a detector's boxes before NMS.
+"""
 
 import math
 import zlib
@@ -21,38 +25,41 @@ from detbench.suppression.replay import Candidates, Packed
 Chunk = TypeVar("Chunk")
 
 CALL_COLUMNS = ("image", "photos", *(f"{stage}_ms" for stage in STAGES), "total_ms")
-CHECKSUM_BYTES = 4
+"""A timed call's first image (a dataset position), its number of images, and its times."""
+CHECKSUM_BYTES = 4  # the size of a CRC-32
 
 
 class Description(msgspec.Struct, kw_only=True):
-    """What loading a setting showed."""
+    """What a worker learnt about a detector by loading it."""
 
     class_names: list[str]
     execution: Execution
     has_candidates: bool = False
-    """Whether its stages were run apart, so that NMS can be replayed."""
+    """Whether the detector's stages ran separately, so that its NMS can be replayed."""
     imports: dict[str, Import] = {}
     notes: list[str] = []
 
 
 class BoxChunk(msgspec.Struct, kw_only=True):
-    """The final boxes of some images, or their candidates before NMS."""
+    """The final boxes of some images, or their candidates. The arrays are stored as raw bytes."""
 
     images: list[int]
-    """Positions in the dataset."""
+    """The images' positions in the dataset."""
     counts: list[int]
+    """The number of boxes in each image."""
     is_float32: bool
     xyxy: bytes
     scores: bytes
     labels: bytes
     masks: list[bytes] = []
     transforms: list[list[float]] = []
-    """For candidates: each image's way back from the network's pixels."""
+    """For candidates, each image's transform from the network's pixels back to its own."""
     score_floor: float = -math.inf
-    """For candidates: none below it were decoded."""
+    """For candidates, the score threshold below which no box was decoded."""
 
     @classmethod
     def of(cls, images: Sequence[int], found: Sequence[Detections]) -> "BoxChunk":
+        """Pack the detections of the images at these dataset positions."""
         packed = Packed.of(found)
         return cls(
             images=list(images),
@@ -64,19 +71,23 @@ class BoxChunk(msgspec.Struct, kw_only=True):
         )
 
     def packed(self) -> Packed:
-        """Raises `ValueError` unless the columns fit together, which the kernels trust."""
-        precision: Any = np.float32 if self.is_float32 else np.float64
-        rows = sum(self.counts)
+        """Return the boxes as arrays.
+
+        Columns of unequal length raise `ValueError` here, since the NMS kernels do not check
+        bounds.
+        """
+        dtype: Any = np.float32 if self.is_float32 else np.float64
+        box_count = sum(self.counts)
         return Packed(
             np.array(self.counts, np.int64).reshape(len(self.images)),
-            np.frombuffer(bytearray(self.xyxy), precision).reshape(rows, 4),
-            np.frombuffer(bytearray(self.scores), precision).reshape(rows),
-            np.frombuffer(self.labels, np.int32).reshape(rows).astype(np.int64),
+            np.frombuffer(bytearray(self.xyxy), dtype).reshape(box_count, 4),
+            np.frombuffer(bytearray(self.scores), dtype).reshape(box_count),
+            np.frombuffer(self.labels, np.int32).reshape(box_count).astype(np.int64),
         )
 
 
 class Conditions(msgspec.Struct, kw_only=True):
-    """Where some calls were timed, and the state of that process and machine."""
+    """The hardware on which some calls were timed, and the state of the process and machine."""
 
     hardware: str
     cores: int
@@ -90,40 +101,43 @@ class Conditions(msgspec.Struct, kw_only=True):
 
 
 class TimeChunk(msgspec.Struct):
-    """Some timed calls."""
+    """The timed calls on some images."""
 
     conditions: Conditions
     calls: list[list[float]]
-    """Each has the `CALL_COLUMNS`."""
+    """One list per call, with the values of `CALL_COLUMNS`."""
     first_shape_ms: list[float] = []
+    """The time of the first call on each new input shape. These calls are not in `calls`."""
 
 
 def gather_candidates(chunks: Iterable[BoxChunk], images: Ints) -> Candidates:
-    """From these chunks, the candidates of the images at these dataset positions, in that order."""
+    """Collect the candidates of the images at these dataset positions, in that order."""
     found: dict[int, Detections] = {}
     transforms: dict[int, list[float]] = {}
-    floor = -math.inf
+    score_floor = -math.inf
     for chunk in chunks:
         found.update(zip(chunk.images, chunk.packed().images(), strict=True))
         transforms.update(zip(chunk.images, chunk.transforms, strict=True))
-        floor = max(floor, chunk.score_floor)
+        score_floor = max(score_floor, chunk.score_floor)
     wanted = images.tolist()
-    return Candidates([found[i] for i in wanted], np.array([transforms[i] for i in wanted]), floor)
+    wanted_transforms = np.array([transforms[image] for image in wanted])
+    return Candidates([found[image] for image in wanted], wanted_transforms, score_floor)
 
 
 def write_chunk(path: Path, chunk: object) -> None:
-    """Write a record and its checksum. One that a crash cuts short reads as missing."""
+    """Write a record with its checksum, so that a file cut short by a crash reads as missing."""
     content = msgspec.msgpack.encode(chunk)
     write_file(path, content + zlib.crc32(content).to_bytes(CHECKSUM_BYTES), durable=False)
 
 
-def read_chunk(path: Path, kind: type[Chunk]) -> Chunk | None:
-    """The record in a file, or `None` if the file is missing or damaged."""
+def read_chunk(path: Path, record_type: type[Chunk]) -> Chunk | None:
+    """Return the record in a file, or `None` if the file is missing or damaged."""
     try:
         stored = memoryview(path.read_bytes())
-        content, checksum = stored[:-CHECKSUM_BYTES], stored[-CHECKSUM_BYTES:]
+        content = stored[:-CHECKSUM_BYTES]
+        checksum = stored[-CHECKSUM_BYTES:]
         if zlib.crc32(content) != int.from_bytes(checksum):
             return None
-        return msgspec.msgpack.decode(content, type=kind)
+        return msgspec.msgpack.decode(content, type=record_type)
     except (FileNotFoundError, msgspec.DecodeError):
         return None

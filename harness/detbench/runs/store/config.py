@@ -1,4 +1,7 @@
-"""What a run was asked to do, in the words of its flags."""
+"""A run's configuration: its command-line flags, which are also the keys of a config file.
+
+An axis is a part of a setting that a run can vary, such as the device or the precision.
+"""
 
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -7,13 +10,14 @@ import msgspec
 from detbench.models.setting import AXES
 
 Count = Annotated[int, msgspec.Meta(ge=1)]
-MOST_REPEATS = 100
+MOST_REPEATS = 100  # chosen
 LISTS = ("detector", *(axis.flag for axis in AXES), "by", "classes", "read_as", "plugin")
+"""The fields that take several values."""
 DATA_FIELDS = ("data", "split", "images", "limit", "classes", "map")
 
 
 class _ConfigWithoutAxes(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
-    """Each field is named as its flag is."""
+    """The fields of `RunConfig` that are not axes. Each is named after its flag."""
 
     detector: list[str] = []
     data: str | None = None
@@ -40,7 +44,7 @@ class _ConfigWithoutAxes(msgspec.Struct, forbid_unknown_fields=True, omit_defaul
     timeout: Annotated[float, msgspec.Meta(gt=0, le=1e6)] = 600
 
     def axis(self, flag: str) -> list[Any]:
-        """Return the values that were asked for on an axis. With none, it has its default."""
+        """Return the values that were asked for on an axis. An empty list means the default."""
         return list(getattr(self, flag))
 
 

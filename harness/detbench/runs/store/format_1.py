@@ -1,12 +1,14 @@
 """Read run folders of format 1 as today's records.
 
-Their figures are in results.csv, and their chunks are NumPy archives in the dataset's own order.
-Those files are never converted: a folder that gains rows keeps them for its old rows.
+Format 1 kept its figures in results.csv. Its chunks (a worker's output for a few images) are NumPy
+archives in the dataset's own order. These files are never converted: a folder that gains rows keeps
+them for its old rows.
 """
 
 import hashlib
 import math
 import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -35,12 +37,14 @@ from detbench.suppression.replay import Candidates, Packed
 
 TEXT_COLUMNS = "weights status note flags nms_method provider hardware allocator".split()
 NAMED_BY_WEIGHTS = ("predictions", "onnx", "ultralytics", "transformers")
-BASELINE = ("torch", "fp32")
-CHUNK_IMAGES = 16
+BASELINE = ("torch", "fp32")  # the runtime and precision that changes in AP were measured from
+CHUNK_IMAGES = 16  # fixed by format 1, whatever today's chunks hold
+ResultLine = dict[Any, Any]
+"""One line of results.csv, by column name."""
 
 
-class Cell(msgspec.Struct, kw_only=True):
-    """One detector under one setting, with a row per NMS recipe."""
+class _Cell(msgspec.Struct, kw_only=True):
+    """Format 1's network pass: one detector under one setting, with a row per entry of `nms`."""
 
     number: int
     first_row: int
@@ -60,7 +64,9 @@ class Cell(msgspec.Struct, kw_only=True):
     nms: list[str]
 
 
-class StoredManifest(msgspec.Struct):
+class _StoredManifest(msgspec.Struct):
+    """The content of manifest.json in format 1."""
+
     command: str
     created: str
     config: RunConfig
@@ -69,20 +75,25 @@ class StoredManifest(msgspec.Struct):
     data: DataRecord
     file_sha256: dict[str, str]
     calibration: list[str]
-    cells: list[Cell]
+    cells: list[_Cell]
 
 
-class ChunkHeader(msgspec.Struct):
+class _ChunkHeader(msgspec.Struct):
+    """The JSON header of a chunk's archive. `recipes` has each row's NMS settings as TOML."""
+
     class_names: list[str]
     recipes: list[str]
 
     def recipe(self, index: int) -> Recipe | None:
+        """Return the NMS settings of the cell's row at `index`, or `None` for a plain detector."""
         return msgspec.toml.decode(self.recipes[index], type=Recipe) if self.recipes else None
 
 
 def read_manifest(folder: Path) -> Manifest:
-    stored, lines = read_record(folder / "manifest.json", StoredManifest), _read_lines(folder)
-    recipes = _file_recipes(folder, stored, lines)
+    """Build today's manifest from a format 1 folder's manifest.json and results.csv."""
+    stored = read_record(folder / "manifest.json", _StoredManifest)
+    lines = _read_results_csv(folder)
+    recipes = _measured_recipe_files(folder, stored, lines)
     rows = [
         _planned_row(stored, recipes, cell, index, lines.get(cell.first_row + index, {}))
         for cell in stored.cells
@@ -100,33 +111,39 @@ def read_manifest(folder: Path) -> Manifest:
     )
 
 
-def _read_lines(folder: Path) -> dict[int, dict[Any, Any]]:
+def _read_results_csv(folder: Path) -> dict[int, ResultLine]:
+    """Return the lines of results.csv by row number. An unfinished run may have none."""
     if not (folder / "results.csv").exists():
         return {}
     table = read_csv(folder / "results.csv", TEXT_COLUMNS, ["row", "licence", *TEXT_COLUMNS])
     return {line["row"]: line for line in table.to_dict("records")}
 
 
-def _file_recipes(
-    folder: Path, stored: StoredManifest, lines: dict[int, dict[Any, Any]]
+def _measured_recipe_files(
+    folder: Path, stored: _StoredManifest, lines: dict[int, ResultLine]
 ) -> dict[str, Recipe]:
-    """The values that each recipe file had when it was measured. It may have changed since."""
-    from_table, from_chunks = {}, {}
+    """Return the NMS settings that each recipe file held when it was measured, by path.
+
+    The files may have changed since, so the values come from the chunks or else from results.csv.
+    """
+    from_table = {}
+    from_chunks = {}
     for cell in stored.cells:
         chunk = _chunk_path(folder / "cells" / str(cell.number), 0)
         for index, nms in enumerate(cell.nms):
             if not nms.endswith(".toml") or nms in from_chunks:
                 continue
-            if chunk.exists() and (recipe := _header(chunk).recipe(index)):
+            if chunk.exists() and (recipe := _read_header(chunk).recipe(index)):
                 from_chunks[nms] = recipe
-            elif recipe := _recipe(lines.get(cell.first_row + index, {})):
+            elif recipe := _recipe_in(lines.get(cell.first_row + index, {})):
                 from_table[nms] = recipe
     return from_table | from_chunks
 
 
 def _planned_row(
-    stored: StoredManifest, recipes: dict[str, Recipe], cell: Cell, index: int, line: dict[Any, Any]
+    stored: _StoredManifest, recipes: dict[str, Recipe], cell: _Cell, index: int, line: ResultLine
 ) -> PlannedRow:
+    """Build the plan of the cell's row at `index`. `line` is empty if the row has no results."""
     config = stored.config
     setting = Setting(
         detector=cell.detector,
@@ -148,7 +165,8 @@ def _planned_row(
     )
     number = cell.first_row + index
     fingerprint = Fingerprint(
-        setting=value_digest([stored.created, number]),  # its imports are unknown, so it is unique
+        # Format 1 did not record imports, so this hash must equal no other row's.
+        setting=value_digest([stored.created, number]),
         weights=cell.weights_sha256,
         versions=stored.versions,
         code={Path(file).name: stored.file_sha256.get(file, "") for file in setting.plugins},
@@ -171,12 +189,12 @@ def _planned_row(
         named_by_weights=cell.detector in NAMED_BY_WEIGHTS,
         is_baseline=(cell.runtime, cell.precision) == BASELINE,
         format_1_index=index,
-        format_1_outcome=_outcome(fingerprint.key, line) if line else None,
+        format_1_outcome=_outcome_in(fingerprint.key, line) if line else None,
     )
 
 
 class Format1Row(StoredRow):
-    """A row that keeps the figures that it was stored with."""
+    """A read-only row of format 1, which keeps the figures that it was stored with."""
 
     is_read_only = True
     hash_scheme = 1
@@ -185,17 +203,18 @@ class Format1Row(StoredRow):
         super().__init__(*arguments)
         self.calibration_path = self.run.path / "calibration.txt"
 
-    def outcome(self) -> Outcome:
-        return self.plan.format_1_outcome or super().outcome()
+    def _read_outcome(self) -> Outcome:
+        return self.plan.format_1_outcome or super()._read_outcome()
 
     def is_finished(self) -> bool:
+        """Return whether the row was skipped, or was scored and has all its timing repeats."""
         outcome = self.outcome()
         if outcome.status in ("failed", "skipped"):
             return outcome.status == "skipped"
         return not outcome.latency.samples or outcome.completed_repeats >= self.plan.repeats
 
     def description(self) -> Description:
-        header = _header(_chunk_path(self.chunk_folder, 0))
+        header = _read_header(_chunk_path(self.chunk_folder, 0))
         execution = Execution(recipe=header.recipe(self.plan.format_1_index or 0))
         return Description(class_names=header.class_names, execution=execution)
 
@@ -205,14 +224,16 @@ class Format1Row(StoredRow):
 
     def candidates(self, images: Ints) -> Candidates:
         batch = self.plan.setting.batch
-        step = -(-CHUNK_IMAGES // batch) * batch
-        starts = np.unique(images // step * step).tolist()
-        return gather_candidates((_candidates(self.chunk_folder, s) for s in starts), images)
+        chunk_size = math.ceil(CHUNK_IMAGES / batch) * batch
+        starts = np.unique(images // chunk_size * chunk_size).tolist()
+        chunks = (_read_candidates(self.chunk_folder, start) for start in starts)
+        return gather_candidates(chunks, images)
 
     def calls(self) -> pd.DataFrame:
         return read_csv(self.path / "timings.csv", ["hardware"], ["repeat", "total_ms", "hardware"])
 
     def sweep(self) -> SweepRecord | None:
+        """Read the row's sweep. Format 1 kept the trials apart, in sweep.csv."""
         record = super().sweep()
         if record and not record.trials:
             table = read_csv(self.path / "sweep.csv", ["method"], Trial.__struct_encode_fields__)
@@ -220,19 +241,26 @@ class Format1Row(StoredRow):
             record.trials = msgspec.json.decode(lines, type=list[Trial], strict=False)
         return record
 
-    def stands_for(self, planned: PlannedRow) -> bool:
-        """Whether this row is finished and is the planned one, as far as format 1 can show."""
-        was, setting = self.plan, planned.setting
-        if msgspec.structs.replace(was.setting, plugins=setting.plugins) != setting:
+    def is_equivalent_to(self, planned: PlannedRow) -> bool:
+        """Return whether this row is finished and has the planned setting, weights and plugins."""
+        old = self.plan
+        setting = planned.setting
+        if msgspec.structs.replace(old.setting, plugins=setting.plugins) != setting:
             return False
         plugins = {Path(file).name: file_digest(file) for file in setting.plugins}
         weights = _weights_sha256(Path(setting.weights_path)) if setting.weights_path else ""
         return (
-            was.fingerprint.weights == weights
-            and was.fingerprint.code.items() <= plugins.items()
-            and was.repeats >= planned.repeats
+            old.fingerprint.weights == weights
+            and old.fingerprint.code.items() <= plugins.items()
+            and old.repeats >= planned.repeats
             and self.is_finished()
         )
+
+
+def equivalent_old_row(rows: Iterable[StoredRow], planned: PlannedRow) -> StoredRow | None:
+    """Return the first row of format 1 that has already measured a planned row, if any has."""
+    old_rows = (row for row in rows if isinstance(row, Format1Row))
+    return next((row for row in old_rows if row.is_equivalent_to(planned)), None)
 
 
 def row_class(plan: PlannedRow) -> type[StoredRow]:
@@ -241,7 +269,7 @@ def row_class(plan: PlannedRow) -> type[StoredRow]:
 
 
 def _weights_sha256(path: Path) -> str:
-    """Format 1's hash: of a folder's own files, or of a file and its .toml and .data."""
+    """Hash weights as format 1 did: a folder's own files, or a file with its .toml and .data."""
     if path.is_dir():
         files = sorted(file for file in path.iterdir() if file.is_file())
     else:
@@ -251,8 +279,10 @@ def _weights_sha256(path: Path) -> str:
     return digests if files == [path] else hashlib.sha256(digests.encode()).hexdigest()
 
 
-def _outcome(key: str, line: dict[Any, Any]) -> Outcome:
-    def whole(column: str) -> int | None:
+def _outcome_in(key: str, line: ResultLine) -> Outcome:
+    """Convert a line of results.csv into an outcome for the fingerprint with this key."""
+
+    def integer(column: str) -> int | None:
         return None if math.isnan(line[column]) else int(line[column])
 
     def interval(name: str, unit: str = "") -> Interval:
@@ -263,22 +293,22 @@ def _outcome(key: str, line: dict[Any, Any]) -> Outcome:
         key=key,
         status=line["status"],
         images=int(line["images"]),
-        completed_repeats=whole("repeats") or 0,
+        completed_repeats=integer("repeats") or 0,
         accuracy=Accuracy(
             ap=interval("AP"),
             metrics={name: line[name] for name in COCO_METRICS},
             change=interval("AP_change"),
             mask_ap=line["mask_AP"],
             cross_check_gap=line["cross_check_gap"],
-            cross_check_images=whole("cross_check_images"),
+            cross_check_images=integer("cross_check_images"),
         ),
         latency=Latency(
             p50=interval("p50", "_ms"),
             p95=interval("p95", "_ms"),
             stages={stage: ms for stage, ms in stages.items() if not math.isnan(ms)},
             images_per_s=line["images_per_s"],
-            samples=whole("samples"),
-            repeats=whole("repeats"),
+            samples=integer("samples"),
+            repeats=integer("repeats"),
             flags=tuple(line["flags"].split()),
             load_s=line["load_s"],
             first_call_ms=line["first_call_ms"],
@@ -288,27 +318,29 @@ def _outcome(key: str, line: dict[Any, Any]) -> Outcome:
         execution=Execution(
             hardware=line["hardware"],
             provider=line["provider"],
-            threads=whole("threads"),
-            recipe=_recipe(line),
-            parameters=whole("parameters"),
+            threads=integer("threads"),
+            recipe=_recipe_in(line),
+            parameters=integer("parameters"),
             gflops=line["gflops"],
         ),
         caveats=(Caveat("status", line["note"]),) if line["note"] else (),
     )
 
 
-def _recipe(line: dict[Any, Any]) -> Recipe | None:
+def _recipe_in(line: ResultLine) -> Recipe | None:
+    """Return the NMS settings in a line of results.csv, or `None` if it has none."""
     if not line.get("nms_method"):
         return None
-    cap = None if math.isnan(line["max_detections"]) else int(line["max_detections"])
-    return Recipe(line["nms_method"], line["nms_iou"], line["score_floor"], cap)
+    max_detections = None if math.isnan(line["max_detections"]) else int(line["max_detections"])
+    return Recipe(line["nms_method"], line["nms_iou"], line["score_floor"], max_detections)
 
 
 def _chunk_path(folder: Path, start: int) -> Path:
     return folder / f"repeat1-{start:07}.npz"
 
 
-def _arrays(path: Path, *names: str) -> list[Any]:
+def _read_arrays(path: Path, *names: str) -> list[Any]:
+    """Read the named arrays from a NumPy archive, without unpickling anything."""
     try:
         with np.load(path, allow_pickle=False) as arrays:
             return [arrays[name] for name in names]
@@ -316,14 +348,17 @@ def _arrays(path: Path, *names: str) -> list[Any]:
         raise DetbenchError(f"{path}: is missing or damaged") from None
 
 
-def _header(path: Path) -> ChunkHeader:
-    return msgspec.json.decode(_arrays(path, "facts")[0].tobytes(), type=ChunkHeader)
+def _read_header(path: Path) -> _ChunkHeader:
+    return msgspec.json.decode(_read_arrays(path, "facts")[0].tobytes(), type=_ChunkHeader)
 
 
-def _candidates(folder: Path, start: int) -> BoxChunk:
+def _read_candidates(folder: Path, start: int) -> BoxChunk:
+    """Read the boxes from before NMS in the chunk that begins at dataset position `start`."""
     path = _chunk_path(folder, start)
-    *columns, transforms = _arrays(path, *(f"candidates.{n}" for n in Packed._fields), "transforms")
-    found, header = list(Packed(*columns).images()), _header(path)
+    column_names = [f"candidates.{name}" for name in Packed._fields]
+    *columns, transforms = _read_arrays(path, *column_names, "transforms")
+    found = list(Packed(*columns).images())
+    header = _read_header(path)
     recipes = filter(None, map(header.recipe, range(len(header.recipes))))
     return msgspec.structs.replace(
         BoxChunk.of(range(start, start + len(found)), found),

@@ -1,4 +1,4 @@
-"""What became of a row. A figure that was not measured is NaN."""
+"""The results of one row (a detector under one setting). A figure that was not measured is NaN."""
 
 import math
 from typing import Literal, TypeAlias
@@ -13,14 +13,14 @@ Status: TypeAlias = Literal["ok", "untrained", "skipped", "failed", "dropped"]
 CaveatKind: TypeAlias = Literal[
     "status", "download", "weights", "accuracy", "latency", "choice", "disturbed"
 ]
+"""What a caveat is about. "download" means that the row's weights could not be fetched."""
 NOT_MEASURED = Interval()
 
 
 class Caveat(msgspec.Struct, frozen=True):
-    """Something that limits a row, or why it has no figures."""
+    """A note that limits a row's figures, or that says why it has none."""
 
     kind: CaveatKind
-    """What it is about."""
     text: str
 
 
@@ -29,27 +29,34 @@ class Accuracy(msgspec.Struct, frozen=True, kw_only=True):
 
     ap: Interval = NOT_MEASURED
     metrics: dict[str, float] = {}
-    """By name: `AP`, `AP50`, `APs`, `AR100` and so on."""
+    """The COCO metrics by name: `AP`, `AP50`, `APs`, `AR100` and so on."""
     ap_without_copies: Interval = NOT_MEASURED
-    """If some of the images are also in a split that training uses: on the rest."""
+    """The AP on the images that have no copy in a training split. It is set only if some have."""
     change: Interval = NOT_MEASURED
-    """In AP, from the same model in fp32 on the default runtime."""
+    """The change in AP from the same model in fp32 on the default runtime."""
     kept: Interval = NOT_MEASURED
-    """Under a corruption: AP as a share of the clean row's."""
+    """For corrupted images, the AP as a share of the same setting's AP on clean images."""
     mask_ap: float = math.nan
     cross_check_gap: float = math.nan
     """The largest difference from pycocotools."""
     cross_check_images: int | None = None
+    """The number of images that were checked against pycocotools."""
     selection_bias: float = msgspec.field(default=0.0, name="optimism")
     """How far AP's lower bounds were lowered, because a search chose this row from many."""
 
     def allowing_for(self, selection_bias: float) -> "Accuracy":
-        """In place of any earlier allowance."""
-        ap, clean = (
-            old._replace(low=max(old.low + self.selection_bias - selection_bias, 0.0))
-            for old in (self.ap, self.ap_without_copies)
+        """Return a copy with AP's lower bounds reduced by this bias instead of any earlier one."""
+
+        def lowered(interval: Interval) -> Interval:
+            low = interval.low + self.selection_bias - selection_bias
+            return interval._replace(low=max(low, 0.0))
+
+        return replace(
+            self,
+            ap=lowered(self.ap),
+            ap_without_copies=lowered(self.ap_without_copies),
+            selection_bias=selection_bias,
         )
-        return replace(self, ap=ap, ap_without_copies=clean, selection_bias=selection_bias)
 
 
 class Latency(msgspec.Struct, frozen=True, kw_only=True):
@@ -59,18 +66,19 @@ class Latency(msgspec.Struct, frozen=True, kw_only=True):
     p95: Interval = NOT_MEASURED
     p99: Interval = NOT_MEASURED
     stages: dict[str, float] = {}
-    """The median of each stage of a staged detector."""
+    """The median time of each stage of a staged detector."""
     images_per_s: float = math.nan
     samples: int | None = None
     """How many calls were timed."""
     repeats: int | None = None
     flags: tuple[str, ...] = ()
-    """`busy`, `throttled` or `drifting`."""
+    """Signs that the timing was disturbed: `busy`, `throttled` or `drifting`."""
     load_s: float = math.nan
     first_call_ms: float = math.nan
     first_shape_ms: float = math.nan
     """The median first call on a new input shape. Such calls are in no other figure."""
     allocator: str = ""
+    """How the worker's memory allocator was set up."""
 
     @property
     def is_disturbed(self) -> bool:
@@ -79,34 +87,35 @@ class Latency(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Memory(msgspec.Struct, frozen=True, kw_only=True):
-    """The most that a row's process held, in MB."""
+    """The peak memory of a row's worker process, in MB."""
 
     peak_mb: float = math.nan
     gpu_peak_mb: float = math.nan
 
 
 class Execution(msgspec.Struct, frozen=True, kw_only=True):
-    """What really ran, as the worker reported it."""
+    """How a row really ran, as the worker reported it."""
 
     hardware: str = ""
     """The processor, and after a plus sign any accelerator."""
     provider: str = ""
+    """The runtime's backend. It is empty if the detector ran its own network."""
     threads: int | None = None
     recipe: Recipe | None = None
-    """`None` for a plain detector."""
+    """The NMS settings that were used, or `None` for a detector that does its own NMS."""
     size: int | None = None
     """The longer side of the network's input, if the detector gives it."""
     parameters: int | None = None
     gflops: float = math.nan
     cannot_export: str | None = None
-    """Why it cannot be a bundle; empty if it can, and `None` if that was not recorded."""
+    """Why the row cannot be exported as a bundle: empty if it can, `None` if not recorded."""
 
 
 class Outcome(msgspec.Struct, frozen=True, kw_only=True):
-    """rows/N/outcome.json"""
+    """A row's status and figures, as stored in `rows/N/outcome.json`."""
 
     key: str
-    """Of the fingerprint that these figures are for."""
+    """The key of the fingerprint (the hashes of setting, weights and code) that was measured."""
     status: Status
     images: int
     completed_repeats: int = 0

@@ -1,71 +1,50 @@
-"""Everything that a run folder holds about one row."""
+"""Read and write the files that a run folder holds about one row.
+
+A row is one detector under one setting. Its results are in `rows/N`. They are computed from chunks,
+which are a worker's raw boxes and call times for a few images each.
+"""
 
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
 from detbench.core.arrays import Ints
-from detbench.core.dataset import Dataset, Predictions, numbered_categories
+from detbench.core.dataset import Predictions, numbered_categories
 from detbench.core.errors import DetbenchError
 from detbench.core.files import read_record, replacing, write_record
 from detbench.data.predictions.frames import frame_table, read_parquet, to_frame
 from detbench.data.predictions.raw_table import to_predictions
 from detbench.data.spreadsheets import Sheet
 from detbench.models.imports import Import
-from detbench.models.setting import Task
 from detbench.runs.store.chunks import Description
-from detbench.runs.store.manifest import Manifest, PlannedRow
+from detbench.runs.store.manifest import PlannedRow
 from detbench.runs.store.measurement import Measurement
+from detbench.runs.store.migrations import with_download_caveats
 from detbench.runs.store.outcome import Caveat, Outcome
-from detbench.runs.store.requirements import Requirements
 from detbench.runs.store.sweep_record import SweepRecord
 from detbench.suppression.replay import Candidates
+
+if TYPE_CHECKING:
+    from detbench.runs.store.folder import RunFolder
 
 UNFINISHED = Caveat("status", "Not finished: use `detbench run --resume`.")
 UNTRIED = Caveat("status", "Not tried by the search.")
 
 
-class Folder(Protocol):
-    """What a row needs of its run folder."""
-
-    path: Path
-    manifest: Manifest
-
-    @property
-    def dataset(self) -> Dataset: ...
-
-    @property
-    def judged_dataset(self) -> Dataset: ...
-
-    @property
-    def task(self) -> Task: ...
-
-    @property
-    def image_order(self) -> Ints: ...
-
-    def chunk_folder(self, network_pass: int) -> Path: ...
-
-    @property
-    def requirements(self) -> Requirements: ...
-
-    def save_requirements(self) -> None: ...
-
-    def row(self, plan: PlannedRow) -> "StoredRow": ...
-
-
 class StoredRow:
-    """Reads and writes `rows/N`, and leads to the row's chunks."""
+    """The files in `rows/N`, and access to the row's chunks through `measurement`."""
 
     is_read_only = False
-    """Whether its figures stay as they are, so that no more of it can be measured."""
+    """Whether the row has an older format, so that nothing more can be measured for it."""
     hash_scheme = 2
-    """The hashes in two rows' fingerprints can be compared only if this is the same."""
+    """The version of the fingerprint's hashes. Hashes of different versions cannot be compared."""
 
-    def __init__(self, run: Folder, plan: PlannedRow) -> None:
-        self.run, self.plan = run, plan
+    def __init__(self, run: "RunFolder", plan: PlannedRow) -> None:
+        self.run = run
+        self.plan = plan
         self.path = run.path / "rows" / str(plan.number)
         self.chunk_folder = run.chunk_folder(plan.network_pass)
         self.recipe_path = self.path / "recipe.toml"
@@ -76,14 +55,16 @@ class StoredRow:
     def measurement(self) -> Measurement:
         return Measurement(self.chunk_folder, self.plan, self.run.image_order)
 
-    def stands_for(self, planned: PlannedRow) -> bool:
-        """Whether this is the same measurement as a newly planned row."""
-        return self.plan.fingerprint.key == planned.fingerprint.key
-
     def outcome(self) -> Outcome:
-        """The stored figures, if they are for this very fingerprint; or why there are none."""
-        plan, path = self.plan, self.path / "outcome.json"
-        key, images = plan.fingerprint.key, self.run.manifest.data.images
+        """Return the row's status and figures. If it has no figures, a caveat says why."""
+        return with_download_caveats(self._read_outcome())
+
+    def _read_outcome(self) -> Outcome:
+        """Read outcome.json, unless it is missing or was written for another fingerprint."""
+        plan = self.plan
+        path = self.path / "outcome.json"
+        key = plan.fingerprint.key
+        images = self.run.manifest.data.images
         if plan.refusal:
             return Outcome(key=key, status=plan.refusal, images=images, caveats=tuple(plan.caveats))
         if path.exists() and (stored := read_record(path, Outcome)).key == key:
@@ -96,7 +77,7 @@ class StoredRow:
         write_record(self.path / "outcome.json", outcome)
 
     def has_figures(self, repeats: int = 0) -> bool:
-        """Whether it has been scored, and its times are of at least this many repeats."""
+        """Return whether the row is scored, and timed in `repeats` repeats or all it planned."""
         outcome = self.outcome()
         if outcome.completed_repeats < min(repeats, self.plan.repeats):
             return False
@@ -104,16 +85,17 @@ class StoredRow:
         return outcome.status == "untrained" or (outcome.status == "ok" and has_predictions)
 
     def is_finished(self) -> bool:
-        """Whether it has its figures, and all that they were made from."""
+        """Return whether the row was skipped, or has its figures and every chunk behind them."""
         if not self.has_figures(self.plan.repeats):
             return self.outcome().status == "skipped"
         if self.plan.setting.is_file:
             return True
         repeats = range(1, self.plan.repeats + 1)
-        missing = self.measurement.missing_boxes(), *map(self.measurement.missing_times, repeats)
-        return not any(missing)
+        lacks_times = any(map(self.measurement.missing_times, repeats))
+        return not (lacks_times or self.measurement.missing_boxes())
 
     def description(self) -> Description:
+        """Return what the worker reported about the loaded detector. Raise if that is lost."""
         description = self.measurement.description()
         if description is None:
             raise DetbenchError(
@@ -123,31 +105,35 @@ class StoredRow:
         return description
 
     def detector_classes(self) -> list[str]:
-        """The detector's class names; none if its chunks have been deleted."""
+        """Return the detector's class names, or an empty list if the chunks were deleted."""
         return self.description().class_names if self.chunk_folder.is_dir() else []
 
     def imports(self) -> dict[str, Import]:
-        """What its plugin imported, as far as that is stored."""
+        """Return the modules that the row's plugin imported, as far as they were recorded."""
         description = self.measurement.description()
         return description.imports if description else {}
 
     def has_candidates(self) -> bool:
+        """Return whether the row keeps its boxes from before NMS."""
         return self.measurement.has_candidates()
 
     def candidates(self, images: Ints) -> Candidates:
+        """Return the boxes from before NMS for the images at these dataset positions."""
         return self.measurement.candidates(images)
 
     def predictions(self, is_swept: bool = False) -> Predictions:
-        """Read its final boxes or, with `is_swept`, those of the recipe that its sweep chose."""
-        frame = read_parquet(path := self._predictions_path(is_swept))
+        """Read the final boxes or, with `is_swept`, those of the NMS that a sweep chose."""
+        path = self._predictions_path(is_swept)
+        frame = read_parquet(path)
         frame = frame.drop(columns=["category_name", "segmentation"], errors="ignore")
-        dataset = self.run.dataset  # the file's category ids are its labels
+        dataset = self.run.dataset
+        # The file's category ids are class indices, not the ids of the original label files.
         numbered = replace(dataset, categories=numbered_categories(dataset.class_names))
-        return replace(
-            to_predictions(frame_table(Sheet(frame, path)), numbered, path), dataset=dataset
-        )
+        predictions = to_predictions(frame_table(Sheet(frame, path)), numbered, path)
+        return replace(predictions, dataset=dataset)
 
     def save_predictions(self, predictions: Predictions, is_swept: bool = False) -> None:
+        """Write the final boxes or, with `is_swept`, those of the NMS that a sweep chose."""
         with replacing(self._predictions_path(is_swept)) as scratch:
             to_frame(predictions).to_parquet(scratch, index=False)
 
@@ -155,7 +141,7 @@ class StoredRow:
         return self.path / ("swept.parquet" if is_swept else "predictions.parquet")
 
     def calls(self) -> pd.DataFrame:
-        """Every timed call, with its repeat and hardware."""
+        """Read the table of timed calls, which also has each call's repeat and hardware."""
         return read_parquet(self.path / "timings.parquet")
 
     def save_calls(self, calls: pd.DataFrame) -> None:
@@ -163,7 +149,7 @@ class StoredRow:
             calls.to_parquet(scratch, index=False)
 
     def sweep(self) -> SweepRecord | None:
-        """The row's latest sweep, if it has had one."""
+        """Read the record of the row's latest NMS sweep, or return `None` if it has had none."""
         path = self.path / "sweep.json"
         return read_record(path, SweepRecord) if path.exists() else None
 

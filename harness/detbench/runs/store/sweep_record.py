@@ -1,4 +1,8 @@
-"""rows/N/sweep.json. A figure that is not defined is null."""
+"""The records in `rows/N/sweep.json`. A figure that is not defined is null.
+
+A sweep tries many recipes (NMS settings) on a row's stored boxes. It chooses a recipe on some of
+the images, the tuning images, and reports its figures on the others.
+"""
 
 import msgspec
 
@@ -6,14 +10,14 @@ from detbench.suppression.recipe import Recipe
 
 
 class Trial(msgspec.Struct, kw_only=True):
-    """One recipe's scores: on the tuning images, and then on those held out."""
+    """One recipe's scores. `tuning_ap` is from the tuning images, the rest from held-out ones."""
 
     method: str
     iou: float | None
     score_floor: float | None
     max_detections: int | None
     is_measured: bool = msgspec.field(name="own")
-    """Whether it is the recipe that the row was measured with."""
+    """Whether this is the recipe that the row was measured with."""
     tuning_ap: float | None = msgspec.field(name="tuning_AP")
     ap: float | None = msgspec.field(name="AP")
     ap50: float | None = msgspec.field(name="AP50")
@@ -22,7 +26,7 @@ class Trial(msgspec.Struct, kw_only=True):
 
 
 class ClassPoint(msgspec.Struct):
-    """The threshold of one class or of all, with the precision and recall that it gives."""
+    """The score threshold of one class or of all, with the precision and recall that it gives."""
 
     name: str
     threshold: float | None
@@ -32,7 +36,7 @@ class ClassPoint(msgspec.Struct):
 
 
 class SweepRecord(msgspec.Struct, kw_only=True):
-    """What a sweep found. The recipes' figures are from images that had no say in the choice."""
+    """What a sweep found. The recipes' figures are from images that did not affect the choice."""
 
     gain: tuple[float | None, float | None, float | None]
     """The best recipe's change in AP, with its 95% bounds."""
@@ -40,14 +44,14 @@ class SweepRecord(msgspec.Struct, kw_only=True):
     """Whether the gain's interval lies above zero. If not, the row's own recipe stays."""
     goal: str
     points: list[ClassPoint]
-    """All classes together, and then each class, as they stood at the time of the sweep."""
+    """The thresholds at the time of the sweep: for all classes together, then for each class."""
     calibration_error: float | None
     images: tuple[int, int] = msgspec.field(name="photos")
-    """How many tuned, and how many were held out."""
+    """The numbers of tuning images and of held-out images."""
     trials: list[Trial] = []
-    """The best on the tuning images first."""
+    """The recipes that were tried, from the best on the tuning images to the worst."""
     flags: list[str] | None = None
-    """Those of the command that repeats it. Format 1 kept none."""
+    """The flags of a command that repeats the sweep, or `None` if they were not stored."""
     recipe: Recipe | None = None
     """The best recipe without any threshold, if it is clearly better than the row's own."""
     nms: str = ""

@@ -1,4 +1,8 @@
-"""The ways to time one call, from decoded pixels to final boxes on the host."""
+"""Time one call of a detector, from decoded pixels to final boxes in the host's memory.
+
+A staged detector exposes its preprocessing, network, decoding and NMS, so each can be timed and one
+network pass can serve several recipes (NMS settings). A plain detector has only `predict`.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,16 +22,19 @@ from detbench.suppression.recipe import Recipe
 from detbench.suppression.suppressor import Suppressor
 from detbench.suppression.tiles import merge_views
 
-NO_STAGES = (math.nan,) * len(STAGES)
+NO_STAGES = (math.nan,) * len(STAGES)  # the stage times of a call that is timed only as a whole
 
 
 class Clock(NamedTuple):
+    """A function that runs and times one batch of images."""
+
     call: Callable[[Sequence[Pixels]], Call]
     has_candidates: bool = False
+    """Whether its calls also return the boxes from before NMS."""
 
 
 def choose_clock(detector: Detector, suppressors: Sequence[Suppressor], untrained: bool) -> Clock:
-    """Time what `predict` does: stage by stage, unless the detector has a `predict` of its own."""
+    """Return the clock for a detector: stage by stage, unless it has a `predict` of its own."""
     if not isinstance(detector, StagedDetector):
         return Clock(partial(time_predict, detector))
     if untrained:
@@ -39,7 +46,7 @@ def choose_clock(detector: Detector, suppressors: Sequence[Suppressor], untraine
 
 
 def load_kernels(recipes: Sequence[Recipe], has_tiles: bool) -> bool:
-    """Have the kernels of these recipes ready. Says whether any had to be compiled."""
+    """Load the numba kernels that these recipes use, and return whether any was compiled."""
     if not recipes and not has_tiles:
         return False
     wanted = {"greedy", *(recipe.method for recipe in recipes)}  # proposal steps use greedy too
@@ -54,6 +61,7 @@ def load_kernels(recipes: Sequence[Recipe], has_tiles: bool) -> bool:
 
 
 def time_predict(detector: Detector, images: Sequence[Pixels]) -> Call:
+    """Time one call of `predict` as a whole."""
     start = perf_counter()
     found = detector.predict(images)
     total = perf_counter() - start
@@ -63,7 +71,7 @@ def time_predict(detector: Detector, images: Sequence[Pixels]) -> Call:
 def time_each_recipe(
     detector: StagedDetector, recipes: Sequence[Recipe], images: Sequence[Pixels]
 ) -> Call:
-    """Call a staged detector's own `predict` once for each recipe."""
+    """Time a staged detector's own `predict` once for each recipe, on copies of the images."""
     calls = []
     for recipe in recipes:
         detector.recipe = recipe
@@ -72,32 +80,43 @@ def time_each_recipe(
 
 
 def time_network(detector: StagedDetector, rows: int, images: Sequence[Pixels]) -> Call:
-    """Stop after the networks, since random weights say nothing about the later stages' cost."""
+    """Time only preprocessing and the network, and repeat that result for each of `rows` rows.
+
+    This is for random weights, which say nothing about the cost of the later stages.
+    """
     start = perf_counter()
     batch = detector.preprocess(images)
     detector.synchronize()
     prepared = perf_counter()
     detector.forward(batch)
     detector.synchronize()
+    # Only the first two stages have a time. The later ones and the total are NaN.
     seconds = (prepared - start, perf_counter() - prepared, *NO_STAGES[1:])
     return Call([[Detections.empty()] * len(images)] * rows, [seconds] * rows, inputs=batch.inputs)
 
 
-def shapes_of(nest: Any) -> tuple[tuple[int, ...], ...]:
-    return tuple(tuple(tensor.shape) for tensor in _tensors_in(nest))
+def shapes_of(nested: Any) -> tuple[tuple[int, ...], ...]:
+    """Return the shape of every tensor in a nested structure."""
+    return tuple(tuple(tensor.shape) for tensor in _tensors_in(nested))
 
 
-def has_nan(nest: Any) -> bool:
-    # A maximum is NaN if any value is, and needs no array of its own.
-    floats = (t for t in _tensors_in(nest) if "float" in str(t.dtype) and math.prod(t.shape))
+def has_nan(nested: Any) -> bool:
+    """Return whether any floating-point tensor in a nested structure holds a NaN."""
+    # The maximum is NaN if any value is, and unlike `isnan` it allocates no array.
+    floats = (
+        tensor
+        for tensor in _tensors_in(nested)
+        if "float" in str(tensor.dtype) and math.prod(tensor.shape)
+    )
     return any(math.isnan(tensor.max().item()) for tensor in floats)
 
 
-def _tensors_in(nest: Any) -> Iterator[Any]:
-    if isinstance(nest, Detections):
-        yield from (nest.xyxy, nest.scores)
-    elif isinstance(nest, Mapping | list | tuple):
-        for part in nest.values() if isinstance(nest, Mapping) else nest:
+def _tensors_in(nested: Any) -> Iterator[Any]:
+    """Yield the arrays and tensors inside any nesting of mappings, sequences and detections."""
+    if isinstance(nested, Detections):
+        yield from (nested.xyxy, nested.scores)
+    elif isinstance(nested, Mapping | list | tuple):
+        for part in nested.values() if isinstance(nested, Mapping) else nested:
             yield from _tensors_in(part)
-    elif all(hasattr(nest, member) for member in ("shape", "dtype", "max", "item")):
-        yield nest
+    elif all(hasattr(nested, member) for member in ("shape", "dtype", "max", "item")):
+        yield nested

@@ -1,5 +1,10 @@
-"""Send jobs, in shards, to a dask.distributed cluster. Each shard gets a fresh process there."""
+"""Run jobs on a dask.distributed cluster.
 
+A job's images come in chunks. The chunks are split into shards, and each shard runs in a fresh
+process on one of the cluster's workers.
+"""
+
+import math
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
@@ -18,13 +23,14 @@ from detbench.runs.workers.executor import Receiver
 from detbench.runs.workers.messages import Ended, Job, Message, Progress
 from detbench.runs.workers.process import accelerators, run_job
 
-MOST_CHUNKS = 64  # per shard, which is what a lost worker costs
-FEWEST_TIMED_CHUNKS = 32  # smaller timed jobs stay whole, and so on one machine
-CONNECT_S = 15
+MAX_SHARD_CHUNKS = 64  # chosen: a lost worker costs at most this much work
+MIN_TIMED_SHARD_CHUNKS = 32  # chosen: smaller timed jobs stay whole, and so on one machine
+CONNECT_S = 15  # chosen: the wait for the scheduler
+FIRST_WORKER_S = 300  # chosen: the wait for a worker to join it
 
 
 class Cluster:
-    """An `Executor` on a scheduler's workers."""
+    """An `Executor` on a scheduler's workers. `address` may also be a scheduler's .json file."""
 
     def __init__(self, address: str) -> None:
         try:
@@ -34,7 +40,7 @@ class Cluster:
         where = {"scheduler_file" if address.endswith(".json") else "address": address}
         try:
             self._client = distributed.Client(**where, timeout=CONNECT_S, set_as_default=False)
-            self._client.wait_for_workers(1, timeout=20 * CONNECT_S)
+            self._client.wait_for_workers(1, timeout=FIRST_WORKER_S)
         except (OSError, ValueError, TypeError) as error:
             raise DetbenchError(
                 f"No cluster with workers at {address}: {summary_of(error)}"
@@ -47,10 +53,12 @@ class Cluster:
         return ()
 
     def check(self, settings: Sequence[Setting]) -> None:
+        """Raise if no worker has a device that one of the settings needs."""
         for setting in {setting.device: setting for setting in settings}.values():
             self._workers_for(setting)
 
     def execute(self, jobs: Sequence[Job], receive: Receiver) -> Iterator[tuple[Job, Ended]]:
+        """Submit every job's shards, and yield each job once all have ended or one has failed."""
         from distributed import as_completed
 
         shard_of: dict[Any, tuple[Job, Job]] = {}
@@ -63,7 +71,8 @@ class Cluster:
         shards_left = Counter(job.network_pass for job, _ in shard_of.values())
         images_done: Counter[int] = Counter()
         # Scoring must wait while jobs are being timed: a worker may share this machine.
-        any_timed, ended = any(job.is_timed for job in jobs), []
+        any_timed = any(job.is_timed for job in jobs)
+        ended = []
         for future in as_completed(list(shard_of), loop=self._client.loop):
             job, shard = shard_of.pop(future)
             if not shards_left[job.network_pass]:
@@ -82,7 +91,7 @@ class Cluster:
         yield from ended
 
     def _workers_for(self, setting: Setting) -> list[str] | None:
-        """The workers that have the setting's device; `None` if any will do."""
+        """Return the workers that have the setting's device, or `None` if any worker will do."""
         if setting.device == "cpu":
             return None
         devices = self._client.run(accelerators, *setting.plugins)
@@ -93,16 +102,21 @@ class Cluster:
 
 
 def _shards(job: Job, workers: int) -> Iterator[Job]:
-    step = min(MOST_CHUNKS, -(-len(job.chunks) // max(1, workers)))
+    """Split a job among workers. Only the last shard counts FLOPs and times extra calls."""
+    shard_size = min(MAX_SHARD_CHUNKS, math.ceil(len(job.chunks) / max(1, workers)))
     if job.is_timed:
-        step = max(step, FEWEST_TIMED_CHUNKS)
-    for start in range(0, len(job.chunks), step):
-        shard = replace(job, chunks=job.chunks[start : start + step])
-        is_last = start + step >= len(job.chunks)
+        shard_size = max(shard_size, MIN_TIMED_SHARD_CHUNKS)
+    for start in range(0, len(job.chunks), shard_size):
+        shard = replace(job, chunks=job.chunks[start : start + shard_size])
+        is_last = start + shard_size >= len(job.chunks)
         yield shard if is_last else replace(shard, count_flops_on=None, extra_calls=None)
 
 
 def _deliver(future: Any, receive: Callable[[Message], None]) -> Ended:
+    """Pass a finished shard's messages to `receive`, and return how the shard ended.
+
+    A full disk on a remote machine fails only this job, rather than stopping the run.
+    """
     try:
         encoded = future.result()
     except Exception as error:  # whatever the cluster or the remote side raised
@@ -119,14 +133,15 @@ def _deliver(future: Any, receive: Callable[[Message], None]) -> Ended:
 
 
 def _run_shard(encoded: bytes) -> bytes:
-    """Runs on a dask worker. Chunks travel back in the result, so no folder need be shared."""
+    """Run a shard on a dask worker and return its messages, so no folder need be shared."""
     job = msgspec.msgpack.decode(encoded, type=Job)
-    turn: AbstractContextManager[Any] = nullcontext()
-    if job.is_timed:  # not the temporary folder of the environment, which Slurm sets per job
+    timing_lock: AbstractContextManager[Any] = nullcontext()
+    if job.is_timed:
+        # One machine times one shard at a time. The lock avoids $TMPDIR, which Slurm sets per job.
         shared = "/tmp" if Path("/tmp").is_dir() else tempfile.gettempdir()
-        turn = FileLock(Path(shared, "detbench-timing.lock"), mode=0o666, poll_interval=1)
+        timing_lock = FileLock(Path(shared, "detbench-timing.lock"), mode=0o666, poll_interval=1)
     messages: list[Message] = []
-    with turn:
+    with timing_lock:
         ending = run_job(job, messages.append)
     kept = [message for message in messages if not isinstance(message, Progress)]
     return msgspec.msgpack.encode((kept, ending))

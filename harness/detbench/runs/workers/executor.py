@@ -1,4 +1,7 @@
-"""Where jobs run. This machine is one place; `cluster.py` has the other."""
+"""The interface for running jobs, and its implementation on this machine.
+
+A job is the work of one worker process. `cluster.py` implements the same interface on a cluster.
+"""
 
 from collections.abc import Callable, Container, Iterator, Sequence
 from functools import cache, partial
@@ -11,15 +14,17 @@ from detbench.runs.workers.messages import Ended, Job, Message
 from detbench.runs.workers.process import accelerators, run_job
 
 Receiver = Callable[[Job, Message], None]
-"""Takes each message of a job. If it raises `DetbenchError`, that job fails."""
+"""A callback that takes each message of a job. If it raises `DetbenchError`, that job fails."""
 
 
 class Executor(Protocol):
+    """A place where jobs run."""
+
     def devices_to_survey(self, plugins: Sequence[str]) -> Container[str]:
-        """The accelerators that `--survey` may add."""
+        """Return the accelerators that `--survey` may add."""
 
     def check(self, settings: Sequence[Setting]) -> None:
-        """Refuse settings that nothing here could run."""
+        """Raise if one of these settings cannot run here, such as on a missing device."""
 
     def execute(self, jobs: Sequence[Job], receive: Receiver) -> Iterator[tuple[Job, Ended]]:
         """Run jobs, and yield each as it ends, but never while a call is being timed."""
@@ -34,16 +39,19 @@ class Local:
         self._log_once = cache(log)
 
     def devices_to_survey(self, plugins: Sequence[str]) -> Container[str]:
+        """Return this machine's accelerators, and log why an installed GPU cannot be used."""
         if (found := accelerators(*plugins)).unused:
             self._log_once(f"This machine has {found.unused}, but {'; '.join(found.obstacles)}")
         return found.models
 
     def check(self, settings: Sequence[Setting]) -> None:
+        """Raise if a setting needs a secret or a device that this machine lacks."""
         for setting in settings:
-            secrets_in(setting.options)
+            secrets_in(setting.options)  # raises if an option names a secret that is not set
             if setting.device == "cpu":
                 continue
-            if setting.device not in (found := accelerators(*setting.plugins)).models:
+            found = accelerators(*setting.plugins)
+            if setting.device not in found.models:
                 names = ", ".join(["cpu", *found.models])
                 why = "".join(f" {obstacle}" for obstacle in found.obstacles)
                 raise DetbenchError(f"No device {setting.device!r}. Found: {names}.{why}")
@@ -53,4 +61,4 @@ class Local:
             yield job, run_job(job, partial(receive, job))
 
     def close(self) -> None:
-        """Nothing outlives a job."""
+        """Do nothing, since no process outlives its job."""

@@ -1,4 +1,8 @@
-"""All that crosses between a run and its worker processes."""
+"""The records that pass between a run and its worker processes, and how they are sent.
+
+The run sends one `Job`, and the worker answers with messages until it sends `Ended`. A row is one
+detector under one setting, and rows that differ only in NMS share a network pass.
+"""
 
 import math
 from collections.abc import Sequence
@@ -11,17 +15,22 @@ from detbench.models.fingerprint import Fingerprint
 from detbench.models.setting import Setting, Task
 from detbench.runs.store.chunks import BoxChunk, Description, TimeChunk
 
-LENGTH_BYTES = 8
+LENGTH_BYTES = 8  # each record is preceded by its length, as a 64-bit integer
 
 
 class JobRow(msgspec.Struct):
+    """A row to measure, with the fingerprint (hashes of weights and code) that it must have."""
+
     number: int
     setting: Setting
     fingerprint: Fingerprint
 
 
 class JobChunk(msgspec.Struct):
+    """A few images whose results are stored together: their dataset positions and their paths."""
+
     start: int
+    """The index of the chunk's first image in the row's image order."""
     images: list[int]
     paths: list[str]
 
@@ -30,9 +39,9 @@ class ExtraCalls(msgspec.Struct):
     """More timed calls after the last chunk, so that a tail latency can be shown."""
 
     images: JobChunk
-    """To go through again and again."""
-    offers: list[tuple[int, float]]
-    """A number of calls, and the seconds that they may take. The first that fits is taken."""
+    """The images to cycle through."""
+    targets: list[tuple[int, float]]
+    """Pairs of a number of calls and the seconds that they may take. The first to fit is used."""
 
 
 class Job(msgspec.Struct, kw_only=True):
@@ -45,20 +54,26 @@ class Job(msgspec.Struct, kw_only=True):
     """Every class name that a prediction may have and be scored."""
     chunks: list[JobChunk]
     repeat: int
-    """Counted from 1; or 0, for a search's sample."""
+    """Which timing of the rows this is, counted from 1. It is 0 for a search's sample."""
     is_timed: bool
     keeps_boxes: bool
     keeps_candidates: bool
+    """Whether the boxes from before NMS are sent too."""
     timeout: float
+    """The seconds for which the worker may stay silent once it has loaded the detector."""
     extra_calls: ExtraCalls | None = None
     count_flops_on: str | None = None
+    """The path of an image to count FLOPs on, if they are wanted."""
     give_up_ms: float = math.inf
-    """If the first calls mostly take longer, their times are all that is sent."""
+    """If most of the first calls take longer than this, the worker sends their times and stops."""
     is_restarted: bool = False
+    """Whether an earlier process has already exported or compiled what the job needs."""
     accelerator: str = ""
+    """The name of the GPU or other accelerator, if the job uses one."""
 
     @property
     def setting(self) -> Setting:
+        """The setting that all the job's rows share, which leaves out their NMS."""
         return self.rows[0].setting.without_nms
 
     @property
@@ -67,6 +82,8 @@ class Job(msgspec.Struct, kw_only=True):
 
 
 class Progress(msgspec.Struct, tag=True):
+    """How many images are done, or what the worker is doing. It also shows that it is alive."""
+
     images: int = 0
     text: str = ""
     may_compile: bool = False
@@ -80,13 +97,13 @@ class Printed(msgspec.Struct, tag=True):
 
 
 class Described(msgspec.Struct, tag=True):
-    """Sent before the first chunk, and again whenever it changes."""
+    """What was loaded, by row number. It is sent before the first chunk and after any change."""
 
     rows: dict[int, Description]
 
 
 class Measured(msgspec.Struct, tag=True):
-    """One chunk, by row."""
+    """The results of one chunk. Boxes and times are by row number, and candidates are shared."""
 
     start: int
     boxes: dict[int, BoxChunk]
@@ -95,7 +112,7 @@ class Measured(msgspec.Struct, tag=True):
 
 
 class Refused(msgspec.Struct, tag=True):
-    """One row cannot run, though the others can."""
+    """One row cannot run, though the job's other rows can."""
 
     row: int
     status: Literal["skipped", "failed"]
@@ -103,31 +120,32 @@ class Refused(msgspec.Struct, tag=True):
 
 
 class Ended(msgspec.Struct, tag=True):
-    """The last word."""
+    """The worker's final status message. "restart" asks for the job to run in a fresh process."""
 
     status: Literal["done", "restart", "skipped", "failed", "disk full"]
     reason: str = ""
     cause: str = ""
-    """Of a skip, as in `Unsupported`."""
+    """For a skip, the `cause` of the `Unsupported` error."""
 
 
 Message: TypeAlias = Progress | Printed | Described | Measured | Refused | Ended
 
 
 def mostly_over(calls: Sequence[float] | Floats, limit: float) -> bool:
-    """Whether a few calls are enough to give up: three over, and two more for each that is not."""
+    """Return whether enough calls exceed a limit to give up: three, plus two per call within it."""
     over = sum(call > limit for call in calls)
     return bool(over >= 3 + 2 * (len(calls) - over))
 
 
 def send(pipe: IO[bytes], record: object) -> None:
+    """Write a record to a pipe as MessagePack, preceded by its length."""
     content = msgspec.msgpack.encode(record)
     pipe.write(len(content).to_bytes(LENGTH_BYTES) + content)
     pipe.flush()
 
 
-def receive(pipe: IO[bytes], kind: Any) -> Any:
-    """The next record, or `None` if the other side has gone."""
+def receive(pipe: IO[bytes], record_type: Any) -> Any:
+    """Read the next record from a pipe, or return `None` if the other side has gone."""
     length = int.from_bytes(pipe.read(LENGTH_BYTES))
     content = pipe.read(length)
-    return msgspec.msgpack.decode(content, type=kind) if len(content) == length > 0 else None
+    return msgspec.msgpack.decode(content, type=record_type) if len(content) == length > 0 else None

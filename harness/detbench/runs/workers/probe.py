@@ -1,4 +1,7 @@
-"""A process that prints the accelerators which the runtimes find, given the plugin files."""
+"""A process that prints, as JSON, the accelerators that the runtimes find.
+
+Its arguments are plugin files. It is a separate process because asking imports a framework.
+"""
 
 import json
 import sys
@@ -9,6 +12,7 @@ from detbench.models.registry import Registry
 
 
 def probe(plugins: list[str]) -> dict[str, object]:
+    """Return the fields of `process.Accelerators`. Device `cuda:0` is also listed as `cuda`."""
     models: dict[str, str] = {}
     obstacles: list[str] = []
     for spec in Registry(plugins).runtimes.values():
@@ -16,11 +20,11 @@ def probe(plugins: list[str]) -> dict[str, object]:
             try:
                 models |= spec.devices()
             except Unsupported as error:
-                obstacles += [] if str(error) in obstacles else [str(error)]
+                obstacles.append(str(error))
     models |= {name.removesuffix(":0"): model for name, model in models.items()}
     return {
         "models": models,
-        "obstacles": obstacles,
+        "obstacles": list(dict.fromkeys(obstacles)),
         "unused": installed_gpu() if obstacles else "",
     }
 

@@ -1,4 +1,7 @@
-"""Start a worker in a fresh process, watch it without polling, and leave nothing behind."""
+"""Run a job in a fresh worker process, kill the worker if it hangs, and leave no process behind.
+
+Nothing here polls, since that would take CPU time from the calls that the worker is timing.
+"""
 
 import contextlib
 import os
@@ -28,7 +31,7 @@ from detbench.runs.workers.messages import (
     send,
 )
 
-THREAD_SWITCHES = (
+THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
     "MKL_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
@@ -36,22 +39,24 @@ THREAD_SWITCHES = (
     "OPENCV_FOR_THREADS_NUM",
     "NUMBA_NUM_THREADS",
 )
-LOADING_PATIENCE = 6  # times the timeout: exports, compilers and calibration are slow
+LOADING_TIMEOUT_FACTOR = 6  # chosen: exports, compilers and calibration are slow
 _PYTHON = [sys.executable, "-P"]  # -P: a file in the working folder must not shadow a module
 
 
 class Accelerators(msgspec.Struct):
+    """The GPUs and other accelerators that the runtimes find on this machine."""
+
     models: dict[str, str]
-    """By device."""
+    """The hardware's name for each device, such as `cuda:0`."""
     obstacles: list[str]
-    """Why a runtime found none."""
+    """The reasons that runtimes gave for finding no accelerator."""
     unused: str
     """A GPU that is installed, if some runtime cannot use it."""
 
 
 @cache
 def accelerators(*plugins: str) -> Accelerators:
-    """Asked in another process, since asking imports a framework."""
+    """Look for accelerators. This runs in another process, since asking imports a framework."""
     command = [*_PYTHON, "-m", "detbench.runs.workers.probe", *plugins]
     probe = subprocess.run(command, capture_output=True, check=False)
     if probe.returncode:
@@ -61,17 +66,17 @@ def accelerators(*plugins: str) -> Accelerators:
 
 
 def run_job(job: Job, deliver: Callable[[Message], None]) -> Ended:
-    """Run a job to its end, and return the worker's last word or the reason for its silence.
+    """Run a job, and return the worker's final status or the reason why it sent none.
 
-    The worker waits while `deliver` has a message, so nothing competes with a timed call.
+    The worker waits while `deliver` handles a message, so nothing competes with a timed call. A
+    worker that had to export or compile is restarted once, so that it is timed in a clean process.
     """
     setting = job.setting
     if setting.device != "cpu":
-        job = replace(
-            job, accelerator=accelerators(*setting.plugins).models.get(setting.device, "")
-        )
-        if not job.accelerator:
+        accelerator = accelerators(*setting.plugins).models.get(setting.device)
+        if not accelerator:
             return Ended("failed", f"This machine has no device {setting.device}")
+        job = replace(job, accelerator=accelerator)
     try:
         ending = _run_once(job, deliver)
         if ending.status == "restart":
@@ -84,45 +89,46 @@ def run_job(job: Job, deliver: Callable[[Message], None]) -> Ended:
 
 
 def _run_once(job: Job, deliver: Callable[[Message], None]) -> Ended:
-    with tempfile.TemporaryFile("ab+", buffering=0) as log, _started(job, log) as worker:
+    """Start one worker, and deliver its messages and printed output until it ends."""
+    with tempfile.TemporaryFile("ab+", buffering=0) as log, _worker_process(job, log) as worker:
         assert worker.stdin
         assert worker.stdout
-        printed = 0
+        log_position = 0
 
         def deliver_output() -> None:
-            nonlocal printed
-            log.seek(printed)  # safe: the worker shares this position, but it is waiting
+            nonlocal log_position
+            log.seek(log_position)  # safe: the worker shares this position, but it is waiting
             if output := log.read():
-                printed += len(output)
+                log_position += len(output)
                 deliver(Printed(redacted(output.decode(errors="replace"), job.setting.options)))
 
-        patience = job.timeout * LOADING_PATIENCE
+        timeout_s = job.timeout * LOADING_TIMEOUT_FACTOR
         with contextlib.suppress(BrokenPipeError):
             send(worker.stdin, job)
         while True:
-            with _Watchdog(worker, patience) as watchdog:
+            with _watchdog(worker, timeout_s) as timed_out:
                 message = receive(worker.stdout, Message)
                 if message is None:
                     worker.wait()
             deliver_output()
-            if message is None and watchdog.has_fired:
-                return Ended("failed", f"Hung: no progress in {patience:g} s (see --timeout)")
+            if message is None and timed_out.is_set():
+                return Ended("failed", f"Hung: no progress in {timeout_s:g} s (see --timeout)")
             if message is None:
-                return Ended("failed", _cause_of_death(worker.returncode))
+                return Ended("failed", _exit_reason(worker.returncode))
             _redact(message, job.setting.options)
             if isinstance(message, Ended):
                 return message
             deliver(message)
             if isinstance(message, Progress) and not message.may_compile:
-                patience = job.timeout
+                timeout_s = job.timeout
             with contextlib.suppress(BrokenPipeError):
                 send(worker.stdin, True)
 
 
 @contextlib.contextmanager
-def _started(job: Job, log: IO[bytes]) -> Iterator[subprocess.Popen[bytes]]:
-    """A worker in its own process group, all of which is gone afterwards."""
-    switches = dict.fromkeys(THREAD_SWITCHES, str(job.setting.threads))
+def _worker_process(job: Job, log: IO[bytes]) -> Iterator[subprocess.Popen[bytes]]:
+    """Start a worker in its own process group, and kill the whole group afterwards."""
+    thread_limits = dict.fromkeys(THREAD_VARIABLES, str(job.setting.threads))
     # Nothing is ever written to this pipe. It closes when this process dies, however that happens.
     lifeline, held_end = os.pipe()
     passed = [lifeline] if os.name == "posix" else []
@@ -132,7 +138,7 @@ def _started(job: Job, log: IO[bytes]) -> Iterator[subprocess.Popen[bytes]]:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
-            env=os.environ | switches,
+            env=os.environ | thread_limits,
             pass_fds=passed,
             start_new_session=True,
         )
@@ -154,26 +160,25 @@ def _started(job: Job, log: IO[bytes]) -> Iterator[subprocess.Popen[bytes]]:
         os.close(held_end)
 
 
-class _Watchdog:
-    """Kills a worker that stays silent for too long."""
+@contextlib.contextmanager
+def _watchdog(worker: subprocess.Popen[bytes], seconds: float) -> Iterator[threading.Event]:
+    """Kill the worker if the block takes too long. The yielded event is set if that happens."""
+    timed_out = threading.Event()
 
-    def __init__(self, worker: subprocess.Popen[bytes], seconds: float) -> None:
-        self._worker, self._timer = worker, threading.Timer(seconds, self._fire)
-        self.has_fired = False
+    def fire() -> None:
+        timed_out.set()
+        _kill(worker)
 
-    def _fire(self) -> None:
-        self.has_fired = True
-        _kill(self._worker)
-
-    def __enter__(self) -> "_Watchdog":
-        self._timer.start()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._timer.cancel()
+    timer = threading.Timer(seconds, fire)
+    timer.start()
+    try:
+        yield timed_out
+    finally:
+        timer.cancel()
 
 
 def _kill(worker: subprocess.Popen[bytes]) -> None:
+    """Kill a worker's process group or, where there are no groups, the worker alone."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         if hasattr(os, "killpg"):
             os.killpg(worker.pid, signal.SIGKILL)
@@ -196,7 +201,8 @@ def _redact(message: Message, options: Mapping[str, str]) -> None:
                 )
 
 
-def _cause_of_death(code: int) -> str:
+def _exit_reason(code: int) -> str:
+    """Explain the exit code of a worker that sent no final status. A negative code is a signal."""
     if code >= 0:
         return f"The worker ended early with exit code {code}"
     if code == -signal.SIGKILL:
