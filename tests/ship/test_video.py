@@ -48,7 +48,7 @@ def read(path):
     """Return the frames, and what was said to be wrong."""
     frames = []
     try:
-        with video.reading(path) as reader:
+        with video.open_video(path) as reader:
             for frame in reader:
                 frames.append(frame)
     except video.UnreadableVideo as error:
@@ -98,7 +98,7 @@ def test_the_copy_has_the_colours_and_tags_of_its_source(matrix, colour_range, r
     planes = np.repeat(np.uint8([100, 90, 200]), [32 * 32, 256, 256]).reshape(48, 32)
     tags = {"colorspace": matrix, "color_range": colour_range, "color_primaries": 1, "color_trc": 1}
     path = record("clip.mp4", [av.VideoFrame.from_ndarray(planes, "yuv420p")], **tags)
-    with video.reading(path) as reader:
+    with video.open_video(path) as reader:
         [frame] = reader
         writer = video.Writer(Path("copy.mp4"), reader)
         writer.write(Image.fromarray(frame.pixels), frame)

@@ -1,4 +1,4 @@
-"""Types and geometry that every other layer shares."""
+"""Data types, box geometry, and file and machine helpers that every other package uses."""
 
 import lazy_loader
 

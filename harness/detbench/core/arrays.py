@@ -1,4 +1,4 @@
-"""Array type names, and the conversion from any framework's tensors."""
+"""Type names for NumPy arrays, and conversion from any framework's tensors."""
 
 from typing import Any, TypeAlias
 
@@ -9,7 +9,7 @@ Floats: TypeAlias = NDArray[np.floating[Any]]
 Ints: TypeAlias = NDArray[np.integer[Any]]
 Bools: TypeAlias = NDArray[np.bool_]
 Pixels: TypeAlias = NDArray[np.uint8]
-"""An upright RGB image, (height, width, 3)."""
+"""An upright RGB image of shape (height, width, 3)."""
 
 
 def to_numpy(values: Any) -> NDArray[Any]:
@@ -22,5 +22,8 @@ def to_numpy(values: Any) -> NDArray[Any]:
 
 
 def run_starts(counts: Any) -> Ints:
-    """Offsets of consecutive runs with these lengths; one longer than `counts`."""
+    """Return where each of several consecutive runs starts, followed by their total length.
+
+    For example, the lengths [2, 3] give [0, 2, 5].
+    """
     return np.concatenate([[0], np.cumsum(counts)]).astype(np.int64)

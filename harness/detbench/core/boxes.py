@@ -1,6 +1,7 @@
-"""Box formats and overlaps. Boxes are (..., 4); overlaps broadcast over the leading axes.
+"""Convert between box formats, and measure overlap.
 
-Every function takes NumPy arrays or torch tensors, so a loss can differentiate through it.
+Boxes have the shape (..., 4), and overlaps broadcast over the leading axes. Every function takes
+NumPy arrays or torch tensors, so a loss can differentiate through it.
 """
 
 import math
@@ -9,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-TINY = 1e-12
+TINY = 1e-12  # chosen: the smallest denominator, so that empty boxes do not divide by zero
+# The box formats that a file may use, each with its description for messages.
 LAYOUTS = {
     "corners": "two corners",
     "xywh": "a corner and a size",
@@ -19,7 +21,7 @@ LAYOUTS = {
 
 
 def namespace_of(values: Any) -> Any:
-    """The library that owns `values`: torch for a tensor, otherwise NumPy."""
+    """Return the module that `values` belongs to: torch for a tensor, otherwise NumPy."""
     return sys.modules["torch"] if hasattr(values, "detach") else np
 
 
@@ -32,32 +34,35 @@ def _as_array(boxes: Any) -> Any:
 
 
 def xywh_to_xyxy(boxes: Any) -> Any:
-    """Top-left corner and size to two corners."""
+    """Convert (left, top, width, height) to (left, top, right, bottom)."""
     boxes = _as_array(boxes)
     return _join(boxes[..., :2], boxes[..., :2] + boxes[..., 2:])
 
 
 def xyxy_to_xywh(boxes: Any) -> Any:
-    """Two corners to top-left corner and size."""
+    """Convert (left, top, right, bottom) to (left, top, width, height)."""
     boxes = _as_array(boxes)
     return _join(boxes[..., :2], boxes[..., 2:] - boxes[..., :2])
 
 
 def cxcywh_to_xyxy(boxes: Any) -> Any:
-    """Centre and size to two corners."""
+    """Convert (centre x, centre y, width, height) to (left, top, right, bottom)."""
     boxes = _as_array(boxes)
     half = boxes[..., 2:] / 2
     return _join(boxes[..., :2] - half, boxes[..., :2] + half)
 
 
 def xyxy_to_cxcywh(boxes: Any) -> Any:
-    """Two corners to centre and size."""
+    """Convert (left, top, right, bottom) to (centre x, centre y, width, height)."""
     boxes = _as_array(boxes)
     return _join((boxes[..., :2] + boxes[..., 2:]) / 2, boxes[..., 2:] - boxes[..., :2])
 
 
 def to_xywh(boxes: Any, layout: str) -> Any:
-    """From one of `LAYOUTS` to top-left corner and size. A size that is given stays exact."""
+    """Convert boxes in one of `LAYOUTS` to (left, top, width, height).
+
+    If the layout gives a width and a height, they are copied exactly.
+    """
     if layout == "centres":
         return _join(boxes[..., :2] - boxes[..., 2:] / 2, boxes[..., 2:])
     if layout == "xywh":
@@ -70,38 +75,54 @@ def _area(size: Any) -> Any:
 
 
 def _overlap(a: Any, b: Any) -> tuple[Any, Any, Any]:
-    """IoU, union and the size of the smallest box around both."""
+    """Return the IoU, the union's area, and the (width, height) of the smallest enclosing box."""
     xp = namespace_of(a)
-    shared = xp.minimum(a[..., 2:], b[..., 2:]) - xp.maximum(a[..., :2], b[..., :2])
-    hull = xp.maximum(a[..., 2:], b[..., 2:]) - xp.minimum(a[..., :2], b[..., :2])
-    intersection = _area(shared.clip(min=0))
+    intersection_size = xp.minimum(a[..., 2:], b[..., 2:]) - xp.maximum(a[..., :2], b[..., :2])
+    enclosing_size = xp.maximum(a[..., 2:], b[..., 2:]) - xp.minimum(a[..., :2], b[..., :2])
+    intersection = _area(intersection_size.clip(min=0))
     union = _area(a[..., 2:] - a[..., :2]) + _area(b[..., 2:] - b[..., :2]) - intersection
-    return intersection / union.clip(min=TINY), union, hull
+    return intersection / union.clip(min=TINY), union, enclosing_size
 
 
 def iou(a: Any, b: Any) -> Any:
-    """Intersection over union of xyxy boxes; 0 for empty ones. All pairs: `iou(a[:, None], b)`."""
+    """Return the intersection over union of xyxy boxes, which is 0 for empty boxes.
+
+    For every pair of n and m boxes, as an (n, m) array, call `iou(a[:, None], b)`.
+    """
     return _overlap(_as_array(a), _as_array(b))[0]
 
 
 def giou(a: Any, b: Any) -> Any:
-    """IoU less the share of the enclosing box that neither covers (Rezatofighi et al. 2019)."""
-    plain, union, hull = _overlap(_as_array(a), _as_array(b))
-    return plain - (_area(hull) - union) / _area(hull).clip(min=TINY)
+    """Return the generalised IoU of xyxy boxes (Rezatofighi et al. 2019).
+
+    It is the IoU minus the share of the enclosing box that neither box covers.
+    """
+    plain_iou, union, enclosing_size = _overlap(_as_array(a), _as_array(b))
+    return plain_iou - (_area(enclosing_size) - union) / _area(enclosing_size).clip(min=TINY)
 
 
 def diou(a: Any, b: Any) -> Any:
-    """IoU less the squared distance of the centres over the enclosing diagonal (Zheng et al.)."""
-    a, b = _as_array(a), _as_array(b)
-    plain, _, hull = _overlap(a, b)
-    apart = (a[..., :2] + a[..., 2:] - b[..., :2] - b[..., 2:]) / 2
-    return plain - (apart**2).sum(-1) / (hull**2).sum(-1).clip(min=TINY)
+    """Return the distance IoU of xyxy boxes (Zheng et al. 2020).
+
+    It is the IoU minus the squared distance between the centres, divided by the squared diagonal of
+    the enclosing box.
+    """
+    a = _as_array(a)
+    b = _as_array(b)
+    plain_iou, _, enclosing_size = _overlap(a, b)
+    centre_offset = (a[..., :2] + a[..., 2:] - b[..., :2] - b[..., 2:]) / 2
+    return plain_iou - (centre_offset**2).sum(-1) / (enclosing_size**2).sum(-1).clip(min=TINY)
 
 
 def ciou(a: Any, b: Any) -> Any:
-    """DIoU less a penalty for differing aspect ratios (Zheng et al. 2020)."""
-    a, b = _as_array(a), _as_array(b)
+    """Return the complete IoU of xyxy boxes (Zheng et al. 2020).
+
+    It is the DIoU minus a penalty for different aspect ratios.
+    """
+    a = _as_array(a)
+    b = _as_array(b)
     xp = namespace_of(a)
+    # Each box's aspect ratio as an angle: arctan(width / height).
     angle_a, angle_b = (
         xp.arctan2(box[..., 2] - box[..., 0], box[..., 3] - box[..., 1]) for box in (a, b)
     )

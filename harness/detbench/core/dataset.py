@@ -1,4 +1,8 @@
-"""A labelled set of images, and predictions on it, as flat columns."""
+"""A labelled set of images, and predictions on it, stored as flat NumPy columns.
+
+A position is an index into `Dataset.image_ids` or `Dataset.class_names`, as opposed to an id from a
+label file. A label is a class's position.
+"""
 
 from __future__ import annotations
 
@@ -15,11 +19,11 @@ from detbench.core.arrays import Bools, Floats, Ints
 from detbench.core.errors import DetbenchError
 
 Id: TypeAlias = int | str
-LEFT_OUT = -1
+LEFT_OUT = -1  # in place of a position, for an image or a class that is not scored
 
 
 class Category(NamedTuple):
-    """A name that predictions may use, and the scored class that it stands for."""
+    """A category id and name that predictions may use, and the scored class that it maps to."""
 
     id: Id | None
     name: str
@@ -28,19 +32,19 @@ class Category(NamedTuple):
     seen: bool = False
     """Whether the class had objects before some of the images were selected."""
     is_parent: bool = False
-    """Whether it only heads the other categories, as Roboflow's first does."""
+    """Whether it is only the supercategory of the others, like the first in a Roboflow export."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Boxes:
-    """Rows of boxes over many images, in the order of the file that they came from."""
+    """Boxes on many images, one per array row, in the order of the file that they came from."""
 
     image: Ints
     """int32 positions in `Dataset.image_ids`."""
     label: Ints
     """int32 positions in `Dataset.class_names`."""
     xywh: Floats
-    """float64, with the file's own width and height: (x + w) - x is not always w."""
+    """(n, 4) float64 pixels. Stored as xywh, because in floats (x + w) - x is not always w."""
     masks: Any = None
     """An object array of COCO segmentations, each still as JSON."""
 
@@ -48,47 +52,53 @@ class Boxes:
         return len(self.image)
 
     def take(self, rows: Any) -> Self:
-        """The same columns for some rows."""
+        """Return the boxes that an index array or a boolean mask selects."""
         columns: dict[str, Any] = {
             name: column[rows] for name, column in vars(self).items() if type(column) is np.ndarray
         }
         return replace(self, **columns)
 
     def renumbered(self, images: Ints | None = None, labels: Ints | None = None) -> Self:
-        """Translate positions through lookup tables, dropping rows that become `LEFT_OUT`."""
+        """Map image and label positions through lookup tables.
+
+        A box is dropped if its image or its label maps to `LEFT_OUT`.
+        """
         image = self.image if images is None else images[self.image].astype(np.int32)
         label = self.label if labels is None else labels[self.label].astype(np.int32)
-        moved = replace(self, image=image, label=label)
-        stays = (image != LEFT_OUT) & (label != LEFT_OUT)
-        return moved if stays.all() else moved.take(stays)
+        translated = replace(self, image=image, label=label)
+        keep = (image != LEFT_OUT) & (label != LEFT_OUT)
+        return translated if keep.all() else translated.take(keep)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Objects(Boxes):
-    """The ground truth."""
+    """The ground-truth boxes of a dataset."""
 
     area: Floats
+    """In square pixels. A COCO file gives its own, which is usually that of the mask."""
     crowd: Bools
+    """COCO's `iscrowd`: a region of many objects, in which detections are ignored."""
     difficult: Bools
+    """Whether an object counts neither as found nor as missed."""
     difficult_in_voc: Bools | None = None
-    """From a COCO file's `difficult` key, which only the VOC protocols heed."""
+    """A COCO file's `difficult` key, which only the VOC protocols use."""
 
     @classmethod
     def plain(cls, image: Any, label: Any, xywh: Any, difficult: Any = None) -> Objects:
-        """Objects from a format that has neither crowds nor areas."""
+        """Build objects from a label format that has neither crowds nor areas."""
         xywh = np.asarray(xywh, np.float64).reshape(-1, 4)
-        never = np.zeros(len(xywh), bool)
+        all_false = np.zeros(len(xywh), bool)
         return cls(
             image=np.asarray(image, np.int32),
             label=np.asarray(label, np.int32),
             xywh=xywh,
             area=xywh[:, 2] * xywh[:, 3],
-            crowd=never,
-            difficult=never if difficult is None else np.asarray(difficult, bool),
+            crowd=all_false,
+            difficult=all_false if difficult is None else np.asarray(difficult, bool),
         )
 
     def followed_by(self, more: Objects) -> Objects:
-        """These objects and then some more, in the columns that both have."""
+        """Return these objects and then `more`. A column that either lacks becomes `None`."""
         columns = {
             name: None if column is None or other is None else np.concatenate([column, other])
             for (name, column), other in zip(vars(self).items(), vars(more).values(), strict=True)
@@ -97,25 +107,26 @@ class Objects(Boxes):
 
     @property
     def required(self) -> Bools:
-        """Which objects a detector must find."""
+        """Whether a detector must find each object, which is so unless it is crowd or difficult."""
         return ~(self.crowd | self.difficult)
 
 
 class Grouping(NamedTuple):
-    """Which images are not independent of each other, such as the frames of one video."""
+    """Groups of images that are not independent of each other, such as the frames of one video."""
 
     groups: Ints
-    """A number per image."""
+    """Each image's group number."""
     sources: tuple[str, ...] = ()
-    """What formed them: a field's name, `similar frames`, `near-duplicates`, `blocks of time`."""
+    """What formed the groups: a field, `similar frames`, `near-duplicates` or `blocks of time`."""
 
     @classmethod
     def independent(cls, images: int) -> Grouping:
+        """Return the grouping in which each image is its own group."""
         return cls(np.arange(images))
 
     @property
     def size(self) -> int:
-        """How many groups there are."""
+        """The number of groups."""
         return len(np.unique(self.groups))
 
     def select(self, images: Ints) -> Grouping:
@@ -123,7 +134,7 @@ class Grouping(NamedTuple):
 
 
 class Slicing(NamedTuple):
-    """One way to cut the images into slices."""
+    """A partition of the images by the value of one field, such as day and night."""
 
     values: tuple[str, ...]
     codes: Ints
@@ -132,7 +143,10 @@ class Slicing(NamedTuple):
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Dataset:
-    """Images in ascending order of id, which is how equal scores are ranked, and their objects."""
+    """Images and their ground-truth objects.
+
+    The images are in ascending order of id, which is also the order that ranks equal scores.
+    """
 
     name: str
     split: str = ""
@@ -141,21 +155,21 @@ class Dataset:
     """Each image's path under `image_root`."""
     image_root: Path
     sizes: Ints
-    """(images, 2) width and height as the labels give them; 0 where they do not."""
+    """(images, 2) width and height from the label file, or 0 where it gives none."""
     class_names: tuple[str, ...]
     categories: tuple[Category, ...]
     objects: Objects
     fields: Mapping[str, Sequence[Any]] = field(default_factory=dict)
-    """What else the labels say of each image, such as its video; `None` where they do not."""
+    """Metadata columns with a value per image, such as its video. A missing value is `None`."""
     slices: Mapping[str, Slicing] = field(default_factory=dict)
-    """By field, for those that were asked for."""
+    """The slicing by each field that the user asked to slice on."""
     grouping: Grouping | None = None
-    """`None` until the groups have been looked for."""
+    """`None` until the images have been grouped."""
     federated: bool = False
     """LVIS's rule: a class is scored only in the images that have an object or a crowd of it."""
     format: str = ""
     notes: tuple[str, ...] = ()
-    """What the reader mended or passed over."""
+    """Messages about what was repaired or skipped while the labels were read."""
 
     def __len__(self) -> int:
         return len(self.image_ids)
@@ -165,39 +179,42 @@ class Dataset:
         return f"<Dataset {self.name!r}: {counts}>"
 
     def path_of(self, image: int) -> Path:
-        """Where the image at this position should be."""
+        """Return the path of the image at this position. The file may not exist."""
         return self.image_root / self.files[image]
 
     def paths(self) -> list[str]:
-        """Where every image should be."""
+        """Return the absolute path of every image. The files may not exist."""
         root = os.path.abspath(self.image_root)
         return [os.path.join(root, file) for file in self.files]
 
     def objects_per_class(self) -> Ints:
-        """How many required objects each class has."""
+        """Count each class's objects, leaving out crowds and difficult objects."""
         labels = self.objects.label[self.objects.required]
         return np.bincount(labels, minlength=len(self.class_names))
 
     def class_counts(self) -> tuple[Ints, Ints, Ints]:
-        """Image, label and number of objects, for each pair of image and class that has any."""
+        """Count the objects of each (image, class) pair that has any.
+
+        Return three equally long arrays: the image positions, the labels and the counts.
+        """
         classes = max(1, len(self.class_names))
         pair = self.objects.image.astype(np.int64) * classes + self.objects.label
         pairs, counts = np.unique(pair, return_counts=True)
         return pairs // classes, pairs % classes, counts
 
     def checks(self, boxes: Boxes) -> Bools:
-        """For each box, whether its image has an object or a crowd of its class."""
+        """Return, for each box, whether its image has an object or a crowd of its class."""
         classes = np.int64(len(self.class_names))
-        pairs, known = (rows.image * classes + rows.label for rows in (boxes, self.objects))
-        return np.isin(pairs, known)
+        labelled_pairs = self.objects.image * classes + self.objects.label
+        return np.isin(boxes.image * classes + boxes.label, labelled_pairs)
 
     def labelled_classes(self) -> set[int]:
-        """The classes that have objects, here or in the set that these images were taken from."""
+        """Return the labels that have objects, here or in the dataset this was selected from."""
         seen = {category.label for category in self.categories if category.seen}
         return seen.union(np.unique(self.objects.label).tolist())
 
     def select(self, images: Any) -> Dataset:
-        """The images at these positions, with their objects."""
+        """Return the images at these positions with their objects, in the dataset's own order."""
         images = np.unique(np.asarray(images, np.int64))
         lookup = np.full(len(self), LEFT_OUT)
         lookup[images] = np.arange(len(images))
@@ -208,56 +225,70 @@ class Dataset:
             files=[self.files[image] for image in images],
             sizes=self.sizes[images],
             fields={name: [column[i] for i in images] for name, column in self.fields.items()},
-            slices={name: s._replace(codes=s.codes[images]) for name, s in self.slices.items()},
+            slices={
+                name: slicing._replace(codes=slicing.codes[images])
+                for name, slicing in self.slices.items()
+            },
             grouping=self.grouping and self.grouping.select(images),
-            categories=tuple(c._replace(seen=c.label in labelled) for c in self.categories),
+            categories=tuple(
+                category._replace(seen=category.label in labelled) for category in self.categories
+            ),
             objects=self.objects.renumbered(images=lookup),
         )
 
     def sample(self, limit: int | None) -> Dataset:
-        """A seeded sample, which holds every smaller one; all the images for `None`."""
+        """Return a repeatable sample of `limit` images, or all of them for `None`.
+
+        A larger sample contains every smaller one.
+        """
         if limit is None or limit >= len(self):
             return self
         return self.select(self.seeded_order()[:limit])
 
     def unsampled_classes(self) -> list[str]:
-        """The classes that have objects only in images that were not selected."""
+        """Return the names of the classes that have objects only in unselected images."""
         present = np.unique(self.objects.label).tolist()
         return [self.class_names[label] for label in sorted(self.labelled_classes() - {*present})]
 
     def seeded_order(self) -> Ints:
-        """Image positions, shuffled by a hash of their ids, so any prefix is a fair sample."""
-        keys = [hashlib.blake2b(str(name).encode(), digest_size=8) for name in self.image_ids]
-        return np.frombuffer(b"".join(key.digest() for key in keys), ">u8").argsort(kind="stable")
+        """Return image positions shuffled by a hash of their ids. Any prefix is a fair sample."""
+        hashes = b"".join(
+            hashlib.blake2b(str(image_id).encode(), digest_size=8).digest()
+            for image_id in self.image_ids
+        )
+        return np.frombuffer(hashes, ">u8").argsort(kind="stable")
 
     def labels_digest(self) -> str:
-        """A hash of everything that decides the metrics."""
+        """Return a SHA-256 of the image ids, class names and boxes, which decide the metrics."""
         digest = hashlib.sha256(repr((list(self.image_ids), self.class_names)).encode())
-        found = self.objects
-        for column in (found.image, found.label, found.xywh, found.area, found.crowd):
-            digest.update(column.tobytes())
-        digest.update(found.difficult.tobytes())
+        for name in ("image", "label", "xywh", "area", "crowd", "difficult"):
+            digest.update(getattr(self.objects, name).tobytes())
         return digest.hexdigest()
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Predictions(Boxes):
-    """Scored boxes whose positions refer to `dataset`."""
+    """Scored boxes whose image and label positions refer to `dataset`."""
 
     scores: Floats
     dataset: Dataset
     notes: tuple[str, ...] = ()
     reading: str = ""
-    """The format of their file, and how its numbers were taken."""
+    """A description of the file's format, and of how its numbers were interpreted."""
     other_readings: Callable[[Dataset], Iterable[tuple[str, Predictions]]] | None = None
-    """On some of the images: what else the numbers could mean, each with what to do if they do."""
+    """Given a subset of the images, yields the predictions under other interpretations of the file.
+
+    Each comes with the advice to give the user if it turns out to be the right one.
+    """
 
     def within(self, subset: Dataset) -> Predictions:
         """Keep the predictions on the images of `subset`, a selection from their own dataset."""
         if subset is self.dataset:
             return self
         position = {image_id: image for image, image_id in enumerate(subset.image_ids)}
-        lookup = np.array([position.get(known, LEFT_OUT) for known in self.dataset.image_ids], int)
+        lookup = np.array(
+            [position.get(image_id, LEFT_OUT) for image_id in self.dataset.image_ids], int
+        )
         same_classes = subset.class_names == self.dataset.class_names
         if not same_classes or (lookup != LEFT_OUT).sum() != len(subset):
             raise DetbenchError(
@@ -268,5 +299,5 @@ class Predictions(Boxes):
 
 
 def numbered_categories(names: Sequence[str]) -> tuple[Category, ...]:
-    """Categories whose ids are their positions."""
+    """Return a category for each class name, with its position as its id."""
     return tuple(Category(label, name, label) for label, name in enumerate(names))

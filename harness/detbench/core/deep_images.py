@@ -1,7 +1,7 @@
-"""Images with more than 8 bits per sample: decoding every bit, and the one mapping to 8 bits.
+"""Decode images with more than 8 bits per sample, and map them to 8 bits.
 
-docs/images.md specifies the mapping for other languages. Change the two together, and raise
-`MAPPING_VERSION`.
+A sample is one channel's value in one pixel. docs/images.md specifies the mapping for other
+languages. Change the two together, and raise `MAPPING_VERSION`.
 """
 
 import sys
@@ -35,9 +35,13 @@ def map_to_8_bits(samples: NDArray[Any]) -> Pixels:
 
 
 def _black_and_white(samples: NDArray[Any]) -> tuple[float, float]:
-    """Return the two sample values that the mapping takes to 0 and to 256."""
+    """Return the two sample values that the mapping takes to 0 and to 256.
+
+    An image that fills enough of one of `FULL_SCALES` keeps that scale, and so its brightness. Any
+    other image is stretched over the range of its typical values.
+    """
     if samples.dtype.kind == "u" and samples.itemsize == 2 and not (samples % 257).any():
-        return 0, 2**16  # an 8-bit image that was saved with 16 bits
+        return 0, 2**16  # an 8-bit image that was saved with 16 bits, as 257 times each value
     values = _typical_values(samples)
     if not values.size:
         return 0, 1
@@ -46,11 +50,15 @@ def _black_and_white(samples: NDArray[Any]) -> tuple[float, float]:
     scale = next((scale for scale in FULL_SCALES if scale >= high), None)
     if scale and low >= 0 and (high == low or high - low >= MIN_SHARE_OF_SCALE * scale):
         return 0, scale
-    return low, high if high > low else np.inf
+    return low, (high if high > low else np.inf)  # an infinite range makes a flat image black
 
 
 def _typical_values(samples: NDArray[Any]) -> NDArray[Any]:
-    """Return each finite block's median, per channel; or if none differ, all finite samples."""
+    """Return the image's values without outliers such as hot pixels.
+
+    These are the medians of the 3x3 blocks of each channel, skipping blocks with a non-finite
+    sample. If all the medians are equal, every finite sample is returned instead.
+    """
     side = BLOCK_SIDE_PIXELS
     rows = samples.shape[0] // side
     columns = samples.shape[1] // side
@@ -76,7 +84,7 @@ def read_deep(image: ImageFile.ImageFile, file: IO[bytes]) -> tuple[Pixels, bool
     is_signed = SIGNED_INTEGERS in tags.get(Tiff.SAMPLEFORMAT, ())
     if image.mode.startswith(("I", "F")) or is_signed:
         samples = np.asarray(image)[..., None]
-        first_version = samples if image.mode == "L" else samples.clip(0, 65535) / 256
+        version_1_pixels = samples if image.mode == "L" else samples.clip(0, 65535) / 256
         # Pillow has neither signed bytes nor unsigned 32-bit integers, and lets both wrap around.
         if image.mode == "L":
             samples = samples.view(np.int8)
@@ -88,7 +96,7 @@ def read_deep(image: ImageFile.ImageFile, file: IO[bytes]) -> tuple[Pixels, bool
             _require_wide_range(image)
             return None
         samples = colour
-        first_version = np.asarray(image.convert("RGB"))
+        version_1_pixels = np.asarray(image.convert("RGB"))
     else:
         return None
     with suppress(KeyError, ValueError):
@@ -96,7 +104,7 @@ def read_deep(image: ImageFile.ImageFile, file: IO[bytes]) -> tuple[Pixels, bool
     pixels = map_to_8_bits(samples)
     if tags.get(Tiff.PHOTOMETRIC_INTERPRETATION) == 0:  # the file says that zero is white
         pixels = 255 - pixels
-    return pixels, bool((pixels != np.floor(first_version)).any())
+    return pixels, bool((pixels != np.floor(version_1_pixels)).any())
 
 
 def _is_deep_colour(image: ImageFile.ImageFile, file: IO[bytes]) -> bool:
@@ -111,47 +119,52 @@ def _is_deep_colour(image: ImageFile.ImageFile, file: IO[bytes]) -> bool:
     if image.format == "JPEG2000":
         file.seek(0)
         content = file.read()
-        depth = content[content.index(JPEG2000_START) + JPEG2000_DEPTH_OFFSET_BYTES :][:1]
-        return (int.from_bytes(depth) & 0x7F) + 1 > 8
+        offset = content.index(JPEG2000_START) + JPEG2000_DEPTH_OFFSET_BYTES
+        bits = (int.from_bytes(content[offset : offset + 1]) & 0x7F) + 1  # the top bit is the sign
+        return bits > 8
     return False
 
 
 def _colour_samples(image: ImageFile.ImageFile, file: IO[bytes]) -> NDArray[Any] | None:
-    """Return all 16 bits of the colour channels, or `None` where Pillow cannot be made to."""
-    first = image.tile[0]
-    if first.codec_name == "ppm":
-        file.seek(first.offset)
+    """Return the colour channels as uint16, or `None` if Pillow cannot decode all 16 bits."""
+    first_tile = image.tile[0]
+    if first_tile.codec_name == "ppm":
+        file.seek(first_tile.offset)
         stored = np.frombuffer(file.read(image.height * image.width * 6), ">u2")
         return stored.reshape(image.height, image.width, 3).astype(np.uint16)
-    if first.args == "LA;16B":  # its four bytes are grey and alpha, each with the upper byte first
+    if (
+        first_tile.args == "LA;16B"
+    ):  # its four bytes are grey and alpha, each with the upper byte first
         pairs = _decode_as(file, image, ["RGBA"])
         return pairs[..., :1] << 8 | pairs[..., 1:2]
-    layouts = [
+    raw_modes = [
         str(tile.args[0] if isinstance(tile.args, tuple) else tile.args) for tile in image.tile
     ]
     is_planar = getattr(image, "tag_v2", {}).get(Tiff.PLANAR_CONFIGURATION) == 2
-    if is_planar and first.codec_name == "libtiff":  # that decoder picks a byte order by itself
+    if (
+        is_planar and first_tile.codec_name == "libtiff"
+    ):  # that decoder picks a byte order by itself
         return None
-    if ";16" not in layouts[0] or layouts[0].startswith("RGBa") or image.mode == "CMYK":
+    if ";16" not in raw_modes[0] or raw_modes[0].startswith("RGBa") or image.mode == "CMYK":
         return None
     # Pillow keeps the upper byte of each sample. Told the opposite byte order, it keeps the lower.
     opposite = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
-    lower = _decode_as(file, image, [name[:-1] + opposite[name[-1]] for name in layouts])
+    lower = _decode_as(file, image, [name[:-1] + opposite[name[-1]] for name in raw_modes])
     return (np.asarray(image, np.uint16) << 8 | lower)[..., :3]
 
 
-def _decode_as(file: IO[bytes], image: Image.Image, layouts: list[str]) -> NDArray[np.uint16]:
+def _decode_as(file: IO[bytes], image: Image.Image, raw_modes: list[str]) -> NDArray[np.uint16]:
     """Decode the file again, with another of Pillow's raw modes for each tile."""
-    again = Image.open(file, formats=[str(image.format)])
-    again.tile = [
-        tile._replace(args=(layout, *tile.args[1:]) if isinstance(tile.args, tuple) else layout)
-        for tile, layout in zip(again.tile, layouts, strict=True)
+    reopened = Image.open(file, formats=[str(image.format)])
+    reopened.tile = [
+        tile._replace(args=(raw_mode, *tile.args[1:]) if isinstance(tile.args, tuple) else raw_mode)
+        for tile, raw_mode in zip(reopened.tile, raw_modes, strict=True)
     ]
-    return np.asarray(again, np.uint16)
+    return np.asarray(reopened, np.uint16)
 
 
 def _require_wide_range(image: Image.Image) -> None:
-    """Refuse an image whose upper 8 bits, which are all that can be decoded, are not enough."""
+    """Refuse an image of which only the upper 8 bits can be decoded, if they vary too little."""
     if np.ptp(_typical_values(np.asarray(image.convert("RGB")))) < MIN_SHARE_OF_SCALE * 256:
         raise ValueError(
             f"only the upper 8 bits of this kind of {image.format} file can be decoded, and they "

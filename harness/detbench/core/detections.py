@@ -31,6 +31,7 @@ class Detections:
     """(n, height, width) at the image's size, from detectors that segment."""
 
     def __init__(self, xyxy: Any, scores: Any, labels: Any, masks: Any = None) -> None:
+        """Check the columns' shapes and types, and store them as contiguous NumPy arrays."""
         xyxy = to_numpy(xyxy)
         scores = to_numpy(scores)
         labels = to_numpy(labels)

@@ -1,4 +1,8 @@
-"""Reading files with errors that name them, and writing files that are never half there."""
+"""Read files with errors that name them, and write files atomically.
+
+A scratch path is a temporary file or folder that is renamed into place once it is complete. A
+record is a msgspec struct, or plain data, that is stored as JSON or TOML.
+"""
 
 import codecs
 import errno
@@ -18,17 +22,19 @@ from detbench.core.errors import DetbenchError, some_of
 
 Record = TypeVar("Record")
 
+# The error numbers for a full disk, a full quota and a limit on file size.
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# Chosen limits on input files, so that a wrong file gives an error instead of filling the memory.
 MAX_JSON_BYTES = 4 << 30
 MAX_TABLE_BYTES = 2 << 30
 MAX_TEXT_BYTES = 256 << 20
 MAX_CONFIG_BYTES = 2 << 20
 SCRATCH_PREFIX = ".detbench-unfinished-"
-SCRATCH_NAME_CHARACTERS = 50  # of the real name, so that a scratch name stays within 255 bytes
+SCRATCH_NAME_CHARACTERS = 50  # kept of the real name, so the whole stays within 255 bytes
 
 
 def read_bytes(path: Path | str, limit: int) -> bytes:
-    """A file's content, without a UTF-8 byte order mark."""
+    """Read a file of at most `limit` bytes, dropping any UTF-8 byte order mark."""
     try:
         with open(path, "rb", buffering=0) as file:
             require_size(path, os.fstat(file.fileno()).st_size, limit)
@@ -43,7 +49,7 @@ def require_size(path: Path | str, size: int, limit: int) -> None:
 
 
 def decode_text(content: bytes, path: Path | str) -> str:
-    """UTF-8 text, or an error that gives the line."""
+    """Decode UTF-8, or raise an error that gives the file and the line."""
     try:
         return content.decode()
     except UnicodeDecodeError as error:
@@ -52,12 +58,12 @@ def decode_text(content: bytes, path: Path | str) -> str:
 
 
 def read_text(path: Path | str, limit: int = MAX_TEXT_BYTES) -> str:
-    """A UTF-8 file's text."""
+    """Read a UTF-8 file of at most `limit` bytes."""
     return decode_text(read_bytes(path, limit), path)
 
 
 def read_record(path: Path, kind: type[Record]) -> Record:
-    """A TOML or JSON file, checked against `kind`."""
+    """Read a TOML or JSON file, by its suffix, and validate it as the type `kind`."""
     try:
         if path.suffix == ".toml":
             return msgspec.toml.decode(read_text(path, MAX_CONFIG_BYTES), type=kind)
@@ -70,28 +76,32 @@ def read_record(path: Path, kind: type[Record]) -> Record:
 
 @contextmanager
 def naming(path: Path, scratch: Path | None = None) -> Iterator[None]:
-    """Make an `OSError` from writing `path`, or the `scratch` that stands in for it, name `path`.
+    """Make an `OSError` from writing `path`, or its `scratch` stand-in, name `path`.
 
-    A failed write names no file, and a failed copy names its source first. An error that names
-    some other file keeps that name.
+    Left alone, a failed write names no file, and a failed copy names its source first. An error
+    that names some other file keeps that name.
     """
     try:
         yield
     except OSError as error:
-        named = error.filename2 or error.filename
-        if named is None and error.errno in DISK_FULL:
+        blamed_file = error.filename2 or error.filename
+        if blamed_file is None and error.errno in DISK_FULL:
             error.filename = str(path)
-        elif scratch and isinstance(named, str | Path) and Path(named).is_relative_to(scratch):
-            error.filename = str(path / Path(named).relative_to(scratch))
+        elif (
+            scratch
+            and isinstance(blamed_file, str | Path)
+            and Path(blamed_file).is_relative_to(scratch)
+        ):
+            error.filename = str(path / Path(blamed_file).relative_to(scratch))
             del error.filename2
         raise
 
 
 @contextmanager
 def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
-    """Yield a scratch path that takes the place of `path` once it is whole.
+    """Yield a scratch path to write, and rename it to `path` if the block succeeds.
 
-    If `durable`, it is also on the disk by then, so that a power cut cannot leave it empty.
+    If `durable`, it is flushed to the disk first, so that a power cut cannot leave `path` empty.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     ending = path.name[-SCRATCH_NAME_CHARACTERS:]
@@ -104,16 +114,16 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
                     os.fsync(file.fileno())
             scratch.replace(path)
     finally:
-        with suppress(OSError):  # which would hide the error that matters
+        with suppress(OSError):  # a failure to clean up must not hide the original error
             scratch.unlink()
 
 
-def require_no_files(folder: Path) -> None:
+def _require_empty(folder: Path) -> None:
     """Refuse an `--out` that holds anything but the `lost+found` of a new file system."""
     names = os.listdir(folder) if folder.is_dir() else []
-    held = sorted(name for name in names if name != "lost+found")
-    if held or (folder.exists() and not folder.is_dir()):
-        example = f" (it holds {some_of(held, 2)})" if held else ""
+    contents = sorted(name for name in names if name != "lost+found")
+    if contents or (folder.exists() and not folder.is_dir()):
+        example = f" (it holds {some_of(contents, 2)})" if contents else ""
         raise DetbenchError(
             f"{folder}: is not an empty folder{example}. Empty it, or give another --out."
         )
@@ -121,23 +131,24 @@ def require_no_files(folder: Path) -> None:
 
 @contextmanager
 def output_folder(folder: Path) -> Iterator[None]:
-    """Make an empty `--out` and show that it can be written, before any long work starts.
+    """Create an empty `--out` folder and test that it can be written, before long work starts.
 
-    It may be a link or a mount point. Folders that this made are removed if they stay empty.
+    The folder may be a link or a mount point. On exit, any folder that this created is removed if
+    it is still empty.
     """
 
-    def remove_if_empty(place: Path) -> None:
+    def remove_if_empty(directory: Path) -> None:
         with suppress(OSError):
-            place.rmdir()
+            directory.rmdir()
 
     with ExitStack() as cleanup:
         try:
-            require_no_files(folder)
+            _require_empty(folder)
             target = Path(os.path.realpath(folder))
-            for place in (*reversed(target.parents), target):
-                if not place.exists():
-                    place.mkdir(exist_ok=True)
-                    cleanup.callback(remove_if_empty, place)
+            for directory in (*reversed(target.parents), target):
+                if not directory.exists():
+                    directory.mkdir(exist_ok=True)
+                    cleanup.callback(remove_if_empty, directory)
             with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
                 probe.write(b"0")
         except OSError as error:
@@ -148,44 +159,44 @@ def output_folder(folder: Path) -> Iterator[None]:
 
 
 def write_file(path: Path, content: bytes | str, durable: bool = True) -> None:
-    """Replace a file in one step."""
+    """Write a file atomically, creating its folder if needed."""
     with replacing(path, durable) as scratch:
         scratch.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
 def write_record(path: Path, record: object) -> None:
-    """Replace a file with a record, as TOML or indented JSON."""
+    """Write a record atomically, as TOML or as indented JSON by the path's suffix."""
     if path.suffix == ".toml":
         write_file(path, msgspec.toml.encode(record))
     else:
-        content = msgspec.json.encode(_with_spelled_floats(msgspec.to_builtins(record)))
+        content = msgspec.json.encode(_non_finite_as_text(msgspec.to_builtins(record)))
         write_file(path, msgspec.json.format(content, indent=1) + b"\n")
 
 
-def _with_spelled_floats(value: Any) -> Any:
-    """Write NaN and infinity as text, which `read_record` reads back. JSON has neither."""
+def _non_finite_as_text(value: Any) -> Any:
+    """Replace NaN and infinity, which JSON lacks, with strings that `read_record` reads back."""
     if isinstance(value, dict):
-        return {key: _with_spelled_floats(item) for key, item in value.items()}
+        return {key: _non_finite_as_text(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_with_spelled_floats(item) for item in value]
+        return [_non_finite_as_text(item) for item in value]
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def file_digest(path: Path | str) -> str:
-    """The SHA-256 of a file."""
+    """Return the SHA-256 of a file, in hexadecimal."""
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def value_digest(value: object) -> str:
-    """A short hash of plain data and records. The order of a mapping's keys does not count."""
+    """Return a short hash of plain data or records, which ignores the order of mapping keys."""
     return hashlib.sha256(msgspec.msgpack.encode(value, order="deterministic")).hexdigest()[:16]
 
 
 def files_below(folder: Path) -> list[Path]:
-    """Every file in a folder and its subfolders, in order, less hidden ones and Python's caches."""
-    found = []
+    """Return the sorted files in a folder and its subfolders, without hidden files or bytecode."""
+    paths = []
     for parent, folders, names in os.walk(folder, followlinks=True):
         folders[:] = [name for name in folders if not name.startswith((".", "__pycache__"))]
-        found += [Path(parent, name) for name in names if not name.startswith(".")]
-    return sorted(path for path in found if path.is_file())
+        paths += [Path(parent, name) for name in names if not name.startswith(".")]
+    return sorted(path for path in paths if path.is_file())

@@ -1,53 +1,64 @@
-"""NVIDIA GPUs as their driver sees them, whichever runtime is using them."""
+"""Query NVIDIA GPUs through the CUDA driver and NVML, without any deep learning framework."""
 
 import ctypes
 import math
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import pynvml
 
-TEXT_BYTES = 128
-BUSY_PERCENT = 5
-# By heat or the power supply. Not the power cap, at which many GPUs sit whenever they work.
-SLOWED = pynvml.nvmlClocksEventReasonHwSlowdown | pynvml.nvmlClocksEventReasonSwThermalSlowdown
+TEXT_BYTES = 128  # chosen: the buffer for a device's name or PCI bus id
+BUSY_PERCENT = 5  # chosen: a process that uses more of the GPU than this counts as working
+# Slowdowns from heat or the power supply. The power cap is left out, because many GPUs sit at that
+# cap whenever they work.
+THROTTLE_REASONS = (
+    pynvml.nvmlClocksEventReasonHwSlowdown | pynvml.nvmlClocksEventReasonSwThermalSlowdown
+)
 
 
 def _driver() -> Any:
     return ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
 
 
-def _of_each_device(question: str) -> dict[str, str]:
-    """CUDA numbers its devices in another order than NVML, and may hide some."""
+def _query_cuda_devices(function_name: str) -> dict[str, str]:
+    """Call a CUDA driver function that returns text, and return its result for each `cuda:N`.
+
+    NVML cannot be used for this, because CUDA numbers its devices in another order and may hide
+    some. The result is empty if there is no working driver.
+    """
     try:
         driver = _driver()
     except OSError:
         return {}
-    count, answers = ctypes.c_int(), {}
+    count = ctypes.c_int()
+    texts = {}
     if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.pointer(count)):
         return {}
     for index in range(count.value):
-        getattr(driver, question)(
-            text := ctypes.create_string_buffer(TEXT_BYTES), TEXT_BYTES, index
-        )
-        answers[f"cuda:{index}"] = text.value.decode()
-    return answers
+        text = ctypes.create_string_buffer(TEXT_BYTES)
+        getattr(driver, function_name)(text, TEXT_BYTES, index)
+        texts[f"cuda:{index}"] = text.value.decode()
+    return texts
 
 
 def cuda_devices() -> dict[str, str]:
-    """The name of each GPU that CUDA offers this process. It needs no framework.
+    """Return the name of each GPU that CUDA offers this process. No framework is needed.
 
     Example:
         >>> detbench.cuda_devices()
         {'cuda:0': 'NVIDIA L4'}
     """
-    return _of_each_device("cuDeviceGetName")
+    return _query_cuda_devices("cuDeviceGetName")
 
 
 def installed_gpu() -> str:
-    """A GPU and its driver, even if nothing can use it. Empty if there is none, or it is hidden."""
+    """Describe the first GPU and its driver, even if no runtime can use it.
+
+    The text is empty if there is no GPU, or if `CUDA_VISIBLE_DEVICES` hides them all.
+    """
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return ""
     try:
@@ -60,41 +71,53 @@ def installed_gpu() -> str:
 
 
 class GpuMonitor:
-    """Watches a device from before a detector is loaded. What NVML cannot tell is left out."""
+    """Watches one device's memory use and load. Create it before the detector is loaded.
+
+    On a CPU, or where NVML cannot answer, the memory is NaN and there are no flags.
+    """
 
     def __init__(self, device: str) -> None:
-        self._handle, self._since = None, time.time()
+        self._handle = None
+        self._since = time.time()
         name = "cuda:0" if device == "cuda" else device
-        if device != "cpu" and (bus := _of_each_device("cuDeviceGetPCIBusId").get(name)):
-            try:
+        if device != "cpu" and (bus := _query_cuda_devices("cuDeviceGetPCIBusId").get(name)):
+            with suppress(pynvml.NVMLError):
                 pynvml.nvmlInit()
                 self._handle = pynvml.nvmlDeviceGetHandleByPciBusId(bus)
-            except pynvml.NVMLError:
-                pass
-        self._used_before = self._used()
+        self._used_bytes_before = self._used_bytes()
 
-    def _ask(self, question: Callable[..., Any], *more: Any) -> Any:
+    def _query(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call an NVML function on the device, or return `None` if that is not possible."""
         try:
-            return None if self._handle is None else question(self._handle, *more)
+            return None if self._handle is None else function(self._handle, *arguments)
         except pynvml.NVMLError:
             return None
 
-    def _used(self) -> float:
-        memory = self._ask(pynvml.nvmlDeviceGetMemoryInfo)
+    def _used_bytes(self) -> float:
+        memory = self._query(pynvml.nvmlDeviceGetMemoryInfo)
         return float(memory.used) if memory else math.nan
 
     def memory_mb(self) -> float:
-        """This process's. In a container NVML has other process ids, so there it is the rise."""
-        processes = self._ask(pynvml.nvmlDeviceGetComputeRunningProcesses) or ()
+        """Return the GPU memory that this process uses, in MiB.
+
+        In a container NVML reports other process ids, so the result there is the rise in the whole
+        device's use since the monitor was created.
+        """
+        processes = self._query(pynvml.nvmlDeviceGetComputeRunningProcesses) or ()
         own = [process.usedGpuMemory for process in processes if process.pid == os.getpid()]
-        used = float(own[0]) if own and own[0] else self._used() - self._used_before
+        used = float(own[0]) if own and own[0] else self._used_bytes() - self._used_bytes_before
         return used / 2**20 if used > 0 else math.nan
 
     def flags(self) -> list[str]:
-        """Whether another process has used it since the last call, and whether it is slowed."""
-        since, self._since = self._since, time.time()
-        samples = self._ask(pynvml.nvmlDeviceGetProcessUtilization, int(since * 1e6)) or ()
-        working = {sample.pid for sample in samples if sample.smUtil > BUSY_PERCENT}
-        reasons = self._ask(pynvml.nvmlDeviceGetCurrentClocksEventReasons) or 0
-        earned = {"busy": len(working) > 1, "throttled": reasons & SLOWED}
-        return [flag for flag, is_earned in earned.items() if is_earned]
+        """Return the warnings that apply to timings on this GPU.
+
+        `busy` means that more than one process has used it since the last call, and `throttled`
+        that its clock is being slowed now.
+        """
+        since = self._since
+        self._since = time.time()
+        samples = self._query(pynvml.nvmlDeviceGetProcessUtilization, int(since * 1e6)) or ()
+        working_pids = {sample.pid for sample in samples if sample.smUtil > BUSY_PERCENT}
+        reasons = self._query(pynvml.nvmlDeviceGetCurrentClocksEventReasons) or 0
+        conditions = {"busy": len(working_pids) > 1, "throttled": reasons & THROTTLE_REASONS}
+        return [flag for flag, holds in conditions.items() if holds]

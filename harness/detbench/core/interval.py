@@ -1,14 +1,14 @@
-"""An estimate with its uncertainty."""
+"""The type that holds an estimate and its confidence interval."""
 
 import math
 from typing import NamedTuple
 
 
 class Interval(NamedTuple):
-    """An estimate and its 95% bounds, in the estimate's own unit. What is not known is NaN.
+    """An estimate and its 95% bounds, in the estimate's own unit. An unknown number is NaN.
 
     Example:
-        >>> change = Interval(0.012, 0.004, 0.020)
+        >>> change = detbench.Interval(0.012, 0.004, 0.020)
         >>> change.excludes_zero
         True
     """
@@ -27,6 +27,7 @@ class Interval(NamedTuple):
 
     @property
     def excludes_zero(self) -> bool:
+        """Whether both bounds are on one side of zero, so that a difference is significant."""
         return self.low > 0 or self.high < 0
 
     def __neg__(self) -> "Interval":

@@ -1,4 +1,4 @@
-"""What machine a row ran on, how it is set up for timing, and how busy it was."""
+"""Describe this machine, set it up for timing, and measure how busy it is."""
 
 import ctypes
 import platform
@@ -13,11 +13,17 @@ import psutil
 
 from detbench.core.threads import usable_cores
 
-_TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # glibc's numbers for mallopt
+_TRIM_THRESHOLD = -1  # M_TRIM_THRESHOLD in glibc's malloc.h
+_MMAP_MAX = -4  # M_MMAP_MAX in glibc's malloc.h
+_CGROUP_STATS = Path("/sys/fs/cgroup/cpu.stat")
+_THERMAL_MS = Path("/sys/devices/system/cpu/cpu0/thermal_throttle/package_throttle_total_time_ms")
+# The shortest time over which load is judged.
 LOAD_WINDOW_S = 0.25  # chosen: the system counts processor time in ticks of 10 ms
 
 
 class Machine(msgspec.Struct, frozen=True):
+    """The hardware and system that a measurement ran on. `cores` counts usable logical cores."""
+
     cpu: str
     cores: int
     memory_gb: int
@@ -29,6 +35,7 @@ class Machine(msgspec.Struct, frozen=True):
 
 
 def this_machine() -> Machine:
+    """Describe this machine, with trademark signs and filler words removed from the CPU's name."""
     name = platform.processor() or platform.machine()
     if sys.platform == "darwin":
         name = subprocess.check_output(["sysctl", "-n", "machdep.cpu.brand_string"], text=True)
@@ -43,31 +50,31 @@ def this_machine() -> Machine:
 
 
 def default_threads() -> int:
-    """One per physical core that this process may use."""
+    """Return one thread for each physical core that this process may use."""
     return min(psutil.cpu_count(logical=False) or usable_cores(), usable_cores())
 
 
 def keep_freed_memory() -> str:
-    """Stop glibc from giving large blocks back, which costs page faults on every call.
+    """Make glibc keep freed memory. Returning it to the system costs page faults on every call.
 
-    Every timed worker does this. Call it once in your own process to get the same latency.
+    Every process that detbench times does this. Call it once in yours to get the same latency.
 
     Returns:
-        The allocator's state, as the `allocator` column words it.
+        The allocator's state, as the `allocator` column of the results shows it.
 
     Example:
         >>> detbench.keep_freed_memory()
         'glibc, freed memory kept'
     """
-    if platform.libc_ver()[0] != "glibc":
-        return "system default"
-    mallopt = ctypes.CDLL(None).mallopt
-    kept = mallopt(_MMAP_MAX, 0) and mallopt(_TRIM_THRESHOLD, 2**31 - 1)
-    return "glibc, freed memory kept" if kept else "system default"
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        if mallopt(_MMAP_MAX, 0) and mallopt(_TRIM_THRESHOLD, 2**31 - 1):
+            return "glibc, freed memory kept"
+    return "system default"
 
 
 def peak_memory_mb() -> float:
-    """The most resident memory that this process has held."""
+    """Return the most resident memory that this process has held, in MiB."""
     if sys.platform == "linux":  # getrusage would count the parent's peak too
         # Some sandboxes keep no peak. A worker keeps freed memory, so what it has now is close.
         peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
@@ -80,25 +87,29 @@ def peak_memory_mb() -> float:
 
 
 class Load(msgspec.Struct):
-    """Running totals. The difference of two says what else happened between them."""
+    """Running totals of time. The difference of two shows what disturbed a timing between them."""
 
     seconds: float = 0.0
+    """Wall-clock time."""
     others_s: float = 0.0
     """Processor time that went to other processes, or to other virtual machines."""
     throttled_s: float = 0.0
+    """Time for which a container's CPU quota or overheating held the processor back."""
 
     @classmethod
     def now(cls) -> "Load":
+        """Read the totals from the operating system."""
         times = psutil.cpu_times()
         busy = sum(getattr(times, kind, 0) for kind in ("user", "nice", "system", "steal"))
-        quota = Path("/sys/fs/cgroup/cpu.stat")
-        held = re.search(r"throttled_usec (\d+)", quota.read_text()) if quota.exists() else None
-        heat = Path("/sys/devices/system/cpu/cpu0/thermal_throttle/package_throttle_total_time_ms")
-        throttled = (int(held[1]) / 1e6 if held else 0) + (
-            int(heat.read_text()) / 1e3 if heat.exists() else 0
-        )
-        return cls(time.monotonic(), busy - time.process_time(), throttled)
+        throttled_s = 0.0
+        if _CGROUP_STATS.exists():
+            quota_us = re.search(r"throttled_usec (\d+)", _CGROUP_STATS.read_text())
+            throttled_s += int(quota_us[1]) / 1e6 if quota_us else 0
+        if _THERMAL_MS.exists():
+            throttled_s += int(_THERMAL_MS.read_text()) / 1e3
+        return cls(time.monotonic(), busy - time.process_time(), throttled_s)
 
     def since(self, start: "Load") -> "Load":
+        """Return how much each total has grown since `start`."""
         pairs = zip(msgspec.structs.astuple(self), msgspec.structs.astuple(start), strict=True)
         return Load(*(now - then for now, then in pairs))

@@ -1,4 +1,4 @@
-"""Results as tables: in a notebook, and in CSV files where text stays text."""
+"""Show results as tables in a notebook, and write and read them as CSV without changing values."""
 
 from __future__ import annotations
 
@@ -12,12 +12,13 @@ from detbench.core.files import write_file
 if TYPE_CHECKING:
     import pandas as pd
 
-# A spreadsheet would run text that starts so. A leading quote is marked too, for the way back.
-_FORMULA = r"^(?=\s*[=+\-@]|['\t\r])"
+# Matches the start of text that a spreadsheet would run as a formula. Text that starts with a quote
+# matches too, so that `read_csv` can always remove exactly one.
+_NEEDS_QUOTE = r"^(?=\s*[=+\-@]|['\t\r])"
 
 
 class Tabular:
-    """A result that a notebook shows as its `table`."""
+    """A base class for results that a notebook displays as their `table`."""
 
     __slots__ = ()
 
@@ -33,17 +34,21 @@ def write_csv(path: Path, table: pd.DataFrame) -> None:
     """Write a table, with a quote before any text that a spreadsheet would take for a formula."""
     text = table.select_dtypes(exclude=["number", "bool"])
     quoted = {
-        name: text[name].astype(str).str.replace(_FORMULA, "'", regex=True) for name in text.columns
+        name: text[name].astype(str).str.replace(_NEEDS_QUOTE, "'", regex=True)
+        for name in text.columns
     }
     write_file(path, table.assign(**quoted).to_csv(index=False, lineterminator="\n"))
 
 
 def exact_floats() -> dict[str, Any]:
-    """What `pd.read_csv` needs to get the last bit right. From 3.1 it does, and warns of this."""
+    """Return the options that make `pd.read_csv` parse floats exactly.
+
+    From version 3.1, pandas is exact by default and warns if it is given the option.
+    """
     import pandas as pd
 
-    is_early = tuple(map(int, pd.__version__.split(".")[:2])) < (3, 1)
-    return {"float_precision": "round_trip"} if is_early else {}
+    is_before_3_1 = tuple(map(int, pd.__version__.split(".")[:2])) < (3, 1)
+    return {"float_precision": "round_trip"} if is_before_3_1 else {}
 
 
 def read_csv(path: Path, text_columns: Collection[str], required: Collection[str]) -> pd.DataFrame:

@@ -1,4 +1,4 @@
-"""Keep the libraries that detectors stand on from phoning home or installing anything."""
+"""Stop the libraries that detectors use from sending telemetry or installing packages."""
 
 import os
 
@@ -18,7 +18,11 @@ OPT_OUTS = {
 
 
 def opt_out() -> None:
-    """Turn off telemetry, automatic installs and unsafe unpickling, before those are imported."""
+    """Turn off telemetry, automatic installs and unsafe unpickling.
+
+    Call this before importing a detector's library. It also moves ultralytics' settings into
+    detbench's cache, unless the user has chosen a folder for them.
+    """
     os.environ.update(OPT_OUTS | ({"HF_HUB_OFFLINE": "1"} if is_offline() else {}))
     settings = cache_folder() / "ultralytics"
     settings.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""One file over HTTP, through a connection that may drop."""
+"""Download one file over HTTP, retrying and resuming if the connection drops."""
 
 import sys
 from pathlib import Path
@@ -8,9 +8,14 @@ import requests
 import tenacity
 from requests import exceptions
 
-TIMEOUT_S, FIRST_WAIT_S, BLOCK_BYTES = 20, 0.5, 1 << 16
-TRIES, PATIENCE_S = 4, 30  # without getting any further
-PASSING = (408, 429, 500, 502, 503, 504)
+TIMEOUT_S = 20  # chosen
+FIRST_WAIT_S = 0.5  # chosen: the wait before the first retry, which then doubles
+BLOCK_BYTES = 1 << 16  # chosen
+# A download is given up after this many tries, or this long, without any progress.
+TRIES = 4  # chosen
+PATIENCE_S = 30  # chosen
+TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
+# The message for each kind of failure. The first match is used, so subclasses come first.
 CAUSES = {
     exceptions.SSLError: "TLS failed; if a proxy has its own certificate, set REQUESTS_CA_BUNDLE",
     exceptions.ProxyError: "the proxy failed; see HTTPS_PROXY",
@@ -21,56 +26,78 @@ CAUSES = {
 
 
 class TransferError(Exception):
-    def __init__(self, cause: str, may_pass: bool) -> None:
+    """A download failed. `is_transient` says whether trying again may help."""
+
+    def __init__(self, cause: str, is_transient: bool) -> None:
         super().__init__(cause)
-        self.may_pass = may_pass
+        self.is_transient = is_transient
 
 
 def transfer(address: str, target: Path, announce: bool) -> None:
-    """Write the whole file, or raise `TransferError`. A try goes on from where the last ended."""
+    """Download `address` to `target`, or raise `TransferError`.
+
+    A retry resumes where the last try ended, if the host allows it. With `announce`, one line is
+    printed to stderr when the download starts.
+    """
     retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception(lambda error: getattr(error, "may_pass", False)),
+        retry=tenacity.retry_if_exception(lambda error: getattr(error, "is_transient", False)),
         stop=tenacity.stop_after_attempt(TRIES) | tenacity.stop_after_delay(PATIENCE_S),
         wait=tenacity.wait_exponential(FIRST_WAIT_S),
         reraise=True,
     )
     with open(target, "wb") as file:
-        state = _Transfer(address, file, announce)
-        while not retrying(state.get_further):
+        download = _ResumableDownload(address, file, announce)
+        # Each call of `retrying` starts its count afresh, so progress resets the limits.
+        while not retrying(download.advance):
             pass
 
 
-class _Transfer:
-    def __init__(self, address: str, file: BinaryIO, announce: bool) -> None:
-        self._address, self._file, self._announce = address, file, announce
-        self._version, self._furthest = "", 0
+class _ResumableDownload:
+    """The state of one download across several requests."""
 
-    def get_further(self) -> bool:
-        """Whether the file is whole. Raises if it is no longer than it has been."""
+    def __init__(self, address: str, file: BinaryIO, announce: bool) -> None:
+        self._address = address
+        self._file = file
+        self._announce = announce
+        self._version = ""  # the ETag or Last-Modified header, without which we cannot resume
+        self._most_bytes = 0
+
+    def advance(self) -> bool:
+        """Make one request, and return whether the file is now complete.
+
+        A failed request raises `TransferError`, unless it got further than any before and can be
+        resumed.
+        """
         try:
             self._request()
         except exceptions.RequestException as error:
-            if self._version and self._file.tell() > self._furthest:
-                self._furthest = self._file.tell()
+            if self._version and self._file.tell() > self._most_bytes:
+                self._most_bytes = self._file.tell()
                 return False
-            cause = next((c for kind, c in CAUSES.items() if isinstance(error, kind)), str(error))
+            cause = next(
+                (message for kind, message in CAUSES.items() if isinstance(error, kind)), str(error)
+            )
             raise TransferError(cause, not isinstance(error, exceptions.SSLError)) from None
         return True
 
     def _request(self) -> None:
+        """Request the rest of the file and append it, or start again if the host sends it all."""
         headers = {"Accept-Encoding": "identity"}
-        if self._version:  # the host sends all of a file that has changed since
+        if self._version:  # with If-Range, the host sends the whole file again if it has changed
             headers |= {"Range": f"bytes={self._file.tell()}-", "If-Range": self._version}
         with requests.get(self._address, headers=headers, stream=True, timeout=TIMEOUT_S) as reply:
-            status, said = reply.status_code, reply.headers
-            if not reply.ok or said.get("Content-Type", "").startswith("text/html"):
-                raise TransferError(f"HTTP {status} and no file", status in PASSING)
+            status = reply.status_code
+            reply_headers = reply.headers
+            # An HTML page in place of a file is usually a login or an error page.
+            if not reply.ok or reply_headers.get("Content-Type", "").startswith("text/html"):
+                raise TransferError(f"HTTP {status} and no file", status in TRANSIENT_STATUSES)
             if status != requests.codes.partial_content:
                 self._file.seek(0)
                 self._file.truncate()
-                self._version = said.get("ETag") or said.get("Last-Modified", "")
+                self._version = reply_headers.get("ETag") or reply_headers.get("Last-Modified", "")
             if self._announce:
-                length, self._announce = int(said.get("Content-Length", 0)), False
+                length = int(reply_headers.get("Content-Length", 0))
+                self._announce = False
                 size = f" ({length / 1e6:.0f} MB)" if length else ""
                 print(f"Downloading {self._address}{size}", file=sys.stderr)
             self._file.writelines(reply.iter_content(BLOCK_BYTES))

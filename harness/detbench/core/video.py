@@ -1,4 +1,8 @@
-"""Read a video's frames as a player shows them, and write a copy with other pictures, by PyAV."""
+"""Read a video's frames as a player shows them, and write an annotated copy, using PyAV.
+
+A packet is a piece of compressed data, which usually decodes to one frame. Its `pts` is the time at
+which it is shown and its `dts` the time at which it is decoded, in ticks of `time_base`.
+"""
 
 import importlib.util
 import math
@@ -26,7 +30,7 @@ DEFAULT_FPS = 25  # FFmpeg's own default
 TICK_S = Fraction(1, 90_000)  # the MPEG clock
 LENGTH_TOLERANCE_FRAMES = 2.5  # chosen: headers round, and may leave out the codec's delay
 AUDIO_DELAY_S = 0.3  # a stated length may include up to 2,112 samples of AAC priming, at 8 kHz
-# The sizes of a packet or frame, in the formats that are a row of equal ones.
+# These formats consist of equally long packets or frames, which have one of these sizes.
 UNIT_BYTES = {"mpegts": (188, 192, 204), "dv": (120_000, 144_000)}
 ASF_FILE_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")  # that object's GUID
 ASF_HEADER_BYTES = 1 << 16  # chosen
@@ -38,11 +42,14 @@ OTHER_YUV_MATRICES = (1, 4, 6, 7, 9)
 
 
 class Frame(NamedTuple):
+    """One decoded frame, as upright RGB, with its place in the video."""
+
     number: int
-    """Its position in the video. Frames that cannot be decoded are counted too."""
+    """The frame's position in the video, from 0. Frames that cannot be decoded are counted too."""
     seconds: float
+    """The time at which it is shown, counted from the first frame."""
     share: float
-    """The share of the video that is done."""
+    """How much of the video's length lies before this frame, from 0 to 1, or 0 if unknown."""
     pixels: Pixels
     decoded: Any
     """PyAV's frame, which has the colour tags."""
@@ -58,9 +65,14 @@ def require_pyav() -> None:
 
 
 class Reader:
-    """The frames of a video. After the last one, it raises `UnreadableVideo` if any were faulty."""
+    """Iterates over a video's frames, carrying on past damage.
+
+    After the last frame, it raises `UnreadableVideo` if frames were lost or damaged, or if the file
+    is cut short.
+    """
 
     def __init__(self, path: Path, container: Any) -> None:
+        """Prepare to decode the first video stream of an open PyAV container."""
         self._path = path
         self._container = container
         self._format = container.format.name.partition(",")[0]
@@ -74,13 +86,14 @@ class Reader:
         self._has_times = not is_raw and not (self._format == "avi" and self.decoder.has_b_frames)
         self._packet_times_s: dict[int, float] = {}
         """Without display times, the nth frame is shown at the time of the nth packet."""
-        self._awaited: dict[int, bool] = {}
+        self._pending_packets: dict[int, bool] = {}
         """The timestamp of each packet that has given no frame yet, and whether it failed."""
         self._has_seen_damage = False
         self._has_steady_rate = True
-        self._faults: list[str] = []
+        self._problems: list[str] = []
 
     def __iter__(self) -> Iterator[Frame]:
+        """Yield the frames in display order, skipping the numbers of frames that were lost."""
         length_s = (self._container.duration or 0) / 1e6
         lost: list[int] = []
         damaged: list[int] = []
@@ -93,7 +106,8 @@ class Reader:
                 time_s = frame.time
             else:
                 time_s = 0.0 if previous_s is None else previous_s + 1 / float(self.fps)
-            missing = self._count_lost(frame, None if previous_s is None else time_s - previous_s)
+            step_s = None if previous_s is None else time_s - previous_s
+            missing = self._count_lost(frame, step_s)
             lost += range(number, number + missing)
             number += missing
             if not self._has_times:
@@ -112,12 +126,14 @@ class Reader:
             previous_s = time_s
         if not number:
             raise UnreadableVideo(f"{self._path}: has no frames that can be decoded")
-        lost += range(number, number + sum(self._awaited.values()))
-        for numbers, fate in (lost, "could not be decoded"), (damaged, "decoded with errors"):
+        lost += range(number, number + sum(self._pending_packets.values()))
+        for numbers, problem in [(lost, "could not be decoded"), (damaged, "decoded with errors")]:
             if numbers:
-                self._faults.append(f"{counted(len(numbers), 'frame')} {fate}: {some_of(numbers)}")
-        if self._faults:
-            raise UnreadableVideo(f"{self._path}: {'; '.join(self._faults)}")
+                self._problems.append(
+                    f"{counted(len(numbers), 'frame')} {problem}: {some_of(numbers)}"
+                )
+        if self._problems:
+            raise UnreadableVideo(f"{self._path}: {'; '.join(self._problems)}")
 
     def _decode(self) -> Iterator[Any]:
         """Yield every frame that the decoder gives, going on after a packet that it rejects."""
@@ -133,14 +149,17 @@ class Reader:
             except av.FFmpegError:
                 frames = None
             if packet is not None and packet.pts is not None and not packet.is_discard:
-                self._awaited[packet.pts] = frames is None
+                self._pending_packets[packet.pts] = frames is None
             self._has_seen_damage |= frames is None or any(frame.is_corrupt for frame in frames)
             for frame in frames or ():
                 frame.time_base = self._stream.time_base
                 yield frame
 
     def _packets(self) -> Iterator[Any]:
-        """Yield the video's packets, then `None` to drain the decoder. Note if it is cut short."""
+        """Yield the video stream's packets, and then `None` to drain the decoder.
+
+        It also records any sign that the file is damaged or cut short.
+        """
         import av
 
         ends_s: dict[int, float] = {}
@@ -163,48 +182,60 @@ class Reader:
                 if packet.stream.index == self._stream.index:
                     yield packet
         except av.FFmpegError as error:
-            self._faults.append(f"cannot be read to its end ({error.strerror})")
+            self._problems.append(f"cannot be read to its end ({error.strerror})")
         found_s, stated_s = self._lengths_s(ends_s)
         tolerance_s = LENGTH_TOLERANCE_FRAMES / float(self.fps)
         tolerance_s += AUDIO_DELAY_S if self._container.streams.audio else 0
         if stated_s - found_s > tolerance_s:
-            self._faults.append(f"is cut short, at {found_s:.2f} s of {stated_s:.2f} s")
-        elif ends_in_a_packet or self._lacks_bytes():
-            self._faults.append(f"is cut short, at {found_s:.2f} s")
+            self._problems.append(f"is cut short, at {found_s:.2f} s of {stated_s:.2f} s")
+        elif ends_in_a_packet or self._size_shows_truncation():
+            self._problems.append(f"is cut short, at {found_s:.2f} s")
         yield None
 
     def _lengths_s(self, ends_s: dict[int, float]) -> tuple[float, float]:
-        """Return the length that was read, and the one that the header states, or else 0."""
+        """Return the length that was read and the length in the header, which is 0 if absent.
+
+        `ends_s` holds the time at which each stream's last packet ends, by the stream's index.
+        """
         stream = self._stream
-        if self._format in ("matroska", "flv", "asf"):  # these state their longest stream's
+        if self._format in ("matroska", "flv", "asf"):  # these give the longest stream's length
             return max(ends_s.values(), default=0), (self._container.duration or 0) / 1e6
         ticks = {"avi": stream.frames, "mov": stream.duration, "mxf": stream.duration}
         return ends_s.get(stream.index, 0), float((ticks.get(self._format) or 0) * stream.time_base)
 
-    def _lacks_bytes(self) -> bool:
+    def _size_shows_truncation(self) -> bool:
         """Return whether the file's size shows a cut that FFmpeg does not report."""
         size = self._path.stat().st_size
         if self._format == "asf":
             with open(self._path, "rb") as file:
                 properties = file.read(ASF_HEADER_BYTES).partition(ASF_FILE_PROPERTIES)[2]
             return size < int.from_bytes(properties[24:32], "little")  # its File Size field
+        # The file is cut if its size is a multiple of none of the possible unit sizes.
         return all(size % unit for unit in UNIT_BYTES.get(self._format, (1,)))
 
     def _count_lost(self, frame: Any, step_s: float | None) -> int:
-        """Count the frames that are missing before this one, which is `step_s` after the last."""
+        """Count the frames that are missing just before `frame`.
+
+        `step_s` is the time since the previous frame, or `None` for the first. The evidence is
+        earlier packets that never gave a frame. A gap in time alone counts only in a damaged video
+        whose frame rate has been steady, because a variable frame rate leaves gaps too.
+        """
         if frame.pts is None:
             return 0
-        self._awaited.pop(frame.pts, None)
-        overdue = [self._awaited.pop(pts) for pts in list(self._awaited) if pts < frame.pts]
+        self._pending_packets.pop(frame.pts, None)
+        overdue = [
+            self._pending_packets.pop(pts) for pts in list(self._pending_packets) if pts < frame.pts
+        ]
         failed = sum(overdue)
         if step_s is None:  # a recording may well begin before its first keyframe
             return len(overdue) if failed else 0
-        room = round(step_s * float(self.fps)) - 1
-        # An interlaced frame may come in two packets, so a packet without a frame shows nothing.
-        lost = max(failed, 0 if frame.interlaced_frame else min(len(overdue), room))
+        # How many frames would fit between this one and the last, at the nominal rate.
+        gap_frames = round(step_s * float(self.fps)) - 1
+        # An interlaced frame may come in two packets, so a packet without a frame proves no loss.
+        lost = max(failed, 0 if frame.interlaced_frame else min(len(overdue), gap_frames))
         if self._has_seen_damage and self._has_steady_rate:
-            return max(lost, room)  # whole packets may be gone
-        self._has_steady_rate &= room == lost
+            return max(lost, gap_frames)  # whole packets may be gone
+        self._has_steady_rate &= gap_frames == lost
         return lost
 
     def _as_shown(self, frame: Any, is_mirrored: bool, clockwise_degrees: float) -> Pixels:
@@ -233,16 +264,16 @@ def _orientation(frame: Any) -> tuple[bool, float]:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[Reader]:
+def open_video(path: Path) -> Iterator[Reader]:
     """Open a video, or raise `UnreadableVideo`."""
     import av
 
-    with ExitStack() as closing:
+    with ExitStack() as stack:
         try:
-            file = closing.enter_context(open(path, "rb"))
+            file = stack.enter_context(open(path, "rb"))
             # `sortdts` reads an AVI by its index, so that a damaged chunk keeps its place.
             options = {"format_whitelist": PLAIN_CONTAINERS, "fflags": "+sortdts"}
-            container = closing.enter_context(av.open(file, "r", container_options=options))
+            container = stack.enter_context(av.open(file, "r", container_options=options))
         except (av.FFmpegError, OSError) as error:
             raise UnreadableVideo(f"{path}: cannot read the video: {error.strerror}") from None
         if not container.streams.video or container.streams.video[0].codec_context is None:
@@ -251,7 +282,7 @@ def reading(path: Path) -> Iterator[Reader]:
 
 
 class Writer:
-    """An MP4 with the timing and the colour tags of the video that `source` reads."""
+    """Writes an MP4 with the timing and the colour tags of the video that `source` reads."""
 
     def __init__(self, path: Path, source: Reader) -> None:
         self._path = path
@@ -283,6 +314,7 @@ class Writer:
             self._container.mux(self._stream.encode(frame))
 
     def _open(self, size: tuple[int, int], first: Any) -> None:
+        """Create the file and its encoder, for pictures of `size` and the first frame's colours."""
         import av
 
         # FFmpeg would take the start of a relative name such as `rtp:1.mp4` for a protocol.

@@ -1,1 +1,1 @@
-"""Write a row as a bundle, and run a model on new images and video."""
+"""Export a measured model as a self-contained bundle, and run models on new images and video."""

@@ -1,4 +1,9 @@
-"""Settle what `export` writes: the decision's row, once it has been measured in a bundle's form."""
+"""Choose the row that `detbench export` writes, measuring it again in exportable form if needed.
+
+A row is one detector measured with one set of settings. A budget is the user's limits, such as
+`p95<=60ms`. A swept recipe is the better NMS settings that `detbench sweep` found for a row. Only a
+form that has been measured is exported, so that the reported numbers describe it.
+"""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -18,88 +23,98 @@ from detbench.runs.run import is_whole_run, open_run
 from detbench.ship.exporting import loader_of, require_scored
 from detbench.suppression.recipe import Recipe
 
-MOST_AP_LOST = 0.01  # chosen: what a move to another runtime may clearly cost
+MAX_AP_LOSS = 0.01  # chosen: a significant loss above this rules out the exportable row
 
 
 class Choice(NamedTuple):
-    """What the user asked to export, and the means to measure and to complain."""
+    """What the user asked to export, with callbacks that measure a row and build an error."""
 
     budget: Budget | None
-    """`None` for the run's own."""
+    """The limits that the row must meet, or `None` to use the run's own."""
     is_named: bool
-    """Whether one row was named. It is then written even if it misses the run's own budget."""
+    """Whether the user named one row, which is then exported even if it misses the run's budget."""
     registry: Registry
     measure: Callable[[Row, dict[str, str]], Row]
     """Measures a row again with other settings, as a new row of its run, and returns that."""
     explain: Callable[[Decision, Row | None], Exception]
-    """Words why a decision cannot be shipped, given any row that it was moved to."""
+    """Builds the error for a decision that cannot be exported, given any row measured for it."""
 
 
 def settle(rows: Sequence[Row], choice: Choice) -> Assessment:
-    """Decide among rows of one run, and measure until the chosen row can be written as it is.
+    """Return the assessment of the row to export, from among rows of one run.
 
-    A row on torch moves to a runtime that exports, and a row whose sweep found better NMS moves to
-    that NMS. Its threshold is then fitted again there, since the decision is made again.
+    If the best row's runtime cannot export (as with torch), or if the row has a swept recipe, it is
+    measured again with an exporting runtime and that recipe. The new row replaces it, unless it
+    loses AP or no longer fits the budget. The decision is then made again, which also fits the
+    score threshold to the new row.
     """
-    is_whole = is_whole_run(rows) and not choice.is_named
-    numbers = {row.number for row in rows}
+    uses_all_rows = is_whole_run(rows) and not choice.is_named
+    row_numbers = {row.number for row in rows}
+    # Include the exportable rows that an earlier export measured in place of these.
     exported_as = rows[0].stored.run.requirements.exported_as
-    numbers |= {exported_as[number] for number in numbers if number in exported_as}
+    row_numbers |= {exported_as[number] for number in row_numbers if number in exported_as}
     while True:
         run = open_run(rows[0].run_folder)
-        rows = [row for row in run.rows if is_whole or row.number in numbers]
-        decision = _shippable(rows, choice)
-        source = decision.assess(decision.nearest)
-        if choice.registry.runtime(source.row.setting.runtime).export and not source.swept_recipe:
-            return source
-        target = _measure_as_bundle(source, choice)
-        moved = Assessment(target, decision.budget)
-        loss = ap_change(source.row, target)
-        has_lost_ap = loss.value < -MOST_AP_LOST and not loss.high >= 0
-        if not has_lost_ap and (moved.fits or not source.fits):
-            target.stored.run.requirements.exported_as[source.row.number] = target.number
-            target.stored.run.save_requirements()
-            numbers = numbers - {source.row.number} | {target.number}
-        elif not source.swept_recipe:  # with one, the row's own NMS is still worth a try
-            raise choice.explain(decision, target)
+        rows = [row for row in run.rows if uses_all_rows or row.number in row_numbers]
+        decision = _decide_or_refuse(rows, choice)
+        chosen = decision.assess(decision.nearest)
+        can_export = choice.registry.runtime(chosen.row.setting.runtime).export
+        if can_export and not chosen.swept_recipe:
+            return chosen
+        exportable = _measure_exportable(chosen, choice)
+        reassessed = Assessment(exportable, decision.budget)
+        change = ap_change(chosen.row, exportable)
+        # Without an interval the bound is NaN, and the loss then counts as significant.
+        has_lost_ap = change.value < -MAX_AP_LOSS and not change.high >= 0
+        if not has_lost_ap and (reassessed.fits or not chosen.fits):
+            exportable.stored.run.requirements.exported_as[chosen.row.number] = exportable.number
+            exportable.stored.run.save_requirements()
+            row_numbers = row_numbers - {chosen.row.number} | {exportable.number}
+        elif not chosen.swept_recipe:  # with a swept recipe, the row's own NMS is still worth a try
+            raise choice.explain(decision, exportable)
 
 
-def _shippable(rows: Sequence[Row], choice: Choice) -> Decision:
-    """Decide, and refuse unless the row and its threshold can be shipped."""
+def _decide_or_refuse(rows: Sequence[Row], choice: Choice) -> Decision:
+    """Decide among the rows, and raise unless the best row and its threshold can be exported."""
     decision = decide(rows, choice.budget)
     if decision is None:
-        require_scored(rows[0])
+        require_scored(rows[0])  # no row has a score, so this raises with the reason
     assert decision is not None
     row = decision.nearest
-    may_miss = choice.is_named and choice.budget is None
+    may_miss_budget = choice.is_named and choice.budget is None
     has_no_threshold = any(result.status == "missed" for result in decision.threshold.results)
-    if has_no_threshold or not (decision.row or may_miss):
+    if has_no_threshold or not (decision.row or may_miss_budget):
         raise choice.explain(decision, None)
     if row.execution.cannot_export is None and not row.setting.is_file:
         cause = loader_of(row, choice.registry).source().cannot_export
         row = dataclasses.replace(row, execution=replace(row.execution, cannot_export=cause))
     if row.cannot_export:
         raise choice.explain(decision, None)
-    loader_of(row, choice.registry)  # which refuses weights that have changed
+    loader_of(row, choice.registry)  # called only to refuse weights that have changed
     return decision
 
 
-def _measure_as_bundle(source: Assessment, choice: Choice) -> Row:
-    """Measure a row with its swept NMS, on its own runtime or the first that can export it."""
-    row = source.row
-    changes = {"nms": _nms_flag(row, source.swept_recipe)} if source.swept_recipe else {}
+def _measure_exportable(chosen: Assessment, choice: Choice) -> Row:
+    """Measure a row again with any swept recipe, on a runtime that can export.
+
+    That is the row's own runtime if possible. Otherwise the installed runtimes are tried in turn,
+    starting with those preferred on the row's device.
+    """
+    row = chosen.row
+    changes = {"nms": _nms_flag(row, chosen.swept_recipe)} if chosen.swept_recipe else {}
     runtimes = [choice.registry.runtime(row.setting.runtime)]
     if not runtimes[0].export:
         device = row.setting.device.partition(":")[0]
-        runtimes = [spec for spec in choice.registry.runtimes.values() if spec.export]
-        runtimes = [spec for spec in runtimes if not spec.missing()]
+        runtimes = [
+            spec for spec in choice.registry.runtimes.values() if spec.export and not spec.missing()
+        ]
         runtimes.sort(key=lambda spec: device not in spec.preferred_on)
     causes = ["No runtime that exports is installed; add openvino or onnxruntime."]
     for runtime in runtimes:
-        target = choice.measure(row, changes | {"runtime": runtime.name})
-        if target.is_scored:
-            return target
-        causes = [caveat.text for caveat in target.caveats]
+        measured = choice.measure(row, changes | {"runtime": runtime.name})
+        if measured.is_scored:
+            return measured
+        causes = [caveat.text for caveat in measured.caveats]
     raise Shortfall(f"Row {row.number}, {row.name}, has no exported form. {' '.join(causes)}")
 
 

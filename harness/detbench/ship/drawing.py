@@ -1,4 +1,4 @@
-"""Boxes and their names on a copy of an image."""
+"""Draw detections on an image."""
 
 import colorsys
 from collections.abc import Sequence
@@ -9,30 +9,43 @@ from PIL import Image, ImageDraw, ImageFont
 from detbench.core.arrays import Pixels
 from detbench.core.detections import Detections
 
-GOLDEN_TURN = 0.618  # of the colour wheel, so that neighbouring classes differ
+HUE_STEP_TURNS = 0.618  # the golden ratio, which keeps the hues of neighbouring classes far apart
+MAX_CAPTION_CHARACTERS = 80  # chosen
 
 
-def drawn(image: Pixels, found: Detections, class_names: Sequence[str]) -> Image.Image:
+def draw_boxes(image: Pixels, detections: Detections, class_names: Sequence[str]) -> Image.Image:
+    """Return a copy of the image with each box outlined, and captioned with its class and score."""
     picture = Image.fromarray(image)
-    pen, line = ImageDraw.Draw(picture), max(2, max(image.shape) // 400)
-    rows = zip(found.xyxy.tolist(), found.scores.tolist(), found.labels.tolist(), strict=True)
-    for (left, top, right, bottom), score, label in reversed(list(rows)):  # the best on top
+    pen = ImageDraw.Draw(picture)
+    line_width = max(2, max(image.shape) // 400)
+    boxes = zip(
+        detections.xyxy.tolist(),
+        detections.scores.tolist(),
+        detections.labels.tolist(),
+        strict=True,
+    )
+    for (left, top, right, bottom), score, label in reversed(list(boxes)):  # the best box on top
         name = class_names[label]
-        colour = _colour(class_names.index(name))
-        pen.rectangle((left, top, right, bottom), outline=colour, width=line)
-        tag = _tag(f"{name} {score:.2f}", colour, 6 * line)
-        corner = min(left, picture.width - tag.width), top - tag.height
-        picture.paste(tag, (max(0, round(corner[0])), max(0, round(corner[1]))))
+        colour = _colour(class_names.index(name))  # labels that share a name share a colour
+        pen.rectangle((left, top, right, bottom), outline=colour, width=line_width)
+        caption = _caption(f"{name} {score:.2f}", colour, 6 * line_width)
+        # The caption sits above the box, but is moved to stay inside the image.
+        x = max(0, round(min(left, picture.width - caption.width)))
+        y = max(0, round(top - caption.height))
+        picture.paste(caption, (x, y))
     return picture
 
 
 def _colour(label: int) -> tuple[int, ...]:
-    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(label * GOLDEN_TURN % 1, 0.6, 1))
+    rgb = colorsys.hsv_to_rgb(label * HUE_STEP_TURNS % 1, 0.6, 1)
+    return tuple(round(255 * channel) for channel in rgb)
 
 
 @lru_cache(1024)
-def _tag(text: str, colour: tuple[int, ...], size: int) -> Image.Image:
+def _caption(text: str, colour: tuple[int, ...], size: int) -> Image.Image:
+    """Render black text with a font of `size` pixels on a coloured background."""
+    text = text[:MAX_CAPTION_CHARACTERS]
     font = ImageFont.load_default(size)
-    tag = Image.new("RGB", (round(font.getlength(text[:80])) + 4, size * 5 // 4 + 1), colour)
-    ImageDraw.Draw(tag).text((2, 0), text[:80], "black", font)
-    return tag
+    caption = Image.new("RGB", (round(font.getlength(text)) + 4, size * 5 // 4 + 1), colour)
+    ImageDraw.Draw(caption).text((2, 0), text, "black", font)
+    return caption

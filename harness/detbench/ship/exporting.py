@@ -1,4 +1,9 @@
-"""Write a row's own artifact as a bundle, and check that it gives the row's boxes."""
+"""Write a row's model as a bundle, and check that the bundle gives the row's boxes.
+
+A row is one detector measured with one set of settings. A bundle is a self-contained folder with
+the very model files that were measured, their pre- and postprocessing, and a score threshold.
+docs/bundles.md describes its files.
+"""
 
 import io
 import tempfile
@@ -25,12 +30,13 @@ from detbench.runs.row import Row
 from detbench.runs.table import columns_of
 from detbench.ship.agreement import require_agreement
 
-# Neither the weights, the options nor the notes, all of which may hold a path.
-MEASURED = """dataset split images groups copies AP AP_low AP_high AP_without_copies AP50 APs APm
-    APl hardware device threads batch size p50_ms p50_low_ms p50_high_ms p95_ms p99_ms samples
-    flags load_s peak_mb gpu_peak_mb""".split()
-TEST_SHAPE = (480, 640)
-BLOTCH = 40
+# The result columns that a bundle records. The weights, options and notes are left out, because
+# they may hold a local path.
+RECORDED_COLUMNS = """dataset split images groups copies AP AP_low AP_high AP_without_copies AP50
+    APs APm APl hardware device threads batch size p50_ms p50_low_ms p50_high_ms p95_ms p99_ms
+    samples flags load_s peak_mb gpu_peak_mb""".split()
+TEST_GRID_SQUARES = (12, 16)  # chosen: the test image's rows and columns of coloured squares
+TEST_SQUARE_PIXELS = 40  # chosen, which makes the image 640x480
 
 
 def require_scored(row: Row) -> None:
@@ -44,7 +50,7 @@ def require_scored(row: Row) -> None:
 
 
 def loader_of(row: Row, registry: Registry) -> Loader:
-    """Return what loads a row's model, after checking that it is still the measured one."""
+    """Return the loader of a row's model, after checking that its weights have not changed."""
     require_scored(row)
     if not row.has_its_weights():
         raise DetbenchError(
@@ -56,19 +62,21 @@ def loader_of(row: Row, registry: Registry) -> Loader:
 
 
 def write_bundle(assessment: Assessment, registry: Registry, out: Path) -> Bundle:
-    """Write a row with its thresholds into the empty folder `out`, if it passes its check."""
+    """Write the assessed row and its score thresholds into the empty folder `out`.
+
+    The bundle is loaded again and compared with the row first. If that fails, `out` stays empty.
+    """
     row = assessment.row
     detector = loader_of(row, registry).load().untiled
     if cause := detector.cannot_export:
         raise Unsupported(f"Row {row.number}, {row.name}, cannot be a bundle. {cause}.")
     assert isinstance(detector, StagedDetector)
-    class_map = row.stored.run.task.class_map
-    names = dict(
-        zip(detector.class_names, merged_names(detector.class_names, class_map), strict=True)
-    )
-    floors = {names[name]: floor for name, floor in detector.recipe.class_floors.items()}
-    detector.class_names = [names[name] for name in detector.class_names]
-    detector.recipe = replace(detector.recipe, class_floors=floors, goal=msgspec.UNSET)
+    # The bundle reports the class names that the row was scored under, after any class map.
+    scored_names = merged_names(detector.class_names, row.stored.run.task.class_map)
+    renamed = dict(zip(detector.class_names, scored_names, strict=True))
+    class_floors = {renamed[name]: score for name, score in detector.recipe.class_floors.items()}
+    detector.class_names = [renamed[name] for name in detector.class_names]
+    detector.recipe = replace(detector.recipe, class_floors=class_floors, goal=msgspec.UNSET)
     if threshold := assessment.point.as_record():
         threshold.by_class = thresholds_by_detector_class(row, assessment.point, merged=True)
 
@@ -88,14 +96,14 @@ def write_bundle(assessment: Assessment, registry: Registry, out: Path) -> Bundl
             model_id=row.plan.model_id,
             threshold=threshold,
             terms={result.term.text: result.status for result in assessment.results},
-            measured={name: columns[name] for name in MEASURED}
+            measured={name: columns[name] for name in RECORDED_COLUMNS}
             | {"versions": row.plan.fingerprint.versions},
         )
         write_record(folder / bundle.FILE, record)
-        del detector
-        copy = _opened(folder, row, registry)
-        record.check = require_agreement(copy.detector, row)
-        _write_test(copy.untiled, folder / "test")
+        del detector  # free the model's memory before its copy is loaded
+        reloaded = _load_bundle(folder, row, registry)
+        record.check = require_agreement(reloaded.detector, row)
+        _write_test_case(reloaded.untiled, folder / "test")
         write_record(folder / bundle.FILE, record)
         # bundle.json is what makes a folder a bundle, so it comes last.
         for entry in sorted(folder.iterdir(), key=lambda entry: entry.name == bundle.FILE):
@@ -103,8 +111,8 @@ def write_bundle(assessment: Assessment, registry: Registry, out: Path) -> Bundl
     return record
 
 
-def _opened(folder: Path, row: Row, registry: Registry) -> Loaded:
-    """As a user will open it: with none of the row's own weights, options or task."""
+def _load_bundle(folder: Path, row: Row, registry: Registry) -> Loaded:
+    """Load a bundle as a user would, without the row's own weights, options or task."""
     name, weights = registry.read_entry(str(folder))
     # The input size is baked into the bundle's graphs, so it is not passed again.
     axes = row.setting.values_on(axis for axis in LOADING_AXES if axis.name != "size")
@@ -113,21 +121,23 @@ def _opened(folder: Path, row: Row, registry: Registry) -> Loaded:
     return Loader(setting, Fingerprinter(registry, task)(setting), task, registry).load()
 
 
-def _write_test(detector: Detector, folder: Path) -> None:
-    """A made-up image, and what the graphs and the recipe give for it."""
+def _write_test_case(detector: Detector, folder: Path) -> None:
+    """Write a synthetic image with its raw network outputs and final boxes.
+
+    Someone who ports the bundle to another language can check each stage against these files.
+    """
     assert isinstance(detector, StagedDetector)
-    blotches = np.random.default_rng(0).integers(
-        0, 256, (*np.divide(TEST_SHAPE, BLOTCH).astype(int), 3)
-    )
-    image = blotches.astype(np.uint8).repeat(BLOTCH, 0).repeat(BLOTCH, 1)
-    Image.fromarray(image).save(picture := io.BytesIO(), "PNG")
-    write_file(folder / "image.png", picture.getvalue())
+    colours = np.random.default_rng(0).integers(0, 256, (*TEST_GRID_SQUARES, 3)).astype(np.uint8)
+    image = colours.repeat(TEST_SQUARE_PIXELS, 0).repeat(TEST_SQUARE_PIXELS, 1)
+    encoded = io.BytesIO()
+    Image.fromarray(image).save(encoded, "PNG")
+    write_file(folder / "image.png", encoded.getvalue())
     [outputs] = detector.forward(detector.preprocess([image]))
     arrays: dict[str, Any] = {
         name: values.numpy() if hasattr(values, "numpy") else values
         for name, values in outputs.items()
     }
     np.savez_compressed(folder / "outputs.npz", **arrays)
-    [found] = detector.predict([image])
-    columns = {name: getattr(found, name).tolist() for name in ("xyxy", "scores", "labels")}
+    [detections] = detector.predict([image])
+    columns = {name: getattr(detections, name).tolist() for name in ("xyxy", "scores", "labels")}
     write_file(folder / "boxes.json", msgspec.json.encode(columns))

@@ -19,7 +19,7 @@ from detbench.core.compiled import inlined, kernel
 from detbench.core.sorting import best_first
 
 BLOCK_BOXES = 128  # chosen: how many boxes are compared before checking for an early exit
-MAX_LABELS = 1 << 14  # chosen: larger labels are renumbered, since each label has a table entry
+MAX_LABELS = 1 << 14  # chosen: larger labels are renumbered, because labels index arrays
 # The results of `check_inputs`, besides 0.
 NOT_FINITE = 1
 LABEL_OUT_OF_RANGE = 2
@@ -46,12 +46,10 @@ def _empty_table(xyxy: Floats, labels: Ints, max_kept: int) -> tuple[Floats, Int
 
 @inlined
 def _box(xyxy: Floats, index: int) -> Box:
-    left, top, right, bottom = (
-        xyxy[index, 0],
-        xyxy[index, 1],
-        xyxy[index, 2],
-        xyxy[index, 3],
-    )  # one box
+    left = xyxy[index, 0]
+    top = xyxy[index, 1]
+    right = xyxy[index, 2]
+    bottom = xyxy[index, 3]
     return left, top, right, bottom, (right - left) * (bottom - top)
 
 

@@ -35,7 +35,7 @@ def _select(candidates: Detections, indices: Ints, xyxy: Floats, scores: Floats)
     """Return `candidates[indices]`, but with the boxes and scores that the method computed."""
     masks = None if candidates.masks is None else candidates.masks[indices]
     kept = candidates.unchecked(xyxy, scores, candidates.labels[indices], masks)
-    if type(kept) is IndexedDetections:
+    if type(candidates) is IndexedDetections and candidates.indices is not None:
         kept.indices = candidates.indices[indices]  # type: ignore[attr-defined]
     return kept
 

@@ -94,7 +94,7 @@ class Candidates(NamedTuple):
         return Candidates(images, self.transforms[positions], self.score_floor)
 
     def replay(self, suppress: Callable[[Detections], Detections]) -> Packed:
-        """Run `suppress` on each image, and return the boxes in image pixels, as `predict` would."""
+        """Run `suppress` on each image, and return boxes in image pixels, as `predict` would."""
         kept = Packed.of([suppress(boxes) for boxes in self.images])
         per_box = self.transforms.astype(kept.xyxy.dtype).repeat(kept.counts, 0)
         return kept._replace(xyxy=restore_boxes(kept.xyxy, per_box))

@@ -27,6 +27,7 @@ class Suppressor:
         methods: Mapping[str, NmsMethod],
         merged: Ints | None = None,
     ) -> None:
+        """Look up the recipe's method in `methods`, and its class thresholds in `class_names`."""
         if recipe.method not in methods:
             raise DetbenchError(f"There is no NMS method {recipe.method!r}. See `detbench list`.")
         if unknown := set(recipe.class_floors).difference(class_names):

@@ -1,1 +1,1 @@
-"""Fine-tune several detectors under one budget."""
+"""Fine-tune several detectors on one dataset, with the same limits on epochs or time."""

@@ -1,4 +1,8 @@
-"""Which images train, which choose the checkpoint, and which are reported. No two sets overlap."""
+"""Divide a dataset into images to train on, to choose the checkpoint on, and to report on.
+
+No image, and no copy of an image, is in two of the sets, so the reported AP is not inflated by
+leakage. A group is a set of related images, such as the frames of one video.
+"""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -13,63 +17,83 @@ from detbench.data.similarity.copies import find_copies
 from detbench.data.similarity.groups import find_groups, grouping_of
 from detbench.data.similarity.leaks import without
 
-HELD_OUT = 5  # one training group in this many chooses, when `val` is the split to report
+HOLD_OUT_EVERY = 5  # chosen: without a test split, one training group in this many is held out
 
 
 class Splits(NamedTuple):
+    """The three sets of images that training uses, and counts of the leakage between them."""
+
     train: Dataset
     choose_on: Dataset
+    """The images on which the best checkpoint is chosen."""
     report_on: str
+    """The name of the split on which the final AP is measured."""
     left_out: int
-    """How many images were dropped for being copies of later sets' images."""
+    """How many images were dropped because they have a copy in one of the later sets above."""
     related: int
     """How many training images share their value of the `--group` field with a reported image."""
 
 
 def find_splits(source: Source, images: Path | None, group: str | None = None) -> Splits:
-    """Choose on `val` and report `test`; without a `test`, choose on part of `train`."""
-    data, val = str(source.place), source.load(split="val", images=images)
+    """Load a dataset's splits, and remove the copies that would leak between them.
+
+    If there is a labelled `test` split, the checkpoint is chosen on `val` and `test` is reported.
+    Otherwise `val` is reported, and the checkpoint is chosen on whole groups held out of `train`.
+    `group` names the metadata field that defines the groups; without it they are found from the
+    images.
+    """
+    data = str(source.place)
+    val = source.load(split="val", images=images)
     train = other_split(source, val, "train") or source.load(split="train", images=images)
     test = other_split(source, val, "test")
     for dataset in (train, val):
         require_images(dataset)
     if not train.objects.required.any():
         raise DetbenchError(f"{data}: the training split has no objects")
-    given = len(train) + len(val)
+    original_count = len(train) + len(val)
     reported = test if test is not None and len(test.objects) else val
     if group:
         find_groups(reported, group)  # refuse now a field that `run` would refuse after training
     if reported is not val:
-        unseen = _unseen(_unseen(train, reported, data), val, data)
-        choose_on = _unseen(val, reported, data)
-        left_out = given - len(unseen) - len(choose_on)
+        clean_train = _without_copies(_without_copies(train, reported, data), val, data)
+        choose_on = _without_copies(val, reported, data)
+        left_out = original_count - len(clean_train) - len(choose_on)
         return Splits(
-            unseen, choose_on, reported.split, left_out, _related(unseen, reported, group)
+            clean_train,
+            choose_on,
+            reported.split,
+            left_out,
+            _count_related(clean_train, reported, group),
         )
-    unseen = _unseen(train, val, data)
-    grouping = find_groups(unseen, group) if group else grouping_of(unseen)
-    numbers, groups = np.unique(grouping.groups, return_inverse=True)
-    if len(numbers) < 2:
+    clean_train = _without_copies(train, val, data)
+    grouping = find_groups(clean_train, group) if group else grouping_of(clean_train)
+    group_numbers, groups = np.unique(grouping.groups, return_inverse=True)
+    group_count = len(group_numbers)
+    if group_count < 2:
         raise DetbenchError(
-            f"{data}: the training images form {counted(len(numbers), 'group')}, so none can be "
+            f"{data}: the training images form {counted(group_count, 'group')}, so none can be "
             "held out to choose a checkpoint. Add a test split, or give another --group."
         )
-    chooses = groups % HELD_OUT == min(HELD_OUT, len(numbers)) - 1
-    parts = unseen.select(np.flatnonzero(~chooses)), unseen.select(np.flatnonzero(chooses))
-    return Splits(*parts, val.split, len(train) - len(unseen), _related(parts[0], val, group))
+    # Hold out every fifth group or, if there are fewer than five, the last group.
+    is_held_out = groups % HOLD_OUT_EVERY == min(HOLD_OUT_EVERY, group_count) - 1
+    rest = clean_train.select(np.flatnonzero(~is_held_out))
+    choose_on = clean_train.select(np.flatnonzero(is_held_out))
+    return Splits(
+        rest, choose_on, val.split, len(train) - len(clean_train), _count_related(rest, val, group)
+    )
 
 
-def _related(train: Dataset, reported: Dataset, field: str | None) -> int:
+def _count_related(train: Dataset, reported: Dataset, field: str | None) -> int:
     """Count the training images whose value of a field, such as a patient, is also reported."""
     values = set(reported.fields.get(field or "", ())) - {None, ""}
     return sum(value in values for value in train.fields.get(field or "", ()))
 
 
-def _unseen(learnt_from: Dataset, scored: Dataset, data: str) -> Dataset:
-    """A set less the copies of scored images."""
-    rest = without(learnt_from, find_copies(learnt_from, scored))
+def _without_copies(dataset: Dataset, scored: Dataset, data: str) -> Dataset:
+    """Return `dataset` without the images that have a copy in `scored`. Errors name `data`."""
+    rest = without(dataset, find_copies(dataset, scored))
     if not rest.objects.required.any():
         raise DetbenchError(
-            f"{data}: every labelled image of {learnt_from.split} is also in {scored.split}"
+            f"{data}: every labelled image of {dataset.split} is also in {scored.split}"
         )
     return rest
