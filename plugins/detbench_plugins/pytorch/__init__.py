@@ -1,1 +1,1 @@
-"""What the PyTorch detectors share."""
+"""The code that the PyTorch detectors share. `detbench_plugins.torch_kit` is its public face."""

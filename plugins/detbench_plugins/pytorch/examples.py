@@ -1,6 +1,11 @@
-"""Training images, the same for every family: flipped, rescaled, shifted, and in mosaics."""
+"""Augmented training examples, made in the same way for every detector family.
+
+Each image is rescaled, shifted and flipped at random. Early in training, some examples are mosaics
+of four images, as in YOLOv4 (Bochkovskiy et al. 2020).
+"""
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -10,34 +15,71 @@ from PIL import Image
 from torch import Tensor
 
 import detbench
+from detbench.models.card import Resize
+from detbench_plugins.pytorch.detector import letterboxed
 
-JITTER = 0.25  # the scale's logarithm goes this far either way
-MOSAIC_SHARE, MOSAICS_UNTIL = 0.5, 0.7  # of the images; of the budget
-LEAST_SHOWN = 0.3  # of a box's area
+LOG_SCALE_JITTER = 0.25  # chosen: the logarithm of the scale varies this far either way
+MOSAIC_SHARE = 0.5  # chosen: the share of the examples that are mosaics
+MOSAIC_BUDGET_SHARE = 0.7  # chosen: mosaics stop once this share of the budget is spent
+MIN_VISIBLE_AREA_SHARE = 0.3  # chosen: a box that is cropped to less is left out
 MIN_BOX_SIDE_PIXELS = 2  # chosen: a thinner box is left out of its batch
 ADVISED_SHARE_KEPT = 0.95  # chosen: a few slivers must not set the size that is advised
 SIZE_STEP_PIXELS = 32  # the coarsest stride of most families
-LARGEST, KEPT_BYTES, GREY = 1333, 2 << 30, (114, 114, 114)
+MAX_DEFAULT_SIDE_PIXELS = 1333  # torchvision's default limit on the longer side
+IMAGE_CACHE_BYTES = 2 << 30  # chosen
+PADDING_RGB = (114, 114, 114)  # the grey that YOLO models pad with
 
 
 class Example(NamedTuple):
+    """One augmented image and its objects."""
+
     image: detbench.Pixels
     xyxy: Tensor
+    """(boxes, 4), in the pixels of `image`."""
     labels: Tensor
+
+
+class TrainingBatch(NamedTuple):
+    """Examples as a network's input, with the objects of all the images in one list."""
+
+    pixels: Tensor
+    """(images, 3, height, width) RGB, from 0 to 1."""
+    image_index: Tensor
+    """(boxes,): the image that each box belongs to."""
+    xyxy: Tensor
+    """(boxes, 4), in the coordinates of `pixels`."""
+    labels: Tensor
+
+
+def collate(resize: Resize, examples: Sequence[Example], device: Any) -> TrainingBatch:
+    """Resize and pad examples as a card's `resize` says, and move their boxes to match."""
+    batch = letterboxed(resize, [example.image for example in examples], device)
+    xyxy = [
+        transform.to_network(example.xyxy.numpy())
+        for transform, example in zip(batch.transforms, examples, strict=True)
+    ]
+    box_counts = torch.tensor([len(example.labels) for example in examples], device=device)
+    return TrainingBatch(
+        pixels=batch.inputs[0],
+        image_index=torch.repeat_interleave(box_counts),
+        xyxy=torch.from_numpy(np.concatenate(xyxy)).to(device),
+        labels=torch.cat([example.labels for example in examples]).to(device),
+    )
 
 
 def check_box_sizes(job: detbench.TrainingJob) -> None:
     """Refuse a size at which most boxes are too small to train on, and report it if some are."""
     data = job.train
     objects = data.objects.take(np.flatnonzero(~data.objects.crowd))
-    sizes = data.sizes.copy()
-    for image in np.unique(objects.image[sizes.min(1)[objects.image] == 0]):
-        sizes[image] = detbench.photo_size(data.path_of(image))
-    sizes = sizes[objects.image]
-    longer_sides = sizes.max(1)
-    xyxy = detbench.boxes.xywh_to_xyxy(objects.xywh).clip(0, np.tile(sizes, 2))
+    image_sizes = data.sizes.copy()
+    is_size_unknown = image_sizes.min(1) == 0
+    for image in np.unique(objects.image[is_size_unknown[objects.image]]):
+        image_sizes[image] = detbench.photo_size(data.path_of(image))
+    image_sizes = image_sizes[objects.image]  # from here on, every array has a row per box
+    longer_sides = image_sizes.max(1)
+    xyxy = detbench.boxes.xywh_to_xyxy(objects.xywh).clip(0, np.tile(image_sizes, 2))
     box_sides = (xyxy[:, 2:] - xyxy[:, :2]).min(1)
-    input_sides = job.start.size or np.minimum(longer_sides, LARGEST)
+    input_sides = job.start.size or np.minimum(longer_sides, MAX_DEFAULT_SIDE_PIXELS)
     vanishes = box_sides * input_sides < MIN_BOX_SIDE_PIXELS * longer_sides
     if not vanishes.any():
         return
@@ -51,7 +93,8 @@ def check_box_sizes(job: detbench.TrainingJob) -> None:
     has_area = box_sides > 0
     if (vanishes & has_area).any():
         # These sizes keep a box even where the scale jitter shrinks its image the most.
-        needed = MIN_BOX_SIDE_PIXELS * np.exp(JITTER) * longer_sides[has_area] / box_sides[has_area]
+        safe_side = MIN_BOX_SIDE_PIXELS * np.exp(LOG_SCALE_JITTER)
+        needed = safe_side * longer_sides[has_area] / box_sides[has_area]
         enough = np.quantile(needed[vanishes[has_area]], ADVISED_SHARE_KEPT, method="higher")
         size = SIZE_STEP_PIXELS * math.ceil(enough / SIZE_STEP_PIXELS)
         kept = f"{(needed <= size).sum():,} of the {len(objects):,}"
@@ -62,73 +105,90 @@ def check_box_sizes(job: detbench.TrainingJob) -> None:
 
 
 class Examples:
-    """A batch depends only on its step, so a job that is resumed draws the same."""
+    """Draws a job's batches. A batch is seeded by its step, so a resumed job draws the same."""
 
     def __init__(self, job: detbench.TrainingJob) -> None:
-        self._data, self._seed, self._batch = job.train, job.seed, job.batch
-        self._size, self.per_epoch = job.start.size, max(1, len(job.train) // job.batch)
-        self._side = round((self._size or LARGEST) * np.exp(JITTER))
-        self._decoded = lru_cache(KEPT_BYTES // (4 * self._side**2))(self._decode)
+        self._job = job
+        self.steps_per_epoch = max(1, len(job.train) // job.batch)
+        longer_side = job.start.size or MAX_DEFAULT_SIDE_PIXELS
+        self._max_side = round(longer_side * np.exp(LOG_SCALE_JITTER))
+        bytes_per_image = 4 * self._max_side**2  # Pillow stores RGB in four bytes
+        self._read_cached = lru_cache(IMAGE_CACHE_BYTES // bytes_per_image)(self._read)
 
-    def batch(self, step: int, spent: float) -> list[Example]:
-        epoch, place = divmod(step, self.per_epoch)
-        order = np.random.default_rng([self._seed, epoch]).permutation(len(self._data))
-        random = np.random.default_rng([self._seed, epoch, place])
-        positions = order[place * self._batch :][: self._batch].tolist()
-        share = MOSAIC_SHARE if spent < MOSAICS_UNTIL else 0
-        return [self._example(at, random.random() < share, random) for at in positions]
+    def batch(self, step: int, budget_spent: float) -> list[Example]:
+        """Return the examples of one step. `budget_spent`, from 0 to 1, turns mosaics off."""
+        job = self._job
+        epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
+        order = np.random.default_rng([job.seed, epoch]).permutation(len(job.train))
+        random = np.random.default_rng([job.seed, epoch, step_in_epoch])
+        indices = order[step_in_epoch * job.batch :][: job.batch].tolist()
+        mosaic_share = MOSAIC_SHARE if budget_spent < MOSAIC_BUDGET_SHARE else 0
+        return [self._augment(index, random.random() < mosaic_share, random) for index in indices]
 
-    def _decode(self, position: int) -> tuple[Image.Image, Any, Any, int]:
-        """No larger than it will be needed; its boxes and labels; and its longer side to be."""
-        picture, objects = (
-            Image.fromarray(detbench.read_image(self._data.path_of(position))),
-            self._data.objects,
+    def _read(self, index: int) -> tuple[Image.Image, Any, Any, int]:
+        """Return an image, its xyxy boxes, its labels, and the longer side to train it at.
+
+        The image and its boxes are shrunk to the largest size that the scale jitter can ask for.
+        """
+        data = self._job.train
+        image = Image.fromarray(detbench.read_image(data.path_of(index)))
+        objects = data.objects.take(
+            np.flatnonzero((data.objects.image == index) & ~data.objects.crowd)
         )
-        own = objects.take(np.flatnonzero((objects.image == position) & ~objects.crowd))
-        full = picture.size
-        picture.thumbnail((self._side, self._side), Image.Resampling.BILINEAR)
-        xyxy = detbench.boxes.xywh_to_xyxy(own.xywh).clip(0, full * 2)
-        longer = self._size or min(max(full), LARGEST)
-        return picture, xyxy * np.divide(picture.size * 2, full * 2), own.label, longer
+        full_size = image.size
+        image.thumbnail((self._max_side, self._max_side), Image.Resampling.BILINEAR)
+        # Doubling a (width, height) tuple gives one value for each of a box's four coordinates.
+        xyxy = detbench.boxes.xywh_to_xyxy(objects.xywh).clip(0, full_size * 2)
+        longer_side = self._job.start.size or min(max(full_size), MAX_DEFAULT_SIDE_PIXELS)
+        return image, xyxy * np.divide(image.size * 2, full_size * 2), objects.label, longer_side
 
-    def _example(self, position: int, is_mosaic: bool, random: np.random.Generator) -> Example:
-        picture, _, _, longer = self._decoded(position)
-        width, height = (max(2, round(side * longer / max(picture.size))) for side in picture.size)
-        canvas, parts = Image.new("RGB", (width, height), GREY), [(position, (0, 0, width, height))]
+    def _augment(self, index: int, is_mosaic: bool, random: np.random.Generator) -> Example:
+        """Make an example with the shape of image `index`. A mosaic adds three random images."""
+        image, _, _, longer_side = self._read_cached(index)
+        width, height = (max(2, round(side * longer_side / max(image.size))) for side in image.size)
+        canvas = Image.new("RGB", (width, height), PADDING_RGB)
+        indices = [index]
+        regions = [(0, 0, width, height)]
         if is_mosaic:
             x, y = (round(side * random.uniform(0.3, 0.7)) for side in (width, height))
-            quarters = (0, 0, x, y), (x, 0, width, y), (0, y, x, height), (x, y, width, height)
-            parts = list(
-                zip(
-                    [position, *random.integers(len(self._data), size=3).tolist()],
-                    quarters,
-                    strict=True,
-                )
-            )
-        pasted = [self._paste(canvas, at, np.array(region), random) for at, region in parts]
+            regions = [(0, 0, x, y), (x, 0, width, y), (0, y, x, height), (x, y, width, height)]
+            indices += random.integers(len(self._job.train), size=3).tolist()
+        pasted = [
+            self._paste(canvas, source, np.array(region), random)
+            for source, region in zip(indices, regions, strict=True)
+        ]
         xyxy, labels = map(np.concatenate, zip(*pasted, strict=True))
         if random.random() < 0.5:
             canvas = canvas.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-            xyxy = xyxy[:, [2, 1, 0, 3]] * [-1, 1, -1, 1] + [width, 0] * 2
+            xyxy[:, [0, 2]] = width - xyxy[:, [2, 0]]
         return Example(np.array(canvas), torch.tensor(xyxy).float(), torch.tensor(labels).long())
 
     def _paste(
-        self, canvas: Image.Image, position: int, region: Any, random: np.random.Generator
+        self, canvas: Image.Image, index: int, region: Any, random: np.random.Generator
     ) -> tuple[Any, Any]:
-        """Fill as much of a region as a rescaled image can. Gives the boxes that show."""
-        picture, xyxy, labels, longer = self._decoded(position)
-        zoom = longer / max(picture.size) * np.exp(random.uniform(-JITTER, JITTER))
-        size = np.maximum(1, np.rint(np.multiply(picture.size, zoom)))
-        corner = region[:2] + np.rint((region[2:] - region[:2] - size) * random.random(2))
-        low, high = np.maximum(corner, region[:2]), np.minimum(corner + size, region[2:])
-        scale, shift = np.tile(size / picture.size, 2), np.tile(corner, 2)
-        source = ((np.concatenate([low, high]) - shift) / scale).clip(0, picture.size * 2)
-        part = picture.resize(
-            (high - low).astype(int).tolist(), Image.Resampling.BILINEAR, source.tolist()
-        )
-        canvas.paste(part, low.astype(int).tolist())
-        whole = xyxy * scale + shift
-        shown = whole.clip(np.tile(low, 2), np.tile(high, 2))
-        sides, areas = shown[:, 2:] - shown[:, :2], (whole[:, 2:] - whole[:, :2]).prod(1)
-        stays = (sides.min(1) >= MIN_BOX_SIDE_PIXELS) & (sides.prod(1) >= LEAST_SHOWN * areas)
-        return shown[stays], labels[stays]
+        """Paste an image, at a random scale and offset, into an xyxy region of the canvas.
+
+        Return the boxes that stay visible, as xyxy in the canvas's pixels, and their labels.
+        """
+        image, xyxy, labels, longer_side = self._read_cached(index)
+        jitter = np.exp(random.uniform(-LOG_SCALE_JITTER, LOG_SCALE_JITTER))
+        zoom = longer_side / max(image.size) * jitter
+        size = np.maximum(1, np.rint(np.multiply(image.size, zoom)))
+        origin = region[:2] + np.rint((region[2:] - region[:2] - size) * random.random(2))
+        scale = np.tile(size / image.size, 2)
+        shift = np.tile(origin, 2)
+
+        # Only the part of the image that falls inside the region is resized.
+        top_left = np.maximum(origin, region[:2])
+        bottom_right = np.minimum(origin + size, region[2:])
+        crop = ((np.concatenate([top_left, bottom_right]) - shift) / scale).clip(0, image.size * 2)
+        patch_size = (bottom_right - top_left).astype(int).tolist()
+        patch = image.resize(patch_size, Image.Resampling.BILINEAR, crop.tolist())
+        canvas.paste(patch, top_left.astype(int).tolist())
+
+        moved = xyxy * scale + shift
+        visible = moved.clip(np.tile(top_left, 2), np.tile(bottom_right, 2))
+        sides = visible[:, 2:] - visible[:, :2]
+        min_areas = MIN_VISIBLE_AREA_SHARE * (moved[:, 2:] - moved[:, :2]).prod(1)
+        is_kept = (sides.min(1) >= MIN_BOX_SIDE_PIXELS) & (sides.prod(1) >= min_areas)
+        return visible[is_kept], labels[is_kept]

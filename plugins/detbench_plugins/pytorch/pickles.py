@@ -1,4 +1,4 @@
-"""Tensors from what `torch.save` wrote, without running any code that the file names."""
+"""Read the tensors that `torch.save` wrote, without running any code that the file names."""
 
 import pickle
 from collections import OrderedDict
@@ -11,13 +11,13 @@ from torch import Tensor
 
 import detbench
 
-DEEPEST = 4  # dictionaries within dictionaries
-WHICH = "weights"  # the option
-_AVERAGED = ("ema", "averag", "swa")
+MAX_NESTING_DEPTH = 4  # chosen: how many levels of dictionaries are searched for tensors
+WHICH = "weights"  # the key of the `--option` that chooses among a file's copies of a model
+AVERAGED_WORDS = ("ema", "averag", "swa")  # what training scripts call their averaged weights
 
 
 class Inert:
-    """Stands in for a class or function, such as a path or a NumPy scalar, and does nothing."""
+    """Stands in for a pickled class or function, such as a path, and only keeps its state."""
 
     def __init__(self, *arguments: object) -> None:
         self.state: Any = None
@@ -27,23 +27,24 @@ class Inert:
 
 
 class InertMapping:
-    """torch fills only true dictionaries."""
+    """Stands in for a pickled dictionary class. torch's safe loader fills only real dicts."""
 
     def __new__(cls, *arguments: object) -> Any:
         return OrderedDict()
 
 
 def read_pickle(path: Path) -> dict[str, Any]:
+    """Load a saved dictionary with torch's safe loader, with stand-ins for unknown classes."""
     try:
         names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
     except ValueError:  # the format before torch 1.6 cannot be listed
         names = ["argparse.Namespace"]
-    kinds = [InertMapping if name.lower().endswith("dict") else Inert for name in names]
-    stand_ins = [
-        (type("Inert", (kind,), {}), name) for kind, name in zip(kinds, names, strict=True)
-    ]
+    stand_ins: list[Any] = []
+    for name in names:
+        base = InertMapping if name.lower().endswith("dict") else Inert
+        stand_ins.append((type("Inert", (base,), {}), name))
     try:
-        with torch.serialization.safe_globals(stand_ins):  # type: ignore[arg-type]
+        with torch.serialization.safe_globals(stand_ins):
             saved = torch.load(path, "cpu", weights_only=True)
     except pickle.UnpicklingError:
         saved = None
@@ -54,30 +55,35 @@ def read_pickle(path: Path) -> dict[str, Any]:
     return saved
 
 
-def flat_tensors(saved: dict[Any, Any], depth: int = DEEPEST) -> Iterator[tuple[str, Tensor]]:
-    """Every tensor, under the dotted names of the dictionaries that it lies in."""
+def flat_tensors(
+    saved: dict[Any, Any], depth: int = MAX_NESTING_DEPTH
+) -> Iterator[tuple[str, Tensor]]:
+    """Yield every tensor in nested dictionaries, with its keys joined by dots."""
     for key, value in saved.items():
-        name = str(key).replace("_orig_mod.", "")  # which torch.compile adds, at any level
+        name = str(key).replace("_orig_mod.", "")  # torch.compile adds this, at any level
         if isinstance(value, Tensor):
             yield name, value
         elif isinstance(value, dict) and depth:
-            yield from ((f"{name}.{inner}", t) for inner, t in flat_tensors(value, depth - 1))
+            for inner_name, tensor in flat_tensors(value, depth - 1):
+                yield f"{name}.{inner_name}", tensor
 
 
 def choose_copy(names: list[str], wanted: str | None, path: Path) -> tuple[str, list[str]]:
-    """Which of a file's copies of the model to take, by default the averaged; and a note."""
-    averaged = [name for name in names if any(word in name.lower() for word in _AVERAGED)]
+    """Choose among the copies of a model in one file, and return its name and notes for the user.
+
+    `wanted` is `ema`, `model`, or part of a name. By default the averaged weights are preferred.
+    """
+    averaged = [name for name in names if any(word in name.lower() for word in AVERAGED_WORDS)]
     plain = [name for name in names if name not in averaged]
-    shown = " and ".join(name.rstrip(".") or "model" for name in names)
     if wanted is None:
-        fitting = averaged or plain
+        matches = averaged or plain
     else:
-        fitting = {"ema": averaged, "model": plain}.get(wanted) or [n for n in names if wanted in n]
-    if len(fitting) != 1:
+        by_kind = {"ema": averaged, "model": plain}
+        matches = by_kind.get(wanted) or [name for name in names if wanted in name]
+    if len(matches) != 1:
+        listed = " and ".join(name.rstrip(".") or "model" for name in names)
         raise detbench.DetbenchError(
-            f"{path}: holds the weights {shown}. Name one with --option {WHICH}=NAME."
+            f"{path}: holds the weights {listed}. Name one with --option {WHICH}=NAME."
         )
-    if wanted or not (averaged and plain):
-        return fitting[0], []
     note = f"The averaged weights were taken. For the others, give --option {WHICH}=model."
-    return fitting[0], [note]
+    return matches[0], [note] if averaged and plain and not wanted else []

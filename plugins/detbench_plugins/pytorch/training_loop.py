@@ -1,4 +1,9 @@
-"""The one training loop: AdamW, warm-up and cosine decay over the budget, and averaged weights."""
+"""The training loop of every PyTorch detector.
+
+It uses AdamW with a linear warm-up and cosine decay, and validates a moving average of the weights.
+The budget is the job's epochs or minutes, whichever runs out first. Schedules follow the share of
+the budget that is spent, from 0 to 1.
+"""
 
 import math
 import shutil
@@ -14,128 +19,162 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 from torch.utils._pytree import tree_map_only
 
 import detbench
 from detbench_plugins.cpu import has_bf16
+from detbench_plugins.pytorch.checkpoints import take_what_fits as take_what_fits
 from detbench_plugins.pytorch.detector import require_device
 from detbench_plugins.pytorch.examples import Example, Examples, check_box_sizes
 
-WARM_UP, LAST_RATE = 0.05, 0.02  # shares of the budget and of the learning rate
-CHECKS = (0.4, 0.6, 0.8, 1.0)  # the shares of the budget at which it is validated
-AVERAGED = 0.1  # the share of the steps so far that the averaged weights mostly come from
-BETAS = (0.8, 0.95)  # a fine-tuning is over before AdamW's usual 0.999 has forgotten its start
-SAVE_EVERY_S = 60
+WARM_UP_BUDGET_SHARE = 0.05  # chosen
+FIRST_RATE_SHARE = 0.05  # chosen: the warm-up starts at this share of the peak learning rate
+LAST_RATE_SHARE = 0.02  # chosen: the decay ends at this share of the peak learning rate
+VALIDATION_BUDGET_SHARES = (0.4, 0.6, 0.8, 1.0)  # chosen
+AVERAGED_STEP_SHARE = 0.1  # chosen: the average mostly comes from this last share of the steps
+ADAM_BETAS = (0.8, 0.95)  # chosen: a fine-tuning ends before the usual 0.999 forgets its start
+WEIGHT_DECAY = 0.01  # AdamW's default in torch
+SAVE_INTERVAL_SECONDS = 60  # chosen
 
 
 @dataclass(frozen=True, kw_only=True)
 class Trainee:
-    """What the loop needs of a model."""
+    """A model to train, and the functions through which `fit` handles it."""
 
     model: nn.Module
     prepare: Callable[[Sequence[Example]], Any] = list
-    """Work on a batch that needs no model. It is done ahead, in another thread."""
+    """Turns examples into a batch. It runs ahead in another thread, so must not use the model."""
     loss: Callable[[Any], Tensor]
+    """Runs the model on what `prepare` returned, and returns a scalar."""
     reduced: Iterable[nn.Module] = ()
     """The parts to run in half precision, where the hardware has it. Losses stay in fp32."""
     on_progress: Callable[[float], None] = lambda spent: None
+    """Is called before each step with the share of the budget that is spent."""
     save: Callable[[Path], None]
+    """Writes the model's current weights to a path."""
     load: Callable[[detbench.LoadOptions], detbench.Detector]
+    """Loads what `save` wrote as a detector, for validation."""
     learning_rate: float
+    """The peak of the schedule."""
     slower: Sequence[nn.Parameter] = ()
     """Pretrained parameters that learn at a tenth of the rate."""
     clip_norm: float = 10.0
+    """The largest gradient norm."""
     suffix: str = ".safetensors"
-    """Empty if `save` writes a folder."""
+    """The suffix of the file that `save` writes. It is empty if `save` writes a folder."""
 
 
 @dataclass
 class Progress:
+    """How far a job has come. It is stored in `resume.pt`."""
+
     steps: int = 0
     seconds: float = 0.0
+    """The time spent on steps, which leaves out validation."""
     validations: int = 0
     best_ap: float = -1.0
+    """Negative until the first validation."""
     losses: list[float] = field(default_factory=list)
+    """The losses of the last 20 steps."""
 
 
 def fit(job: detbench.TrainingJob, trainee: Trainee) -> Path:
-    """Train until the budget is spent, and return the checkpoint that did best on validation."""
+    """Train until the budget is spent, and return the checkpoint with the best validation AP.
+
+    A job that was stopped continues from the `resume.pt` in its folder.
+    """
     check_box_sizes(job)
     if job.start.threads:
         torch.set_num_threads(job.start.threads)
     device = require_device(job.start.device)
     model = trainee.model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    half = half_precision(device)
-    for module in trainee.reduced if half else ():
-        module.forward = partial(_in_half_precision, module.forward, device.type, half)
-    optimizer, average, progress = _optimizer(trainee), _Average(model), Progress()
-    scaler = torch.amp.GradScaler(device.type, enabled=half == torch.float16)
-    parts: dict[str, Any] = {
+    half_type = _native_half_type(device)
+    if half_type:
+        for module in trainee.reduced:
+            module.forward = partial(_in_half_precision, module.forward, device.type, half_type)
+    optimizer = _make_optimizer(trainee)
+    average = _WeightAverage(model)
+    scaler = torch.amp.GradScaler(device.type, enabled=half_type == torch.float16)
+    stateful: dict[str, Any] = {
         "model": model,
         "optimizer": optimizer,
         "average": average,
         "scaler": scaler,
     }
-    if (resume_file := job.folder / "resume.pt").exists():
-        saved = torch.load(resume_file, "cpu", weights_only=True)
-        for name in parts.keys() & saved.keys():
-            parts[name].load_state_dict(saved[name])
-        progress = Progress(**saved["progress"])
-        if "average" not in saved:  # 0.1 kept none, and validated more often
-            average.update(1.0)
-            progress.validations = 0
+    resume_file = job.folder / "resume.pt"
+    progress = _resume(resume_file, stateful) if resume_file.exists() else Progress()
     examples = Examples(job)
 
-    def spent(ahead: int = 0) -> float:
-        steps = progress.steps + ahead
-        by_epochs = steps / (job.epochs * examples.per_epoch) if job.epochs else 0.0
-        return max(by_epochs, progress.seconds / (60 * job.minutes) if job.minutes else 0.0)
+    def budget_spent(steps_ahead: int = 0) -> float:
+        steps = progress.steps + steps_ahead
+        by_epochs = steps / (job.epochs * examples.steps_per_epoch) if job.epochs else 0.0
+        by_minutes = progress.seconds / (60 * job.minutes) if job.minutes else 0.0
+        return max(by_epochs, by_minutes)
 
-    def prepared(step: int, share: float) -> Any:
-        return trainee.prepare(examples.batch(step, share))
+    def prepare_batch(step: int, spent: float) -> Any:
+        return trainee.prepare(examples.batch(step, spent))
 
-    best, saved_at = job.folder / f"best{trainee.suffix}", progress.seconds
+    best_path = job.folder / f"best{trainee.suffix}"
+    saved_at_seconds = progress.seconds
     with ThreadPoolExecutor(1) as loader:
-        upcoming = loader.submit(prepared, progress.steps, spent())
-        while progress.validations < len(CHECKS):
-            started, batch = time.perf_counter(), upcoming.result()
-            upcoming = loader.submit(prepared, progress.steps + 1, spent(ahead=1))
-            _set_rates(optimizer, spent())
-            trainee.on_progress(spent())
-            torch.manual_seed(job.seed * 1_000_003 + progress.steps)  # a resumed job draws the same
+        next_batch = loader.submit(prepare_batch, progress.steps, budget_spent())
+        while progress.validations < len(VALIDATION_BUDGET_SHARES):
+            started = time.perf_counter()
+            batch = next_batch.result()
+            next_batch = loader.submit(prepare_batch, progress.steps + 1, budget_spent(1))
+            _set_learning_rates(optimizer, budget_spent())
+            trainee.on_progress(budget_spent())
+            # Seeding each step lets a resumed job draw the same random numbers.
+            torch.manual_seed(job.seed * 1_000_003 + progress.steps)
             loss = _step(trainee, batch, optimizer, scaler)
             progress.steps += 1
-            average.update(min(1.0, 1 / (AVERAGED * progress.steps)))
-            progress.losses = [*progress.losses[-19:], loss.item()]  # which waits for the GPU
+            average.update(min(1.0, 1 / (AVERAGED_STEP_SHARE * progress.steps)))
+            loss_value = loss.item()  # this waits for the GPU, so it comes before the clock is read
+            progress.losses = [*progress.losses[-19:], loss_value]
             progress.seconds += time.perf_counter() - started
-            if not math.isfinite(progress.losses[-1]):
+            if not math.isfinite(loss_value):
                 raise detbench.DetbenchError(
-                    f"The loss became {loss.item()} at step {progress.steps}"
+                    f"The loss became {loss_value} at step {progress.steps}"
                 )
 
-            due = sum(spent() >= share for share in CHECKS)
-            if validate := due > progress.validations:
-                progress.validations = due
-                with average.in_the_model():
-                    progress.best_ap = _keep_if_best(job, trainee, best, progress.best_ap)
-            if validate or progress.seconds - saved_at > SAVE_EVERY_S:
-                state = {name: part.state_dict() for name, part in parts.items()}
+            validations_due = sum(budget_spent() >= share for share in VALIDATION_BUDGET_SHARES)
+            should_validate = validations_due > progress.validations
+            if should_validate:
+                progress.validations = validations_due
+                with average.swapped_in():
+                    progress.best_ap = _keep_if_best(job, trainee, best_path, progress.best_ap)
+            if should_validate or progress.seconds - saved_at_seconds > SAVE_INTERVAL_SECONDS:
+                state = {name: part.state_dict() for name, part in stateful.items()}
                 with detbench.replacing(resume_file) as scratch, open(scratch, "wb") as file:
                     torch.save(state | {"progress": asdict(progress)}, file)
-                saved_at = progress.seconds
-            job.report(min(spent(), 1), _status(progress, examples.per_epoch))
+                saved_at_seconds = progress.seconds
+            job.report(min(budget_spent(), 1), _status_line(progress, examples.steps_per_epoch))
     resume_file.unlink()
-    return best
+    return best_path
 
 
-def _status(progress: Progress, per_epoch: int) -> str:
-    status = f"epoch {progress.steps / per_epoch:.1f}, loss {np.mean(progress.losses):.3f}"
-    return (
-        f"{status}, best val AP {100 * progress.best_ap:.1f}" if progress.best_ap >= 0 else status
-    )
+def _resume(file: Path, stateful: dict[str, Any]) -> Progress:
+    """Load a stopped job's state into the model, optimizer and so on, and return its progress."""
+    saved = torch.load(file, "cpu", weights_only=True)
+    for name in stateful.keys() & saved.keys():
+        stateful[name].load_state_dict(saved[name])
+    progress = Progress(**saved["progress"])
+    if "average" not in saved:  # detbench 0.1 kept no average, and validated more often
+        stateful["average"].update(1.0)
+        progress.validations = 0
+    return progress
+
+
+def _status_line(progress: Progress, steps_per_epoch: int) -> str:
+    status = f"epoch {progress.steps / steps_per_epoch:.1f}, loss {np.mean(progress.losses):.3f}"
+    if progress.best_ap >= 0:
+        status += f", best val AP {100 * progress.best_ap:.1f}"
+    return status
 
 
 def _step(trainee: Trainee, batch: Any, optimizer: torch.optim.Optimizer, scaler: Any) -> Tensor:
+    """Take one optimizer step with clipped gradients, and return the loss."""
     trainee.model.train()
     loss = trainee.loss(batch)
     optimizer.zero_grad()
@@ -143,42 +182,50 @@ def _step(trainee: Trainee, batch: Any, optimizer: torch.optim.Optimizer, scaler
     scaler.unscale_(optimizer)
     norm = nn.utils.clip_grad_norm_(trainee.model.parameters(), trainee.clip_norm, foreach=True)
     # On a CPU, bf16 convolutions over a 1 x 1 map now and then give gradients that are not finite.
+    # An enabled scaler skips such a step by itself.
     if scaler.is_enabled() or norm.isfinite():
         scaler.step(optimizer)
     scaler.update()
     return loss
 
 
-def half_precision(device: torch.device) -> torch.dtype | None:
+def _native_half_type(device: torch.device) -> torch.dtype | None:
+    """Return the 16-bit type to train in, or `None` on a CPU without bf16 arithmetic."""
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
     return torch.bfloat16 if has_bf16() else None
 
 
 def _in_half_precision(forward: Any, device: str, half: Any, *inputs: Any, **named: Any) -> Any:
+    """Call `forward` under autocast to the type `half`, and cast its outputs back to fp32."""
     with torch.autocast(device, half):
         outputs = forward(*inputs, **named)
     return tree_map_only(Tensor, lambda t: t.float() if t.dtype == half else t, outputs)
 
 
-class _Average:
-    """A running mean of the weights, and of the batch norms' statistics."""
+class _WeightAverage:
+    """An exponential moving average of a model's weights and batch-norm statistics.
+
+    torch's `AveragedModel` is not used, for two reasons. It turns buffers that hold infinities into
+    NaN, and it keeps the average in a copy of the model, which `Trainee.save` would not write.
+    """
 
     def __init__(self, model: nn.Module) -> None:
-        distinct = {id(t): t.data for t in (*model.parameters(), *model.buffers())}
-        self._live = [tensor for tensor in distinct.values() if tensor.is_floating_point()]
-        self._live = [tensor for tensor in self._live if tensor.isfinite().all()]
+        distinct = {id(tensor): tensor.data for tensor in (*model.parameters(), *model.buffers())}
+        self._live = [t for t in distinct.values() if t.is_floating_point() and t.isfinite().all()]
         self._mean = [tensor.clone() for tensor in self._live]
 
     def update(self, weight: float) -> None:
-        torch._foreach_lerp_(self._mean, self._live, weight)
+        """Move the average towards the model's current weights by the fraction `weight`."""
+        get_ema_multi_avg_fn(1 - weight)(self._mean, self._live, None)
 
     @contextmanager
-    def in_the_model(self) -> Iterator[None]:
-        own = [tensor.clone() for tensor in self._live]
+    def swapped_in(self) -> Iterator[None]:
+        """Give the model the averaged weights inside the block, and its own again afterwards."""
+        backup = [tensor.clone() for tensor in self._live]
         torch._foreach_copy_(self._live, self._mean)
         yield
-        torch._foreach_copy_(self._live, own)
+        torch._foreach_copy_(self._live, backup)
 
     def state_dict(self) -> dict[str, list[Tensor]]:
         return {"mean": self._mean}
@@ -188,50 +235,45 @@ class _Average:
             mean.copy_(saved)
 
 
-def _optimizer(trainee: Trainee) -> torch.optim.Optimizer:
+def _make_optimizer(trainee: Trainee) -> torch.optim.Optimizer:
+    """Make AdamW. Each group stores its `peak` learning rate. Biases and norms get no decay."""
     slower = {id(parameter) for parameter in trainee.slower}
     groups: dict[tuple[float, float], list[nn.Parameter]] = {}
     for parameter in trainee.model.parameters():
         if parameter.requires_grad:
             peak = trainee.learning_rate * (0.1 if id(parameter) in slower else 1)
-            decay = 0.01 if parameter.ndim > 1 else 0.0
+            decay = WEIGHT_DECAY if parameter.ndim > 1 else 0.0
             groups.setdefault((peak, decay), []).append(parameter)
-    listed = [
+    parameter_groups = [
         {"params": parameters, "peak": peak, "weight_decay": decay}
         for (peak, decay), parameters in groups.items()
     ]
-    return torch.optim.AdamW(listed, betas=BETAS, fused=True)
+    return torch.optim.AdamW(parameter_groups, betas=ADAM_BETAS, fused=True)
 
 
-def _set_rates(optimizer: torch.optim.Optimizer, spent: float) -> None:
-    share = min(1.0, 0.05 + spent / WARM_UP) * max(LAST_RATE, (1 + math.cos(math.pi * spent)) / 2)
+def _set_learning_rates(optimizer: torch.optim.Optimizer, budget_spent: float) -> None:
+    warm_up = min(1.0, FIRST_RATE_SHARE + budget_spent / WARM_UP_BUDGET_SHARE)
+    cosine_decay = max(LAST_RATE_SHARE, (1 + math.cos(math.pi * budget_spent)) / 2)
     for group in optimizer.param_groups:
-        group["lr"] = group["peak"] * share
+        group["lr"] = group["peak"] * (warm_up * cosine_decay)
 
 
 def _keep_if_best(job: detbench.TrainingJob, trainee: Trainee, best: Path, best_ap: float) -> float:
-    """Validate what was written to disk, since that is what the user will load."""
+    """Validate the model, store it as `best` if it ties or beats `best_ap`, and return the best AP.
+
+    The model is saved and loaded again first, because that file is what the user will run.
+    """
     latest = job.folder / f"latest{trainee.suffix}"
     trainee.save(latest)
     ap = job.validate(trainee.load(replace(job.start, weights=latest, published=False)))
-    if ap >= best_ap and latest.is_dir():
-        best.mkdir(exist_ok=True)
-        for file in latest.iterdir():
-            file.replace(best / file.name)
+    if latest.is_dir():
+        if ap >= best_ap:
+            best.mkdir(exist_ok=True)
+            for file in latest.iterdir():
+                file.replace(best / file.name)
+        shutil.rmtree(latest)
     elif ap >= best_ap:
         latest.replace(best)
-    shutil.rmtree(latest) if latest.is_dir() else latest.unlink(missing_ok=True)
+    else:
+        latest.unlink()
     return max(ap, best_ap)
-
-
-def take_what_fits(model: nn.Module, source: nn.Module, fresh: Sequence[str]) -> None:
-    """Copy a trained model's tensors, except in layers whose names hold a word of `fresh`."""
-    target = model.state_dict()
-    fitting = {
-        name: tensor
-        for name, tensor in source.state_dict().items()
-        if name in target
-        and target[name].shape == tensor.shape
-        and not any(w in name for w in fresh)
-    }
-    model.load_state_dict(fitting, strict=False)
