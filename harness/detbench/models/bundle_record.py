@@ -1,4 +1,9 @@
-"""bundle.json: what `export` writes beside a model's card and graphs."""
+"""The schema of `bundle.json`, and how to read it.
+
+A bundle is the folder that `export` writes: a model's graphs, its card (how to feed and read them)
+and this record, which says what was measured and which score threshold to use. "The row" is the
+measured setting that the bundle was exported from.
+"""
 
 import re
 from pathlib import Path
@@ -9,46 +14,49 @@ import msgspec
 from detbench.core.errors import DetbenchError
 from detbench.core.files import read_record
 
-FORMAT = 2
+FORMAT = 2  # the newest version of the record that this release reads, and the one that it writes
 FILE = "bundle.json"
 
 
 class Threshold(msgspec.Struct, kw_only=True):
-    """The score from which boxes are worth showing."""
+    """The lowest score at which a box is reported, and how well that worked on the row's images."""
 
     score: float
     goal: str
-    """What it was chosen for, in words."""
+    """What the threshold was chosen for, in words."""
     terms: list[str] = []
-    """The same as budget terms. With none, it was chosen for the best F1."""
+    """The same goal as budget terms. With none, the goal was the best F1."""
     by_class: dict[str, float] = {}
+    """Thresholds by class name, which take the place of `score` for those classes."""
     is_in_recipe: bool = False
-    """Whether the NMS recipe applies it too, so that the row's AP is after the threshold."""
+    """Whether NMS applies the threshold too, so that the row's AP counts only boxes above it."""
     precision: float | None = None
-    """Like `recall`, at IoU 0.5 on the row's images."""
+    """The precision at IoU 0.5 on the row's images. `recall` is measured in the same way."""
     recall: float | None = None
     precision_interval: tuple[float, float] | None = None
-    """Like `recall_interval`, at 95%. It is `None` if the images were too few."""
+    """The 95% interval, like `recall_interval`. It is `None` if the images were too few."""
     recall_interval: tuple[float, float] | None = None
 
 
 class Check(msgspec.Struct, kw_only=True):
-    """How closely the bundle gave the row's boxes."""
+    """How closely the bundle's boxes matched the row's when it was exported."""
 
     images: int
     matched: float
-    """The share of boxes that had a twin within both tolerances."""
+    """The share of boxes that had a matching box within both tolerances."""
     score_tolerance: float
     box_tolerance: float
-    """For each corner, as a share of the image's longer side."""
+    """How far each corner may move, as a share of the image's longer side."""
 
 
 class Bundle(msgspec.Struct, kw_only=True):
+    """The contents of `bundle.json`."""
+
     format: int = FORMAT
     name: str
     licence: str
     model_id: str = ""
-    """A hash that is the same for every bundle of one model, so that `compare` knows it again."""
+    """A hash that is the same for every bundle of one model, so that `compare` recognises it."""
     runtime: str
     precision: str
     tile: int | None = None
@@ -61,13 +69,18 @@ class Bundle(msgspec.Struct, kw_only=True):
 
 
 class _Versioned(msgspec.Struct):
+    """The one field that every format has, which is read before the rest."""
+
     format: int
 
 
 def bundle_in(folder: Path) -> Bundle | None:
-    if not (file := folder / FILE).is_file():
+    """Read the bundle record in a folder. Return `None` if the folder is not a bundle."""
+    file = folder / FILE
+    if not file.is_file():
         return None
-    if (version := read_record(file, _Versioned).format) > FORMAT:
+    version = read_record(file, _Versioned).format
+    if version > FORMAT:
         raise DetbenchError(
             f"{folder}: has format {version}, and this detbench reads up to {FORMAT}. Upgrade it."
         )
@@ -78,6 +91,9 @@ def bundle_in(folder: Path) -> Bundle | None:
 
 
 def goal_in_words_as_terms(words: str) -> list[str]:
-    """Migrate a threshold's goal that an older format stored only as words, such as `best F1`."""
-    found = re.fullmatch(r"(precision|recall) of at least (\S+)", words)
-    return [f"{found[1]}>={found[2]}"] if found else []
+    """Convert a goal such as `recall of at least 0.9` to budget terms, such as `recall>=0.9`.
+
+    Older formats stored a threshold's goal only as words. `best F1` gives no terms.
+    """
+    match = re.fullmatch(r"(precision|recall) of at least (\S+)", words)
+    return [f"{match[1]}>={match[2]}"] if match else []

@@ -1,4 +1,9 @@
-"""The two detector contracts."""
+"""The two base classes that a detector plugin implements, and the code that runs their stages.
+
+A plain `Detector` has only `predict`. A `StagedDetector` exposes preprocessing, the networks,
+decoding and NMS separately. Its candidates are the boxes before NMS, and its recipe is an NMS
+method with its parameters, such as the score floor below which candidates are dropped.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +27,7 @@ STAGES = ("preprocess", "network", "decode", "nms", "finish")
 
 
 class Detector(ABC):
-    """All that a plugin needs: class names and `predict`."""
+    """The least that a plugin must provide: class names and `predict`."""
 
     class_names: Sequence[str]
     """The name of each label. An empty name marks a slot that stands for nothing."""
@@ -30,20 +35,20 @@ class Detector(ABC):
     input_size: int | None = None
     """The longer side of the network's input, if it is the same for every image."""
     cannot_export: str = "It has no model card, which says how to feed and read its graphs"
-    """Empty if it can be a bundle."""
+    """Why the detector cannot be exported as a bundle. It is empty if it can be."""
     notes: Sequence[str] = ()
-    """What its rows should say of how it was loaded."""
+    """Remarks on how the detector was loaded, which are shown with its results."""
 
     @abstractmethod
     def predict(self, images: Sequence[Pixels]) -> list[Detections]:
-        """From RGB uint8 (height, width, 3) arrays to final boxes in each one's own pixels."""
+        """Return the final boxes of each RGB uint8 (height, width, 3) image, in its own pixels."""
 
     def count_flops(self, image: Pixels) -> int | None:
-        """Floating-point operations for this image, two per multiply-add, if known."""
+        """Return the floating-point operations for an image, two per multiply-add, if known."""
         return None
 
     def save(self, folder: Path) -> None:
-        """Write all that runs it into a folder that `--detector` opens. Raises `Unsupported`."""
+        """Write the detector into a folder that `--detector` can open, or raise `Unsupported`."""
         raise Unsupported(self.cannot_export)
 
 
@@ -73,7 +78,7 @@ class StagedDetector(Detector):
 
     @abstractmethod
     def preprocess(self, images: Sequence[Pixels]) -> Batch:
-        """Resize, normalise, pad and move to the device."""
+        """Resize, normalise and pad the images, and move them to the device."""
 
     def forward(self, batch: Batch) -> Any:
         """Run the networks. A two-stage model puts its proposal step between them."""
@@ -82,15 +87,18 @@ class StagedDetector(Detector):
 
     @abstractmethod
     def decode(self, outputs: Any, batch: Batch, score_floor: float) -> list[Detections]:
-        """Each image's candidates before NMS, in network pixels, on the host."""
+        """Return each image's candidates before NMS, in network-input pixels, in CPU memory."""
 
     def finish(self, kept: Detections, outputs: Any, batch: Batch, index: int) -> Detections:
-        """What the vendor does after NMS, for the image at `index`."""
+        """Postprocess the boxes that NMS kept for the image at `index` in the batch.
+
+        By default, this maps the boxes from the network's input back to the image's pixels.
+        """
         xyxy = batch.transforms[index].to_photo(kept.xyxy)
         return Detections.unchecked(xyxy, kept.scores, kept.labels, kept.masks)
 
     def synchronize(self) -> None:
-        """Wait until the device has done all that it was asked."""
+        """Wait until the device has finished its queued work, so that timings are right."""
 
     def predict(self, images: Sequence[Pixels]) -> list[Detections]:
         if not len(images):
@@ -99,31 +107,32 @@ class StagedDetector(Detector):
         return run_stages(self, images, [self.suppressor(self.recipe)]).found[0]
 
     def suppressor(self, recipe: Recipe) -> Suppressor:
-        """A recipe, made ready for this detector's labels."""
+        """Return a callable that applies a recipe to this detector's candidates."""
         return Suppressor(recipe, self.class_names, self.nms_methods, self.merged_labels)
 
 
 class Call(NamedTuple):
-    """What one call gave, and how long it took."""
+    """The results and timings of one call of a detector on one batch, under several recipes."""
 
     found: list[list[Detections]]
-    """Per recipe, per image."""
+    """The final boxes, as `found[recipe][image]`."""
     seconds: Sequence[tuple[float, ...]]
-    """Per recipe: each of `STAGES`, and then the total."""
+    """For each recipe: the time of each of `STAGES`, and then the total."""
     candidates: Sequence[Detections] = ()
-    """Per image, at the lowest score floor of the recipes."""
+    """Each image's boxes before NMS, at the lowest score floor among the recipes."""
     transforms: Sequence[Transform] = ()
     inputs: Any = ()
     outputs: Any = ()
-    """Of the networks."""
+    """What the networks returned for `inputs`."""
 
 
 def run_stages(
     detector: StagedDetector, images: Sequence[Pixels], suppressors: Sequence[Suppressor]
 ) -> Call:
-    """Run and time the stages. `predict` and a benchmark both come here, so they cannot differ.
+    """Run and time the stages. `predict` and the benchmark share this code, so they cannot differ.
 
-    The networks run once. Each recipe decodes at its own floor, as it would when deployed.
+    The networks run once. Each recipe decodes at its own score floor, as it would when deployed. A
+    recipe's total time is the shared preprocessing and network time plus its own later stages.
     """
     start = perf_counter()
     batch = detector.preprocess(images)
@@ -133,9 +142,12 @@ def run_stages(
     detector.synchronize()
     computed = perf_counter()
 
-    found, seconds, lowest_floor, stored = [], [], math.inf, []
+    found = []
+    seconds = []
+    lowest_floor = math.inf
+    lowest_floor_candidates = []
     for suppress in suppressors:
-        resumed = perf_counter()
+        recipe_start = perf_counter()
         candidates = detector.decode(outputs, batch, suppress.recipe.score_floor)
         decoded = perf_counter()
         kept = [suppress(boxes) for boxes in candidates]
@@ -143,11 +155,12 @@ def run_stages(
         found.append([detector.finish(boxes, outputs, batch, i) for i, boxes in enumerate(kept)])
         detector.synchronize()
         end = perf_counter()
-        stages = prepared - start, computed - prepared, decoded - resumed, suppressed - decoded
-        seconds.append((*stages, end - suppressed, computed - start + end - resumed))
+        stages = prepared - start, computed - prepared, decoded - recipe_start, suppressed - decoded
+        seconds.append((*stages, end - suppressed, computed - start + end - recipe_start))
         if suppress.recipe.score_floor < lowest_floor:
-            lowest_floor, stored = suppress.recipe.score_floor, candidates
-    return Call(found, seconds, stored, batch.transforms, batch.inputs, outputs)
+            lowest_floor = suppress.recipe.score_floor
+            lowest_floor_candidates = candidates
+    return Call(found, seconds, lowest_floor_candidates, batch.transforms, batch.inputs, outputs)
 
 
 def require_pixels(images: Sequence[Any]) -> None:
@@ -162,9 +175,9 @@ def require_pixels(images: Sequence[Any]) -> None:
 
 
 def require_detections(found: Any, images: Sequence[object]) -> None:
-    """Refuse what `predict` gave unless it is one `Detections` per image."""
-    listed = isinstance(found, list | tuple) and all(
+    """Refuse the result of `predict` unless it is a list of one `Detections` per image."""
+    is_list_of_detections = isinstance(found, list | tuple) and all(
         isinstance(boxes, Detections) for boxes in found
     )
-    if not listed or len(found) != len(images):
+    if not is_list_of_detections or len(found) != len(images):
         raise DetbenchError("predict must return a list with one detbench.Detections per image")

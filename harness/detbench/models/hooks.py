@@ -1,4 +1,8 @@
-"""The hooks. They only register: a hook imports no framework and loads no weights."""
+"""The pluggy hooks through which a plugin offers detectors, runtimes, NMS and label formats.
+
+A hook only describes what is on offer. It must not import a framework or load weights, because
+every command calls it.
+"""
 
 from __future__ import annotations
 
@@ -12,26 +16,26 @@ if TYPE_CHECKING:
     from detbench.models.specs import DetectorSpec, RuntimeSpec
     from detbench.suppression.recipe import NmsMethod
 
-GROUP = "detbench"
+GROUP = "detbench"  # the name of the entry point group, and of the pluggy project
 hookimpl = pluggy.HookimplMarker(GROUP)
 hookspec = pluggy.HookspecMarker(GROUP)
 
 
 @hookspec
 def detbench_detectors() -> Iterable[DetectorSpec]:  # type: ignore[empty-body]
-    """The detectors that this plugin offers."""
+    """Return the detectors that this plugin offers."""
 
 
 @hookspec
 def detbench_runtimes() -> Iterable[RuntimeSpec]:  # type: ignore[empty-body]
-    """The runtimes that this plugin offers."""
+    """Return the runtimes that this plugin offers."""
 
 
 @hookspec
 def detbench_nms_methods() -> Iterable[NmsMethod]:  # type: ignore[empty-body]
-    """The suppression methods that this plugin offers."""
+    """Return the suppression methods that this plugin offers."""
 
 
 @hookspec
 def detbench_label_formats() -> Iterable[LabelFormat]:  # type: ignore[empty-body]
-    """The formats of labels that this plugin reads."""
+    """Return the label formats that this plugin reads."""

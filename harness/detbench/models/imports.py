@@ -1,4 +1,8 @@
-"""The code that a loaded detector stands on: local modules, and the releases that they import."""
+"""Record the code that a loaded detector depends on, so that a later edit can be noticed.
+
+A local module is one that belongs neither to Python nor to an installed package; it is recorded by
+the hash of its file. An installed package that a local module imports is recorded by its version.
+"""
 
 import hashlib
 import os
@@ -15,48 +19,49 @@ import psutil
 
 from detbench.core.files import file_digest
 
-_IMPORT = re.compile(rb"^[ \t]*(?:from|import)[ \t]+(\w+)", re.MULTILINE)
+_IMPORT_STATEMENT = re.compile(rb"^[ \t]*(?:from|import)[ \t]+(\w+)", re.MULTILINE)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
-# What every detector imports, which spares each process the slow search below.
-_OWN_RELEASES = {"PIL": "pillow", "yaml": "pyyaml", "detbench_plugins": "detbench"}
+# The package names of modules that every detector imports. They avoid `_packages_by_module`.
+_KNOWN_PACKAGES = {"PIL": "pillow", "yaml": "pyyaml", "detbench_plugins": "detbench"}
 
 
 class Import(msgspec.Struct, frozen=True, array_like=True):
-    """A local module's hash and file, or a release's version."""
+    """One dependency: a local module's hash and path, or a package's version and no path."""
 
     content: str
     path: str = ""
 
     def is_outdated(self, name: str) -> bool:
-        """Whether importing it now would give other code."""
+        """Return whether importing the module `name` now would give different code."""
         return self.current(name) not in (self.content, "")
 
     def current(self, name: str) -> str:
-        """Its hash or version now. Empty if it is gone, as generated modules soon are."""
+        """Return the hash or version now, or "" if the module is gone (say, a generated one)."""
         if not self.path:
             return versions_of([name]).get(name, "")
         return file_digest(self.path) if os.path.isfile(self.path) else ""
 
 
 def versions_of(modules: Iterable[str]) -> dict[str, str]:
-    """The installed version behind each top-level module, without a build tag such as +cu130."""
+    """Return the installed version of each top-level module, without a build tag such as +cu130."""
     versions = {}
     for module in modules:
-        release = next(iter(metadata.distributions(name=_OWN_RELEASES.get(module, module))), None)
-        if release is None and module in _release_names():
-            release = metadata.distribution(_release_names()[module][0])
-        if release is not None:
-            versions[module] = release.version.partition("+")[0]
+        package = next(iter(metadata.distributions(name=_KNOWN_PACKAGES.get(module, module))), None)
+        if package is None and module in _packages_by_module():
+            package = metadata.distribution(_packages_by_module()[module][0])
+        if package is not None:
+            versions[module] = package.version.partition("+")[0]
     return versions
 
 
 @cache
-def _release_names() -> Mapping[str, list[str]]:
-    return metadata.packages_distributions()  # slow, so asked only about the likes of cv2
+def _packages_by_module() -> Mapping[str, list[str]]:
+    """Map each module to the packages that provide it. This is slow, so it is a last resort."""
+    return metadata.packages_distributions()
 
 
 def local_modules() -> Iterator[tuple[str, str]]:
-    """The name and file of each loaded module that is neither Python's own nor in a release."""
+    """Yield the name and absolute path of each local module that has been imported."""
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
         if name.startswith("__") or not isinstance(file, str):
@@ -67,8 +72,13 @@ def local_modules() -> Iterator[tuple[str, str]]:
 
 
 def any_edited_in_memory(reloaded: Iterable[str]) -> bool:
-    """Whether a loaded module may be older than its file, as after an edit beside a notebook."""
-    started, fresh = psutil.Process().create_time(), set(reloaded)
+    """Return whether a local module's file was edited after this process started.
+
+    The code in memory may then be older than the file, as often happens in a notebook. The files in
+    `reloaded` are exempt, because they are about to be read again.
+    """
+    started = psutil.Process().create_time()
+    fresh = set(reloaded)
     return any(
         file not in fresh and os.path.getmtime(file) > started for _, file in local_modules()
     )
@@ -79,12 +89,13 @@ class ImportLog:
 
     def __init__(self, plugin_files: Iterable[Path] = ()) -> None:
         self.imports: dict[str, Import] = {}
+        # Names from import statements, until the module turns out to have been loaded.
         self._mentioned: set[str] = set()
         for file in plugin_files:
             self._note_mentions(file.read_bytes())
 
     def update(self) -> dict[str, Import]:
-        """Add the modules that have been imported since the last call, and return all."""
+        """Add the modules that were imported since the last call, and return all that are known."""
         for name, file in local_modules():
             if name not in self.imports:
                 source = Path(file).read_bytes()
@@ -93,15 +104,16 @@ class ImportLog:
                     self._note_mentions(source)
         loaded = self._mentioned.intersection(sys.modules)
         self._mentioned -= loaded
-        releases = loaded.difference(self.imports, sys.stdlib_module_names)
-        self.imports |= {name: Import(version) for name, version in versions_of(releases).items()}
+        packages = loaded.difference(self.imports, sys.stdlib_module_names)
+        self.imports |= {name: Import(version) for name, version in versions_of(packages).items()}
         return dict(self.imports)
 
     def _note_mentions(self, source: bytes) -> None:
-        self._mentioned.update(name.decode() for name in _IMPORT.findall(source))
+        """Remember the top-level names in a source file's import statements."""
+        self._mentioned.update(name.decode() for name in _IMPORT_STATEMENT.findall(source))
 
 
 def conflicts(first: Mapping[str, Import], second: Mapping[str, Import]) -> list[str]:
-    """The modules that both imported, but with other contents."""
+    """Return the names of the modules that are in both records, but with different contents."""
     shared = sorted(first.keys() & second.keys())
     return [name for name in shared if first[name].content != second[name].content]

@@ -1,4 +1,4 @@
-"""What the plugins offer, and what is installed and cached."""
+"""The result of `detbench list`: what the plugins offer, and what is installed and cached."""
 
 from __future__ import annotations
 
@@ -14,11 +14,13 @@ if TYPE_CHECKING:
 
 
 class Entry(NamedTuple):
+    """One detector's line in the list."""
+
     detector: str
     family: str
     licence: str
     weights: str
-    """Their state, or what must be installed first."""
+    """`cached`, `to download`, `give =WEIGHTS`, `built in`, or what must be installed first."""
     trains: bool
     published_ap: float | None
     published_by: str
@@ -31,27 +33,27 @@ class Catalogue(Tabular):
 
     detectors: list[Entry]
     runtimes: dict[str, str]
-    """By name: what must be installed first, if anything."""
+    """For each runtime's name, what must be installed first. It is empty if nothing."""
     nms_methods: list[str]
     problems: list[str]
-    """Plugins that are broken or clash."""
+    """A message for each plugin that is broken, or that offers a name which another has."""
 
     @classmethod
     def of(cls, registry: Registry) -> Catalogue:
-        specs = registry.detectors.values()
+        """List everything in a registry, without importing a framework or downloading anything."""
         return cls(
             [
                 Entry(
-                    s.name,
-                    s.family,
-                    s.licence,
-                    _state(s),
-                    bool(s.train),
-                    s.published_ap,
-                    s.published_by,
-                    s.weights_licence,
+                    spec.name,
+                    spec.family,
+                    spec.licence,
+                    _weights_state(spec),
+                    bool(spec.train),
+                    spec.published_ap,
+                    spec.published_by,
+                    spec.weights_licence,
                 )
-                for s in specs
+                for spec in registry.detectors.values()
             ],
             {name: _needs(spec) for name, spec in registry.runtimes.items()},
             list(registry.nms_methods),
@@ -60,18 +62,21 @@ class Catalogue(Tabular):
 
     @property
     def table(self) -> pd.DataFrame:
+        """A table with one line for each detector."""
         import pandas as pd
 
         return pd.DataFrame(self.detectors)
 
 
 def _needs(spec: DetectorSpec | RuntimeSpec) -> str:
+    """Say what must be installed before a detector or runtime works, or return "" if nothing."""
     if (missing := spec.missing()) is None:
         return ""
     return f"needs .[{spec.extra}]" if spec.extra else missing.removeprefix(f"{spec.name} ")
 
 
-def _state(spec: DetectorSpec) -> str:
+def _weights_state(spec: DetectorSpec) -> str:
+    """Say whether a detector's weights are at hand, or what must be installed first."""
     if needs := _needs(spec):
         return needs
     if spec.weights:

@@ -1,4 +1,10 @@
-"""The one way from a `Setting` to a detector, for workers and for users' own processes."""
+"""Load a detector for a `Setting`. Workers and `load_detector` both load through this module.
+
+A plain detector has only `predict`, and brings its own runtime and NMS. A staged detector exposes
+its networks, so a runtime can export and replace them. Exports are cached at two levels: a graph
+folder holds graphs that several runtimes can share, and a saved folder holds a whole exported
+detector that opens without its framework.
+"""
 
 import dataclasses
 import os
@@ -32,29 +38,37 @@ from detbench.models.specs import LoadOptions, Prepared, RuntimeOptions
 from detbench.models.wrappers import MergedDetector, TiledDetector
 
 OWN_NMS = "A plain detector does its own NMS"
-ANY, IMPORTS = "any size", "imports.json"
+ANY_SIZE = "any size"  # stands for the size in the key of an export that serves every input size
+IMPORTS_FILE = "imports.json"
 
 
 @dataclass(frozen=True)
 class Loaded:
-    """A detector under a setting, and what loading it showed."""
+    """A detector that is ready to run under one setting, with facts from loading it."""
 
     detector: Detector
     prepared: Prepared | None
     """`None` for a plain detector, which brings its own runtime."""
     imports: ImportLog
     source: Callable[[], Detector]
-    """Gives the detector as its plugin loads it, which for an export means loading that again."""
+    """Returns the detector as its plugin loads it. For an export, that means loading it again."""
     has_exported: bool = False
+    """Whether an export was made during this load, rather than found in the cache."""
     in_each_tile: Detector | None = None
+    """If `detector` is tiled, the detector that runs on each tile."""
 
     @property
     def untiled(self) -> Detector:
+        """The detector without any tiling around it."""
         return self.in_each_tile or self.detector
 
 
 @contextmanager
-def _blaming(cause: str) -> Iterator[None]:
+def _unsupported_because(cause: str) -> Iterator[None]:
+    """Label an `Unsupported` error with the part of the setting at fault, unless it has a label.
+
+    A search uses the label to rule out other settings that would fail in the same way.
+    """
     try:
         yield
     except Unsupported as error:
@@ -63,11 +77,11 @@ def _blaming(cause: str) -> Iterator[None]:
 
 
 class Loader:
-    """Loads one resolved setting in this process. Raises `Unsupported` if it cannot work.
+    """Loads one resolved setting in this process, or raises `Unsupported` if it cannot work.
 
     Under a runtime that exports, the detector is saved to the cache, and that copy is what runs.
-    Once it is there, no framework is imported. Without `shares_exports`, no other process's exports
-    are used, nor does any use this one's.
+    Once the copy exists, no framework is imported. With `shares_exports=False`, this process
+    neither uses other processes' exports nor offers them its own.
     """
 
     def __init__(
@@ -78,53 +92,60 @@ class Loader:
         registry: Registry,
         shares_exports: bool = True,
     ) -> None:
-        self._setting, self._fingerprint, self._task = setting, fingerprint, task
-        self._registry, self._spec = registry, registry.detector(setting.detector)
+        self._setting = setting
+        self._fingerprint = fingerprint
+        self._task = task
+        self._registry = registry
+        self._spec = registry.detector(setting.detector)
         self._runtime = registry.runtime(setting.runtime)
+        # As part of each cache key, this makes the exports private to the process.
         self._process = None if shares_exports else (os.getpid(), psutil.Process().create_time())
         self._imports = ImportLog(registry.plugin_of(self._spec).files())
 
     def load(self) -> Loaded:
-        with _blaming("runtime"):
-            loaded = self._load()
-        setting, detector, class_map = self._setting, loaded.detector, self._task.class_map
+        """Load the detector, prepare it for its runtime, and tile it if the setting asks."""
+        with _unsupported_because("runtime"):
+            loaded = self._load_untiled()
+        setting = self._setting
         if not setting.tile or setting.is_untrained:
             return loaded
-        if class_map and isinstance(detector, StagedDetector):
-            detector = MergedDetector(detector, class_map)
+        detector = loaded.detector
+        if self._task.class_map and isinstance(detector, StagedDetector):
+            detector = MergedDetector(detector, self._task.class_map)
         tiled = TiledDetector(detector, setting.tile, setting.batch)
         return dataclasses.replace(loaded, detector=tiled, in_each_tile=loaded.detector)
 
-    def _load(self) -> Loaded:
-        setting, runtime = self._setting, self._runtime
+    def _load_untiled(self) -> Loaded:
+        """Open the cached export if there is one. Otherwise load the detector, and export it."""
+        setting = self._setting
+        runtime = self._runtime
         opt_out()
         for name, value in runtime.environment.items():
             os.environ.setdefault(name, value)
-        if setting.device != "cpu":  # fp32 means fp32, also in TensorRT
+        if setting.device != "cpu":  # Keep fp32 from silently running as TF32, also in TensorRT.
             os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
-        if runtime.export and not runtime.missing() and (saved := self._saved()):
-            return self._prepared(saved, self._options(), self.source)
+        if runtime.export and not runtime.missing() and (saved := self._find_saved()):
+            return self._prepared(saved, self._runtime_options(), self.source)
         detector = self.source()
         if not isinstance(detector, StagedDetector):
-            with _blaming("plain"):
+            with _unsupported_because("plain"):
                 return self._plain(detector)
-        is_saved = bundle_in(Path(setting.weights_path or os.devnull)) is not None
-        if is_saved:  # the runtime's extra would bring torch along
+        is_bundle = bundle_in(Path(setting.weights_path or os.devnull)) is not None
+        if is_bundle:  # Do not advise the runtime's pip extra, which would install torch too.
             runtime = dataclasses.replace(runtime, extra="")
-        if missing := runtime.missing(() if is_saved else runtime.requires_to_export):
+        if missing := runtime.missing(() if is_bundle else runtime.requires_to_export):
             raise Unsupported(missing)
-        options = self._options(detector)
+        options = self._runtime_options(detector)
         exported = runtime.export(detector, options) if runtime.export else None
-        if exported is None or (exported is detector and is_saved):
+        if exported is None or (exported is detector and is_bundle):
             return self._prepared(detector, options, lambda: detector)
-        saved = self._save(exported)
-        loaded = self._prepared(saved, self._options(), self.source)
+        loaded = self._prepared(self._save(exported), self._runtime_options(), self.source)
         return dataclasses.replace(loaded, has_exported=True)
 
     def source(self) -> Detector:
-        """The detector as its plugin loads it, before any runtime."""
+        """Load and return the detector as its plugin gives it, before any runtime is applied."""
         setting = self._setting
-        with _blaming("detector"):
+        with _unsupported_because("detector"):
             detector = self._spec.load(self._load_options(setting.weights_path, setting.size))
         if not isinstance(detector, Detector):
             raise DetbenchError(f"load gave a {type(detector).__name__}, not a detbench.Detector")
@@ -134,6 +155,7 @@ class Loader:
         return detector
 
     def _load_options(self, weights: str | Path, size: int | None) -> LoadOptions:
+        """Return the options for a plugin's `load`, with secrets read from the environment."""
         setting = self._setting
         return LoadOptions(
             weights=Path(weights) if weights else None,
@@ -149,7 +171,10 @@ class Loader:
         )
 
     def _plain(self, detector: Detector) -> Loaded:
-        setting, spec, class_map = self._setting, self._spec, self._task.class_map
+        """Accept a plain detector, unless the setting needs another runtime, precision or NMS."""
+        setting = self._setting
+        spec = self._spec
+        class_map = self._task.class_map
         if self._runtime is not self._registry.runtime(spec.runtime) or setting.precision != "fp32":
             raise Unsupported(f"{spec.name} is a plain detector, which brings its own runtime")
         if setting.nms != NATIVE:
@@ -160,7 +185,9 @@ class Loader:
     def _prepared(
         self, detector: StagedDetector, options: RuntimeOptions, source: Callable[[], Detector]
     ) -> Loaded:
-        prepared, task = self._runtime.prepare(detector, options), self._task
+        """Give a staged detector the runtime's networks, and the setting's NMS and class map."""
+        task = self._task
+        prepared = self._runtime.prepare(detector, options)
         detector.networks = dict(prepared.networks)
         detector.nms_methods = self._registry.nms_methods
         if task.class_map:
@@ -169,31 +196,46 @@ class Loader:
         detector.recipe = self._setting.recipe_for(recipe)
         return Loaded(detector, prepared, self._imports, source, prepared.exported)
 
-    def _options(self, source: StagedDetector | None = None) -> RuntimeOptions:
-        setting, calibration = self._setting, self._setting.calibration
-        cache = self._graph_folder(source) if source else self._saved_folder(setting.size)
+    def _runtime_options(self, source: StagedDetector | None = None) -> RuntimeOptions:
+        """Return the options to export `source`, or without `source` to run the saved export."""
+        setting = self._setting
+        if source:
+            cache = self._graph_folder(source)
+        else:
+            cache = Path(f"{self._saved_folder(setting.size)}-engines")
+        images = setting.calibration
         return RuntimeOptions(
             device=setting.device,
             precision=setting.precision,
             threads=setting.threads or default_threads(),
             batch=setting.batch,
-            cache=cache if source else cache.with_name(f"{cache.name}-engines"),
-            calibration=partial(map, read_image, calibration) if calibration else None,
+            cache=cache,
+            calibration=partial(map, read_image, images) if images else None,
             calibration_key=value_digest(
                 [self._fingerprint.calibration, setting.size, setting.options]
             ),
         )
 
     def _graph_folder(self, detector: StagedDetector) -> Path:
-        """Keyed by all that the graphs depend on, whatever runtime then reads them."""
-        setting, known = self._setting, self._fingerprint
-        has_options = setting.options.keys() - set(detector.preprocess_options)
-        left_to_runtime = ["runtime", "precision", *["size"] * detector.networks_ignore_size]
+        """Return the cache folder for a detector's graphs, keyed by all that they depend on.
+
+        The runtime and the precision are not in the key, so they share the graphs.
+        """
+        setting = self._setting
+        fingerprint = self._fingerprint
+        has_graph_options = setting.options.keys() - set(detector.preprocess_options)
+        left_to_runtime = ["runtime", "precision"]
+        if detector.networks_ignore_size:
+            left_to_runtime.append("size")
         key = (
             (setting.detector, bool(setting.weights), setting.card),
             setting.values_on(axis for axis in GRAPH_AXES if axis.name not in left_to_runtime),
             (list(detector.class_names), self._task.max_detections, setting.device == "cpu"),
-            (known.weights, known.options if has_options else "", known.code),
+            (
+                fingerprint.weights,
+                fingerprint.options if has_graph_options else "",
+                fingerprint.code,
+            ),
             versions_of(("detbench", *self._spec.requires)),
             {name: found.content for name, found in self._local_imports().items()},
             self._process,
@@ -201,58 +243,65 @@ class Loader:
         return cache_folder() / "exports" / value_digest(key)
 
     def _local_imports(self) -> dict[str, Import]:
-        """What a plugin may have imported. Which of detbench's own are loaded is left out."""
+        """Return what a third-party plugin may have imported, without detbench's own modules."""
         if self._registry.plugin_of(self._spec).built_in:
             return {}
-        ours = {
+        own_packages = {
             "detbench",
             *(plugin.module for plugin in self._registry.plugins if plugin.built_in),
         }
         imports = self._imports.imports.items()
-        return {name: found for name, found in imports if name.partition(".")[0] not in ours}
+        return {
+            name: found for name, found in imports if name.partition(".")[0] not in own_packages
+        }
 
     def _saved_folder(self, size: int | str | None) -> Path:
-        """Keyed by what is known before loading."""
+        """Return the cache folder for the saved export, keyed by what is known before loading."""
         setting = self._setting
-        how = setting.values_on(GRAPH_AXES) | {"size": size, "card": setting.card}
-        known = replace(self._fingerprint, setting=setting.detector, recipe="", revision=0).key
-        return (
-            cache_folder()
-            / "exports"
-            / value_digest(
-                [known, how, setting.device == "cpu", bool(setting.weights), self._process]
-            )
-        )
+        graph_values = setting.values_on(GRAPH_AXES) | {"size": size, "card": setting.card}
+        contents = replace(self._fingerprint, setting=setting.detector, recipe="", revision=0).key
+        key = [
+            contents,
+            graph_values,
+            setting.device == "cpu",
+            bool(setting.weights),
+            self._process,
+        ]
+        return cache_folder() / "exports" / value_digest(key)
 
-    def _saved(self) -> StagedDetector | None:
-        """The copy in the cache, unless it is damaged or its plugin's imports have changed."""
+    def _find_saved(self) -> StagedDetector | None:
+        """Open the saved export, if any. Delete it if it is damaged or its imports have changed."""
         size = self._setting.size
-        own, shared = self._saved_folder(size), self._saved_folder(ANY)
-        for folder, given in [(own, None), (shared, size)] if size else [(own, None)]:
-            if (folder / IMPORTS).exists():
-                try:
-                    imports = read_record(folder / IMPORTS, dict[str, Import])
+        # Each folder to try, with the size that must be given when opening it.
+        sizes_by_folder: dict[Path, int | None] = {self._saved_folder(size): None}
+        if size:
+            sizes_by_folder[self._saved_folder(ANY_SIZE)] = size
+        for folder, size_to_give in sizes_by_folder.items():
+            if (folder / IMPORTS_FILE).exists():
+                with suppress(DetbenchError):
+                    imports = read_record(folder / IMPORTS_FILE, dict[str, Import])
                     if not any(found.is_outdated(name) for name, found in imports.items()):
                         self._imports.imports |= imports
-                        return self._opened(folder, given)
-                except DetbenchError:
-                    pass
+                        return self._open(folder, size_to_give)
                 shutil.rmtree(folder, ignore_errors=True)
         return None
 
     def _save(self, exported: StagedDetector) -> StagedDetector:
+        """Save an exported detector to the cache atomically, and return the saved copy, opened."""
         size = self._setting.size
-        takes_any = size and exported.networks_ignore_size and not self._setting.is_int8
-        folder = self._saved_folder(ANY if takes_any else size)
+        takes_any_size = size and exported.networks_ignore_size and not self._setting.is_int8
+        folder = self._saved_folder(ANY_SIZE if takes_any_size else size)
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            exported.save(whole := Path(scratch, "model"))
-            write_record(whole / IMPORTS, self._local_imports())
-            with suppress(OSError):  # another process has just saved the same
-                whole.rename(folder)
-        return self._opened(folder, size if takes_any else None)
+            staging = Path(scratch, "model")
+            exported.save(staging)
+            write_record(staging / IMPORTS_FILE, self._local_imports())
+            with suppress(OSError):  # Another process has just saved the same export.
+                staging.rename(folder)
+        return self._open(folder, size if takes_any_size else None)
 
-    def _opened(self, folder: Path, size: int | None) -> StagedDetector:
+    def _open(self, folder: Path, size: int | None) -> StagedDetector:
+        """Open a saved export. `size` is needed only if the export serves every input size."""
         name, _ = self._registry.read_entry(str(folder))
         detector = self._registry.detector(name).load(self._load_options(folder, size))
         assert isinstance(detector, StagedDetector)

@@ -1,4 +1,10 @@
-"""The images that int8 is calibrated on."""
+"""Turn a request into a complete setting, before anything is loaded.
+
+A request is a `Setting` as the user wrote it, with blanks. Resolving fills these from the model's
+file and from defaults. This module also chooses the images for int8 calibration, and caches cards.
+A card is TOML that says how to feed a model that another tool exported, and how to read its
+outputs.
+"""
 
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -19,11 +25,15 @@ from detbench.models.specs import DetectorSpec, ModelFile
 from detbench.models.weights import weight_files, weights_digest
 from detbench.suppression.recipe import Recipe
 
-CALIBRATION_IMAGES = 32
+CALIBRATION_IMAGES = 32  # chosen
+LATEST = "latest"  # the trial key under which a model's newest card is also stored
 
 
 def calibration_images(source: str | os.PathLike[str] | Sequence[str]) -> tuple[str, ...]:
-    """An even spread of the images in a folder, a list, or a text file of paths."""
+    """Return the absolute paths of up to `CALIBRATION_IMAGES` images, evenly spaced in the source.
+
+    The source is a folder, a list of paths, or a `.txt` file of paths relative to that file.
+    """
     if not isinstance(source, str | os.PathLike):
         images = list(source)
     elif (path := Path(source).expanduser()).suffix == ".txt":
@@ -33,21 +43,27 @@ def calibration_images(source: str | os.PathLike[str] | Sequence[str]) -> tuple[
         images = list_files(path)
     if not images:
         raise DetbenchError(f"{source}: no images to calibrate on")
-    chosen = images[:: max(1, len(images) // CALIBRATION_IMAGES)][:CALIBRATION_IMAGES]
+    step = max(1, len(images) // CALIBRATION_IMAGES)
+    chosen = images[::step][:CALIBRATION_IMAGES]
     return tuple(os.path.abspath(image) for image in chosen)
 
 
 def identified(request: Setting, registry: Registry) -> DetectorSpec:
-    """The detector that a request's weights really are."""
-    spec, weights = registry.detector(request.detector), _local_weights(request)
+    """Return the detector that a request's weights are for, which may not be the one it names."""
+    spec = registry.detector(request.detector)
+    weights = _local_weights(request)
     return registry.detector(spec.identify(weights)) if spec.identify and weights else spec
 
 
 def examined(
     request: Setting, registry: Registry, examples: Callable[[], Dataset | None] = lambda: None
 ) -> ModelFile:
-    """What a request's weights say of themselves."""
-    spec, weights = identified(request, registry), _local_weights(request)
+    """Return what a request's weights file says about itself, such as its runtime and precision.
+
+    `examples` gives labelled images, on which a plugin may try out guesses about the model's card.
+    """
+    spec = identified(request, registry)
+    weights = _local_weights(request)
     if weights and (bundle := bundle_in(weights)):
         return ModelFile(
             runtime=bundle.runtime,
@@ -61,12 +77,16 @@ def examined(
 
 
 def _local_weights(request: Setting) -> Path | None:
+    """Return the path of a request's weights, if they are a file or folder that exists."""
     path = Path(request.weights).expanduser().absolute()
     return path if request.weights and not request.is_untrained and path.exists() else None
 
 
 def resolve(request: Setting, registry: Registry, file: ModelFile) -> Setting:
-    """Check a setting's names, read its recipe file, and fill in what it leaves open."""
+    """Check a request's names, read its recipe file, and fill in what it leaves open.
+
+    The request's own values come first, then those of its weights `file`, and then the defaults.
+    """
     spec = identified(request, registry)
     setting = replace(
         with_recipe_file(request),
@@ -75,7 +95,7 @@ def resolve(request: Setting, registry: Registry, file: ModelFile) -> Setting:
         card=file.card,
         runtime=registry.runtime(request.runtime or file.runtime or spec.runtime).name,
         precision=request.precision or file.precision or "fp32",
-        tile=_tile(request.tile, file.tile),
+        tile=_tile_size(request.tile, file.tile),
         threads=request.threads or default_threads(),
     )
     if setting.precision not in PRECISIONS:
@@ -86,11 +106,11 @@ def resolve(request: Setting, registry: Registry, file: ModelFile) -> Setting:
     return setting
 
 
-def _tile(asked: int | None, of_file: int | None) -> int | None:
-    """Settle the tile size. A 0 stays only where it turns off a bundle's own tiles."""
-    if asked is None:
-        return of_file
-    return asked if of_file else asked or None
+def _tile_size(requested: int | None, from_file: int | None) -> int | None:
+    """Choose the tile size. A 0 is kept only where it turns off a bundle's own tiling."""
+    if requested is None:
+        return from_file
+    return requested if from_file else requested or None
 
 
 def require_takers(keys: Iterable[str], specs: Sequence[DetectorSpec]) -> None:
@@ -109,22 +129,22 @@ def with_recipe_file(setting: Setting) -> Setting:
     return replace(setting, recipe=read_record(Path(setting.nms).expanduser(), Recipe))
 
 
-LATEST = "latest"
-
-
 class SettledCards:
-    """One file's cards, by a hash of the images and labels that each was tried on."""
+    """The cache of the cards that were inferred for one model file by trying it on images.
+
+    Each card is stored under a trial key, which is a hash of the images and labels that were tried.
+    """
 
     def __init__(self, spec: DetectorSpec, weights: Path) -> None:
         contents = weights_digest(weights, weight_files(weights, spec))
         self._folder = cache_folder() / "cards" / value_digest([spec.name, contents])
 
     def read(self, trial_key: str = LATEST) -> str:
-        """Return the card that these trials settled, or by default the latest; or else nothing."""
+        """Return the card for a trial key, by default the latest card, or "" if there is none."""
         path = self._folder / f"{trial_key}.toml"
         return read_text(path) if path.exists() else ""
 
     def write(self, trial_key: str, card: str) -> None:
-        """Keep a card for these trials, and as the one for commands that have no labels."""
+        """Store a card under a trial key, and as the latest for commands that have no labels."""
         for key in (trial_key, LATEST):
             write_file(self._folder / f"{key}.toml", card)

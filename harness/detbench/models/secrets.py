@@ -1,4 +1,8 @@
-"""Options that name an environment variable, whose value must reach the plugin and nothing else."""
+"""Pass secrets to plugins through options of the form `KEY=env:NAME`.
+
+The variable's value reaches the plugin only. Run folders store `env:NAME`, and error messages are
+redacted.
+"""
 
 import base64
 import html
@@ -24,18 +28,18 @@ def secrets_in(options: Mapping[str, str]) -> dict[str, str]:
 
 
 def redacted(text: str, options: Mapping[str, str]) -> str:
-    """Replace each secret in a text by its `env:NAME`, also where a library has escaped it."""
-    for written in options.values():
-        secret = os.environ.get(written.removeprefix(PREFIX), "").strip()
-        if written.startswith(PREFIX) and secret:
+    """Replace each secret in a text by its `env:NAME`, even if it is escaped or in base64."""
+    for reference in options.values():
+        secret = os.environ.get(reference.removeprefix(PREFIX), "").strip()
+        if reference.startswith(PREFIX) and secret:
             in_base64 = base64.b64encode(os.fsencode(secret)).decode().rstrip("=")
-            pattern = f"{''.join(map(_spellings, secret))}|{re.escape(in_base64)}"
-            text = re.sub(pattern, written.replace("\\", r"\\"), text, flags=re.IGNORECASE)
+            pattern = f"{''.join(map(_character_pattern, secret))}|{re.escape(in_base64)}"
+            text = re.sub(pattern, reference.replace("\\", r"\\"), text, flags=re.IGNORECASE)
     return text
 
 
-def _spellings(character: str) -> str:
-    """Return a pattern for one character: plain, or as URLs, JSON, Python and HTML escape it."""
+def _character_pattern(character: str) -> str:
+    """Return a regex for one character: plain, or as URLs, JSON, Python and HTML escape it."""
     if character.isascii() and character.isalnum():
         return character
     utf8 = os.fsencode(character)

@@ -1,4 +1,8 @@
-"""A `Setting` says what to run. Its fields declare the axes along which a run's rows can vary."""
+"""A `Setting` says what to run. Its fields declare the axes along which a run's rows can vary.
+
+A row is one setting with its measurements. A recipe is an NMS method with its parameters. A request
+is a setting whose blanks have not been filled in yet.
+"""
 
 import dataclasses
 from collections.abc import Iterable, Mapping
@@ -13,11 +17,12 @@ from detbench.core.files import value_digest
 from detbench.suppression.recipe import DEPLOY_FLOOR, Recipe
 
 PRECISIONS = ("fp32", "fp16", "bf16", "int8", "int8-bf16")
-PREDICTIONS = "predictions"  # the detector that is only a file
-UNTRAINED = "untrained"
-NATIVE = "native"
-DEPLOY = "deploy"
+PREDICTIONS = "predictions"  # as a detector: a file of predictions, with no model to run
+UNTRAINED = "untrained"  # as weights: random ones
+NATIVE = "native"  # as NMS: the detector's own recipe
+DEPLOY = "deploy"  # as NMS: the same, with a score floor of at least `DEPLOY_FLOOR`
 
+# The limits below are chosen.
 Count = Annotated[int, Meta(ge=1, le=1024)]
 InputSide = Annotated[int, Meta(ge=32, le=8192)]
 TileSide = Annotated[int, Meta(ge=0)]
@@ -60,7 +65,6 @@ class Setting(msgspec.Struct, frozen=True, kw_only=True):
     Example:
         >>> setting = detbench.open_run("results/latest").rows[0].setting
         >>> setting.detector, setting.runtime, setting.size
-        ('detr-r50', 'openvino', 640)
     """
 
     detector: str
@@ -69,16 +73,16 @@ class Setting(msgspec.Struct, frozen=True, kw_only=True):
     weights_path: str = ""
     """Where those weights are on disk."""
     options: dict[str, str] = {}
-    """For the plugin. A value `env:NAME` stands for that variable, which is never stored."""
+    """The plugin's options. `env:NAME` stands for that variable, whose value is never stored."""
     card: str = ""
-    """For another tool's export: how it is fed and read, as TOML."""
+    """For a model that another tool exported: how to feed it and read its outputs, as TOML."""
     device: Annotated[str, Axis("cpu, cuda or cuda:N.")] = "cpu"
     runtime: Annotated[str, Axis("See `detbench list`.", changes_graph=True)] = ""
     precision: Annotated[
         str,
         Axis("fp32, fp16, bf16, int8 or int8-bf16. Default: the file's own.", changes_graph=True),
     ] = "fp32"
-    """In a request, it is empty for the file's own."""
+    """In a request, an empty string stands for the model file's own precision."""
     threads: Annotated[
         int | None, Axis("Default: one per physical core.", Count, "{} threads", must_match=False)
     ] = None
@@ -115,7 +119,7 @@ class Setting(msgspec.Struct, frozen=True, kw_only=True):
         str, Axis("native, deploy, METHOD, METHOD:IOU or a recipe's .toml file.", must_match=False)
     ] = NATIVE
     recipe: Recipe | None = None
-    """The values that the file had when this setting was made."""
+    """The values that the recipe file named by `nms` had when this setting was made."""
     calibration: tuple[str, ...] = ()
     """The images that int8 is calibrated on."""
     plugins: tuple[str, ...] = ()
@@ -125,7 +129,7 @@ class Setting(msgspec.Struct, frozen=True, kw_only=True):
         return hash(value_digest(self))
 
     def values_on(self, axes: Iterable[Axis]) -> dict[str, Any]:
-        """Return its value on each of these axes, by name."""
+        """Return this setting's value on each of these axes, by name."""
         return {axis.name: getattr(self, axis.name) for axis in axes}
 
     @property
@@ -143,11 +147,14 @@ class Setting(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def without_nms(self) -> "Setting":
-        """Equal for settings that can share one pass of the network, as tiled ones cannot."""
+        """This setting with the default NMS, to find settings that can share one network pass.
+
+        A tiled setting is left as it is, because it cannot share a pass.
+        """
         return self if self.tile else replace(self, nms=NATIVE, recipe=None)
 
     def recipe_for(self, native: Recipe) -> Recipe:
-        """This setting's recipe, given the detector's own."""
+        """Return this setting's NMS recipe, given the detector's own `native` recipe."""
         if self.recipe is not None:
             return self.recipe
         if self.nms == NATIVE:
@@ -162,6 +169,7 @@ class Setting(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def _declared_axes() -> list[Axis]:
+    """Collect the `Axis` marks on `Setting`, and fill in each one's name, flag and default."""
     hints = get_type_hints(Setting, include_extras=True)
     return [
         dataclasses.replace(
@@ -176,8 +184,9 @@ def _declared_axes() -> list[Axis]:
 AXES = _declared_axes()
 MODEL_AXES = [axis for axis in AXES if axis.changes_model]
 GRAPH_AXES = [axis for axis in AXES if axis.changes_graph]
-# Those that loading a detector settles. The other two act on its images and on its candidates.
+# The axes that are fixed by loading a detector. The other two act on its input and on its output.
 LOADING_AXES = [axis for axis in AXES if axis.name not in ("corruption", "nms")]
+# The axes that change how one model is run, such as the device or the threads.
 EXECUTION_AXES = [axis for axis in LOADING_AXES if not axis.changes_model]
 
 
@@ -216,4 +225,5 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def _as_text(value: object) -> str:
+    """Return a value as a string, with booleans in lower case as in TOML."""
     return str(value).lower() if isinstance(value, bool) else str(value)

@@ -12,33 +12,42 @@ CONFIG_SUFFIXES = (".toml", ".json", ".yaml", ".yml", ".cfg", ".txt", ".names", 
 TENSOR_SUFFIXES = (".bin", ".data", ".weights")
 
 
-def find_weights(spec: DetectorSpec, written: str) -> Path | None:
-    """Turn `=WEIGHTS` into something on disk, downloading if need be. Raises `Unavailable`."""
-    if not written and spec.needs_weights:
+def find_weights(spec: DetectorSpec, requested: str) -> Path | None:
+    """Return the path of a detector's weights, downloading them if need be.
+
+    `requested` is the part after `=` in `NAME=WEIGHTS`, or empty for the published weights. Return
+    `None` if there is nothing to load. Raise `Unavailable` if a download fails.
+    """
+    if not requested and spec.needs_weights:
         raise DetbenchError(f"{spec.name} has no weights of its own: write {spec.name}=WEIGHTS")
-    if not written:
+    if not requested:
         return spec.weights.fetch() if spec.weights else None
-    if written == UNTRAINED:
+    if requested == UNTRAINED:
         return None
-    if (path := Path(written).expanduser()).exists():
+    if (path := Path(requested).expanduser()).exists():
         return path.absolute()
-    if source := spec.find_weights and spec.find_weights(written):
+    if source := spec.find_weights and spec.find_weights(requested):
         return source.fetch()
-    raise DetbenchError(f"{written}: no such file or folder of weights for {spec.name}")
+    raise DetbenchError(f"{requested}: no such file or folder of weights for {spec.name}")
 
 
 def weight_files(path: Path, spec: DetectorSpec | None = None) -> list[Path]:
-    """All of a folder; or a file, with the tensors and configs that lie beside it."""
+    """List the files that make up a model: all of a folder, or a file and its companions.
+
+    The companions are the tensor and config files beside it, and any that the detector's plugin
+    names. Without `spec`, as for a file of predictions, a file stands alone.
+    """
     if path.is_dir():
         return files_below(path)
     if spec is None:
         return [path]
-    beside = [file for file in path.parent.iterdir() if _belongs_to(path, file.name)]
+    beside = [file for file in path.parent.iterdir() if _is_companion(path, file.name)]
     named = spec.weight_files(path) if spec.weight_files else ()
     return [path, *sorted(file for file in {*beside, *named} - {path} if file.is_file())]
 
 
-def _belongs_to(weights: Path, name: str) -> bool:
+def _is_companion(weights: Path, name: str) -> bool:
+    """Guess from its name whether a file in the same folder belongs to these weights."""
     if name.startswith((f"{weights.name}.", f"{weights.name}_")):  # such as model.onnx_data
         return True
     if name.startswith(f"{weights.stem}."):
@@ -48,9 +57,9 @@ def _belongs_to(weights: Path, name: str) -> bool:
 
 
 def weights_digest(path: Path, files: Iterable[Path]) -> str:
-    """One hash of `weight_files`, which moving or renaming the weights does not change."""
+    """Hash the files from `weight_files`. Moving or renaming the weights keeps the hash."""
     if path.is_dir():
-        roles = {file: file.relative_to(path).as_posix() for file in files}
+        relative_names = {file: file.relative_to(path).as_posix() for file in files}
     else:
-        roles = {file: file.name.removeprefix(path.stem) for file in files}
-    return value_digest([(role, file_digest(file)) for file, role in roles.items()])
+        relative_names = {file: file.name.removeprefix(path.stem) for file in files}
+    return value_digest([(name, file_digest(file)) for file, name in relative_names.items()])

@@ -1,4 +1,8 @@
-"""Any detector, run on overlapping tiles and on the whole image."""
+"""Detectors that wrap another detector: one runs it on tiles, and one merges its classes.
+
+Tiling is sliced inference, as in SAHI, and helps with small objects in large images. A view is
+either the whole image or one tile.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -15,16 +19,22 @@ from detbench.models.detector import Detector, StagedDetector, require_detection
 from detbench.suppression.suppressor import without_twins
 from detbench.suppression.tiles import merge_views
 
-OVERLAP = 0.2  # of a tile, at least
-SMALLEST_TILE, MOST_TILES = 64, 2500
-LARGEST_WHOLE = 4096  # pixels a side; a detector may copy its image several times, as floats
-STRIP = 64  # rows of the shrunken image
+OVERLAP = 0.2  # chosen: the least overlap between neighbours, as a fraction of a tile's side
+MIN_TILE_PX = 64  # chosen
+MAX_TILES = 2500  # chosen: per image
+MAX_WHOLE_SIDE_PX = 4096  # chosen: a detector may copy its image several times, as floats
+STRIP_HEIGHT_PX = 64  # chosen: counted in the shrunken image
 
 
 def views_of(width: int, height: int, tile: int) -> Floats:
-    """Corners: of the whole image, and then of its tiles, which are evenly spread."""
+    """Return the views of an image as (n, 4) xyxy corners: the whole image, and then its tiles.
+
+    The tiles are `tile` pixels a side and evenly spread, row by row. An image that fits in one tile
+    has only the whole view.
+    """
 
     def spans(length: int) -> list[tuple[int, int]]:
+        """Return the start and end of each tile along one side."""
         count = 1 + max(0, math.ceil((length - tile) / (tile * (1 - OVERLAP))))
         starts = np.linspace(0, max(0, length - tile), count).round().astype(int).tolist()
         return [(start, min(start + tile, length)) for start in starts]
@@ -34,29 +44,46 @@ def views_of(width: int, height: int, tile: int) -> Floats:
 
 
 def require_sane_tile(tile: int, width: int, height: int) -> None:
-    """Given the largest image."""
-    if tile < SMALLEST_TILE:
-        raise DetbenchError(f"--tile {tile}: a tile has at least {SMALLEST_TILE} pixels a side")
+    """Refuse a tile size that is too small or too large for the largest image, of this size."""
+    if tile < MIN_TILE_PX:
+        raise DetbenchError(f"--tile {tile}: a tile has at least {MIN_TILE_PX} pixels a side")
     if tile >= max(width, height):
         raise DetbenchError(f"--tile {tile}: no image is larger; the largest is {width}x{height}")
-    if (count := len(views_of(width, height, tile)) - 1) > MOST_TILES:
+    if (count := len(views_of(width, height, tile)) - 1) > MAX_TILES:
         raise DetbenchError(
-            f"--tile {tile}: cuts {width}x{height} into {count:,}; the limit is {MOST_TILES:,}"
+            f"--tile {tile}: cuts {width}x{height} into {count:,} tiles; the limit is {MAX_TILES:,}"
         )
 
 
-class TiledDetector(Detector):
-    """Only `batch` tiles are held at a time. Masks are left out."""
+class _Wrapper(Detector):
+    """A detector that passes any attribute that it lacks on to the detector inside it."""
 
-    def __init__(self, detector: Detector, tile: int, batch: int) -> None:
-        require_sane_tile(tile, tile + 1, 1)
-        self.detector, self.tile, self._batch = detector, tile, batch
-        self.class_names, self.parameters = detector.class_names, detector.parameters
-        self.input_size, self.notes = detector.input_size, detector.notes
-        self._groups = np.unique(list(self.class_names), return_inverse=True)[1]
+    def __init__(self, detector: Detector) -> None:
+        self.detector = detector
+        # `Detector` has defaults for these, so `__getattr__` would never be asked for them.
+        self.parameters = detector.parameters
+        self.input_size = detector.input_size
+        self.notes = detector.notes
 
     def __getattr__(self, name: str) -> Any:
+        # Going through `vars` avoids endless recursion before `detector` is set, as in a copy.
         return getattr(vars(self).get("detector"), name)
+
+
+class TiledDetector(_Wrapper):
+    """Runs a detector on the whole image and on overlapping tiles, and merges the boxes.
+
+    Only `batch` tiles are copied at a time, to limit memory. Masks are dropped.
+    """
+
+    def __init__(self, detector: Detector, tile: int, batch: int) -> None:
+        require_sane_tile(tile, tile + 1, 1)  # No image is known yet, so check only the minimum.
+        super().__init__(detector)
+        self.tile = tile
+        self._batch = batch
+        self.class_names = detector.class_names
+        # Labels that have the same name count as one class when the views are merged.
+        self._groups = np.unique(list(self.class_names), return_inverse=True)[1]
 
     def predict(self, images: Sequence[Pixels]) -> list[Detections]:
         require_pixels(images)
@@ -72,6 +99,7 @@ class TiledDetector(Detector):
         return found
 
     def _in_batches(self, images: Sequence[Pixels]) -> Iterator[Detections]:
+        """Yield the checked boxes of each image, in that image's own pixels."""
         for start in range(0, len(images), self._batch):
             copies = [image.copy() for image in images[start : start + self._batch]]
             found = self.detector.predict(copies)
@@ -79,36 +107,50 @@ class TiledDetector(Detector):
             for boxes in found:
                 if fault := boxes.fault(len(self.class_names)):
                     raise DetbenchError(f"In a tile, {fault}. Try `detbench plugin check`.")
-                yield Detections.concatenate([boxes])  # a copy
+                yield Detections.concatenate(
+                    [boxes]
+                )  # This copies them, in case the detector reuses arrays.
 
 
 def _shrunk(image: Pixels) -> tuple[Pixels, int]:
-    factor = -(-max(image.shape[:2]) // LARGEST_WHOLE)
+    """Shrink an image to at most `MAX_WHOLE_SIDE_PX` a side. Return it and the integer divisor.
+
+    It works in horizontal strips, so that a huge image is never copied whole.
+    """
+    factor = math.ceil(max(image.shape[:2]) / MAX_WHOLE_SIDE_PX)
     if factor == 1:
         return image, 1
-    strips = (image[top : top + STRIP * factor] for top in range(0, len(image), STRIP * factor))
-    return np.vstack([np.asarray(Image.fromarray(s).reduce(factor)) for s in strips]), factor
+    strips = (
+        image[top : top + STRIP_HEIGHT_PX * factor]
+        for top in range(0, len(image), STRIP_HEIGHT_PX * factor)
+    )
+    reduced = [np.asarray(Image.fromarray(strip).reduce(factor)) for strip in strips]
+    return np.vstack(reduced), factor
 
 
-class MergedDetector(Detector):
-    """Names each label after its group, and gives one box where a group's classes gave several."""
+class MergedDetector(_Wrapper):
+    """Applies a class map, which lets one group name stand for several classes.
+
+    Each label takes its group's name. Where several classes of one group gave a box for the same
+    object, only the best box is kept.
+    """
 
     def __init__(self, detector: Detector, class_map: ClassMap) -> None:
-        self.detector, self.parameters = detector, detector.parameters
-        self.input_size, self.notes = detector.input_size, detector.notes
+        super().__init__(detector)
         self.class_names = merged_names(detector.class_names, class_map)
         self._merged = merged_labels(detector.class_names, class_map)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("detector"), name)
-
     def predict(self, images: Sequence[Pixels]) -> list[Detections]:
         found = self.detector.predict(images)
-        if self._merged is None or isinstance(self.detector, StagedDetector):  # done in its NMS
+        # A staged detector has merged the classes in its NMS already.
+        if self._merged is None or isinstance(self.detector, StagedDetector):
             return found
         require_detections(found, images)
         classes = len(self.class_names)
-        return [b if b.fault(classes) else without_twins(b, self._merged) for b in found]
+        # Faulty boxes pass unchanged, so that the caller can report the fault.
+        return [
+            boxes if boxes.fault(classes) else without_twins(boxes, self._merged) for boxes in found
+        ]
 
     def count_flops(self, image: Pixels) -> int | None:
         return self.detector.count_flops(image)
