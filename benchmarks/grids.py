@@ -1,4 +1,4 @@
-"""Full grids, real and simulated, and a measurer that replays one to a search and counts the cost."""
+"""Full grids, real and simulated, and a measurer that replays one and counts a search's cost."""
 
 import math
 from collections import defaultdict
@@ -12,7 +12,7 @@ import numpy as np
 
 import detbench
 from detbench.core.dataset import Grouping, Objects, numbered_categories
-from detbench.decide.search.measurer import ROUNDING, Candidate
+from detbench.decide.search.measurer import ROUNDING_LEVELS, Candidate
 from detbench.metrics.evaluation import evaluate
 from detbench.metrics.latency import Timing
 from detbench.runs.store.measurement import CHUNK_IMAGES
@@ -53,13 +53,13 @@ class Grid:
 
 class ReplayMeasurer:
     def __init__(self, grid, rng):
-        self.grid, self.images, self.spent_ms, self._rng = grid, len(grid.dataset), 0.0, rng
+        self.grid, self.image_count, self.spent_ms, self._rng = grid, len(grid.dataset), 0.0, rng
         self._scored, self._calls, self._fresh = (
             defaultdict(int),
             defaultdict(list),
             defaultdict(list),
         )
-        self.timing_images = self.images
+        self.timing_image_count = self.image_count
         self._prefix = cache(lambda images: grid.dataset.select(np.arange(images)))
 
     def _process(self, calls, give_up_ms=math.inf):
@@ -82,10 +82,10 @@ class ReplayMeasurer:
         fresh = self._fresh[candidate]
         each = len(fresh[0]) if fresh else math.ceil(calls / PROCESSES)
         while len(fresh) * each < calls:
-            images = (len(fresh) * each + np.arange(each)) % self.images
+            images = (len(fresh) * each + np.arange(each)) % self.image_count
             fresh.append(self._process(self.grid.calls[candidate][images]))
         numbers = np.arange(len(fresh) * each)
-        return Timing(np.concatenate(fresh), numbers % self.images, numbers // each)
+        return Timing(np.concatenate(fresh), numbers % self.image_count, numbers // each)
 
     def forget_doubtful_timing(self, candidate):
         return False
@@ -146,7 +146,7 @@ def as_dataset(images, names, objects):
 def boxes_of(dataset, seed, looseness, candidate):
     """Errors are partly the image's own, partly the model's, the size's and the rounding's."""
     objects, setting = dataset.objects, candidate.setting
-    model, rounding = int(setting.detector), ROUNDING[setting.precision]
+    model, rounding = int(setting.detector), ROUNDING_LEVELS[setting.precision]
     quantiser = setting.is_int8 and setting.runtime == "openvino"
     shares = {
         (0,): 0.4,

@@ -29,7 +29,7 @@ def at_random(grid, rng, percent, limit, most_ms):
     measurer, fitting = ReplayMeasurer(grid, rng), []
     for candidate in rng.permutation(grid.candidates):
         if measurer.spent_ms < most_ms:
-            measurer.measure({candidate: 1.1 * limit}, measurer.images, math.inf)
+            measurer.measure({candidate: 1.1 * limit}, measurer.image_count, math.inf)
             if (
                 measurer.scored(candidate)
                 and np.percentile(measurer.timing(candidate).call_ms, percent) <= limit
@@ -47,7 +47,7 @@ def solve(grid, seed):
     measurer = ReplayMeasurer(grid, rng)
     budget = Budget.parse([f"p{percent}<={limit:f}ms"])
     found = find(grid.candidates, budget, measurer)
-    [winner], other = found.proved, at_random(grid, rng, percent, limit, measurer.spent_ms)
+    [winner], other = found.winners, at_random(grid, rng, percent, limit, measurer.spent_ms)
     _, low, high = evaluate(grid.dataset, grid.predictions(winner)).resampled().ap_interval()
     low -= found.selection_bias[winner][0]
     is_proven = judge_timing(budget[0], measurer.time_afresh(winner, 1)).status == "proven"

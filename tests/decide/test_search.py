@@ -115,7 +115,7 @@ def test_from_an_onnx_file_to_a_bundle(cli, painted):
     assert cli("export", "found", "--out", "shipped").code == 0
 
 
-def test_the_frontier_counts_a_detectors_own_size_once_and_only_it_is_spoilt(data):
+def test_the_frontier_counts_a_detectors_own_size_once_and_only_it_is_corrupted(data):
     found = detbench.search(
         plugin=PLUGIN, detector="sized", data=data, device="cpu", corrupt="noise:1", out="run"
     )
@@ -123,5 +123,5 @@ def test_the_frontier_counts_a_detectors_own_size_once_and_only_it_is_spoilt(dat
     [own] = [row for row in clean if row.setting.size is None]
     assert "Its own size is that of" in found.run.table.note[own.number - 1]
     assert [row.setting.size for row in found.frontier] == [256, 320, 384]
-    spoilt = [row for row in found.run.rows if row.setting.corruption and row.is_scored]
-    assert {384} <= {row.setting.size for row in spoilt} <= {256, 320, 384}
+    corrupted = [row for row in found.run.rows if row.setting.corruption and row.is_scored]
+    assert {384} <= {row.setting.size for row in corrupted} <= {256, 320, 384}

@@ -33,20 +33,20 @@ def test_it_finds_the_best_that_fits_for_a_share_of_the_grid(kind, monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_a_floor_alone_asks_for_the_fastest(seed):
+def test_a_minimum_ap_alone_asks_for_the_fastest(seed):
     grid = small(seed)
     ap = {candidate: grid.ap(candidate) for candidate in grid.candidates}
-    floor = np.median(list(ap.values()))
-    [winner] = searched(grid, f"AP>={100 * floor:f}")[0].proved
-    fastest = min(grid.true_ms(candidate, 50) for candidate in ap if ap[candidate] >= floor)
-    assert ap[winner] >= floor - 1e-8
+    minimum = np.median(list(ap.values()))
+    [winner] = searched(grid, f"AP>={100 * minimum:f}")[0].winners
+    fastest = min(grid.true_ms(candidate, 50) for candidate in ap if ap[candidate] >= minimum)
+    assert ap[winner] >= minimum - 1e-8
     assert grid.true_ms(winner, 50) < 1.15 * fastest
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_no_budget_asks_for_the_frontier(seed):
     grid = small(seed, "peaked")
-    frontier = [(grid.ap(e), grid.true_ms(e, 50)) for e in searched(grid)[0].proved]
+    frontier = [(grid.ap(e), grid.true_ms(e, 50)) for e in searched(grid)[0].winners]
     assert [ap for ap, _ in frontier] == sorted((ap for ap, _ in frontier), reverse=True)
     for candidate in grid.candidates:
         ap, ms = grid.ap(candidate), grid.true_ms(candidate, 50)
@@ -56,22 +56,22 @@ def test_no_budget_asks_for_the_frontier(seed):
 def test_if_nothing_fits_it_names_the_nearest():
     grid = small(0)
     found, _ = searched(grid, "p50<=0.01ms")
-    assert (found.proved, found.nearest.setting.size) == ([], 320)
+    assert (found.winners, found.nearest.setting.size) == ([], 320)
     found, _ = searched(grid, "p50<=1s", "AP>=99")
-    assert found.proved == []
+    assert found.winners == []
     assert grid.ap(found.nearest) > np.median([grid.ap(candidate) for candidate in grid.candidates])
 
 
 def test_a_winner_that_fails_its_proof_gives_way_to_those_it_had_beaten():
     grid = small(1)
-    [first] = searched(grid, "p50<=1s")[0].proved
+    [first] = searched(grid, "p50<=1s")[0].winners
 
     class Slows(grids.ReplayMeasurer):
         def time_afresh(self, candidate, calls):
             timing = super().time_afresh(candidate, calls)
             return timing._replace(call_ms=timing.call_ms + 2000 * (candidate.model == first.model))
 
-    [second] = searched(grid, "p50<=1s", measurer=Slows)[0].proved
+    [second] = searched(grid, "p50<=1s", measurer=Slows)[0].winners
     best = max(
         grid.ap(candidate) for candidate in grid.candidates if candidate.model != first.model
     )
@@ -81,29 +81,33 @@ def test_a_winner_that_fails_its_proof_gives_way_to_those_it_had_beaten():
 
 def test_the_fastest_gives_way_if_it_is_slower_when_timed_again():
     grid = small(1)
-    [first] = searched(grid, "AP>=1")[0].proved
+    [first] = searched(grid, "AP>=1")[0].winners
 
     class Slows(grids.ReplayMeasurer):
         def time_afresh(self, candidate, calls):
             timing = super().time_afresh(candidate, calls)
             return timing._replace(call_ms=timing.call_ms * (3 if candidate is first else 1))
 
-    [second] = searched(grid, "AP>=1", measurer=Slows)[0].proved
+    [second] = searched(grid, "AP>=1", measurer=Slows)[0].winners
     assert grid.true_ms(second, 50) < 3 * grid.true_ms(first, 50)
     assert second is not first
 
 
 def test_an_unproven_winner_is_kept_and_a_proven_alternative_is_measured():
     grid = small(0)
-    [fastest] = searched(grid, "AP>=1")[0].proved
-    floor = 100 * grid.ap(fastest) - 0.2
-    [term] = Budget.parse([f"AP>={floor:f}"])
+    [fastest] = searched(grid, "AP>=1")[0].winners
+    minimum = 100 * grid.ap(fastest) - 0.2
+    [term] = Budget.parse([f"AP>={minimum:f}"])
     found, measurer = searched(grid, term.text)
     whole = [
-        candidate for candidate in grid.candidates if measurer.scored(candidate) == measurer.images
+        candidate
+        for candidate in grid.candidates
+        if measurer.scored(candidate) == measurer.image_count
     ]
-    statuses = {e: judge_ap(term, measurer.evaluation(e, measurer.images)).status for e in whole}
-    assert statuses[found.proved[0]] == "unproven"
+    statuses = {
+        e: judge_ap(term, measurer.evaluation(e, measurer.image_count)).status for e in whole
+    }
+    assert statuses[found.winners[0]] == "unproven"
     assert "proven" in statuses.values()
 
 
@@ -115,7 +119,7 @@ def test_a_recall_term_alone_asks_for_the_best_precision_there():
         fitter = ThresholdFitter(detbench.evaluate(grid.dataset, grid.predictions(candidate)))
         return fitter.tradeoff(terms, resamples=2).interval().value
 
-    [winner] = searched(grid, *terms.texts)[0].proved
+    [winner] = searched(grid, *terms.texts)[0].winners
     assert precision(winner) >= max(map(precision, grid.candidates)) - 0.01
 
 
@@ -137,7 +141,7 @@ def test_a_runtime_that_refuses_is_asked_once_for_each_model():
         def refusal(self, candidate):
             return Refusal("No", "runtime") if candidate in asked else None
 
-    [winner] = searched(small(3), "p50<=10s", measurer=Refuses)[0].proved
+    [winner] = searched(small(3), "p50<=10s", measurer=Refuses)[0].winners
     assert not winner.is_preferred
     assert len(asked) == len({(candidate.model, candidate.variant) for candidate in asked})
 
@@ -148,14 +152,14 @@ def test_when_time_is_up_it_proves_the_best_so_far():
             return 1000.0 if self.spent_ms < 500 else -1.0
 
     found, measurer = searched(small(0), "p50<=10s", measurer=Hurried)
-    assert (found.is_complete, measurer.scored(found.proved[0])) == (False, 500)
+    assert (found.is_complete, measurer.scored(found.winners[0])) == (False, 500)
     assert sum(reason.kind == "untried" for reason in found.reasons.values()) > 20
 
 
-def test_a_choice_among_near_ties_is_flattered_more_than_a_clear_one():
+def test_a_choice_among_near_ties_has_more_selection_bias_than_a_clear_one():
     def selection_bias(kind):
         found = [searched(small(seed, kind), "p50<=10s")[0] for seed in range(3)]
-        return np.mean([each.selection_bias[each.proved[0]][0] for each in found])
+        return np.mean([each.selection_bias[each.winners[0]][0] for each in found])
 
     assert selection_bias("near ties") > max(0.001, selection_bias("rising"))
 

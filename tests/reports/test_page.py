@@ -209,7 +209,7 @@ def test_every_output_leads_with_the_class_that_is_never_found(opened, cli, pain
     found = [box | {"score": 0.9} for box in labels["annotations"] if box["category_id"] != blue]
     Path("found.json").write_text(json.dumps(found))
     outcome = cli("run", "--detector", "predictions=found.json", "--data", painted, "--out", "run")
-    sentence = "The class blue is never found: 33.3 of the 33.3 AP points lost."
+    sentence = "The class blue is never found, which costs 33.3 of the 33.3 AP points lost."
     assert sentence in outcome.text
     assert sentence in Path("run/results.md").read_text()
     with opened("run/report.html") as page:

@@ -1,1 +1,1 @@
-"""Results as people read them: the terminal, Markdown, CSV and the page."""
+"""Turn results into what people read: terminal output, Markdown, CSV files and report.html."""

@@ -1,4 +1,8 @@
-"""Paragraphs and tables, which the terminal and Markdown each lay out in their own way."""
+"""The building blocks of a report, which the terminal, Markdown and HTML each render their own way.
+
+A block is a paragraph (`str`), a bulleted list (`list[str]`), a `Table` or `Code`. Renderers skip
+empty strings and lists, so a report can use `""` for a part that does not apply.
+"""
 
 import html
 import re
@@ -7,26 +11,37 @@ from typing import NamedTuple, TypeAlias
 
 
 class Table(NamedTuple):
+    """A table of cells, each of which is shown with `str`."""
+
     headers: Sequence[str]
     rows: Sequence[Sequence[object]]
     left: int = 1
-    """How many leading columns are text; the others are figures."""
+    """How many leading columns are left-aligned text. The others are right-aligned numbers."""
 
 
 class Code(NamedTuple):
+    """A command or code sample, which is never wrapped."""
+
     text: str
 
 
 Block: TypeAlias = str | list[str] | Table | Code
 
+_MARKDOWN_SYNTAX = re.compile(
+    r"[\\`*\[\]|~$]"  # characters that are special anywhere
+    r"|(?<![^\W_])_|_(?![^\W_])"  # an underscore at the edge of a word
+    r"|^(?:#|[-+](?= ))"  # the start of a heading or a list item
+)
+
 
 def escaped(text: object) -> str:
-    """Text that Markdown shows as it is, on one line."""
-    flat = html.escape(" ".join(str(text).split()), quote=False)
-    return re.sub(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|^(?:#|[-+](?= ))", r"\\\g<0>", flat)
+    """Escape text so that Markdown shows it literally, on one line."""
+    one_line = html.escape(" ".join(str(text).split()), quote=False)
+    return _MARKDOWN_SYNTAX.sub(r"\\\g<0>", one_line)
 
 
 def to_markdown(blocks: Iterable[Block]) -> str:
+    """Render blocks as a Markdown document, with all their text escaped."""
     parts = []
     for block in filter(None, blocks):
         if isinstance(block, Table):

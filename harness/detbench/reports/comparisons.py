@@ -1,4 +1,8 @@
-"""The outcome of `compare`, in words and as JSON."""
+"""Format the result of `compare`, as text and as JSON.
+
+A *pair* is a row (one setting with its results) from the earlier run, and its match in the later
+run. The *gate* holds the limits on how far accuracy may drop and latency may rise.
+"""
 
 import shlex
 from collections.abc import Callable
@@ -13,14 +17,15 @@ from detbench.reports.blocks import Block, Code, Table
 from detbench.reports.data_notes import data_line, data_notes
 from detbench.reports.figures import change, figure, points, roughly
 from detbench.reports.picks import threshold_json
-from detbench.reports.repeating import measuring_commands, without
+from detbench.reports.repeating import measuring_commands, split_off_flag
 from detbench.reports.tables import row_notes
 from detbench.reports.terms import score_text
 from detbench.runs.comparability import Obstacle
 from detbench.runs.row import Row
 
-CLASSES_SHOWN = 8
-OUTDATED = {Obstacle.OTHER_SAMPLE, Obstacle.OTHER_CAP}
+MAX_CHANGES_SHOWN = 8  # chosen: classes or slices
+# Measuring the earlier run again would remove these obstacles.
+OUTDATED_BASELINE = {Obstacle.OTHER_SAMPLE, Obstacle.OTHER_CAP}
 OBSTACLES = {
     None: "",
     Obstacle.OTHER_IMAGES: "the images differ",
@@ -39,23 +44,24 @@ OBSTACLES = {
 
 
 def comparison_blocks(comparison: Comparison) -> list[Block]:
+    """Lay out a table of the pairs, then each pair's details, and last the gate's verdict."""
     headers = ["row", "gate", "AP", "change (95%)", "p50 ms", "change (95%)"]
     lines = [
         [
             pair.name,
             pair.verdict or "-",
-            " → ".join(map(points, _both(pair, _ap))),
+            " → ".join(map(points, _before_and_after(pair, _ap))),
             change(pair.ap_change),
-            " → ".join(map(figure, _both(pair, _p50))),
+            " → ".join(map(figure, _before_and_after(pair, _p50))),
             change(pair.latency_change, "%"),
         ]
         for pair in comparison.pairs
     ]
-    if not comparison.gate.is_set:
+    if not comparison.gate.is_set:  # The gate's column would be empty.
         for line in (headers, *lines):
             del line[1]
-    blocks: list[Block] = [_data(comparison), Table(headers, lines, left=len(headers) - 4)]
-    blocks.append(_data_notes(comparison))
+    table = Table(headers, lines, left=len(headers) - 4)
+    blocks: list[Block] = [_data_line(comparison), table, _data_notes(comparison)]
     for pair in comparison.pairs:
         if details := _details(pair):
             blocks += [f"{pair.name}:", details]
@@ -69,18 +75,19 @@ def comparison_blocks(comparison: Comparison) -> list[Block]:
 
 
 def comparison_json(comparison: Comparison) -> dict[str, Any]:
+    """Return what `compare --json` prints. AP and all the changes are fractions."""
     pairs = [
         {
             "name": pair.name,
-            "rows": _both(pair, lambda row: row.number),
-            "ap": _both(pair, _ap),
-            "p50_ms": _both(pair, _p50),
+            "rows": _before_and_after(pair, lambda row: row.number),
+            "ap": _before_and_after(pair, _ap),
+            "p50_ms": _before_and_after(pair, _p50),
             "ap_change": pair.ap_change._asdict(),
             "smallest_drop_ruled_out": pair.smallest_drop_ruled_out,
             **_threshold_json(pair.at_threshold),
-            "by_size": {size: interval._asdict() for size, interval in pair.by_size.items()},
-            "by_class": {name: interval._asdict() for name, interval in pair.by_class.items()},
-            "by_slice": {name: interval._asdict() for name, interval in pair.by_slice.items()},
+            "by_size": _intervals_json(pair.by_size),
+            "by_class": _intervals_json(pair.by_class),
+            "by_slice": _intervals_json(pair.by_slice),
             "latency_change": pair.latency_change._asdict(),
             "p95_change": pair.p95_change._asdict(),
             "accuracy_blocked": OBSTACLES[pair.accuracy_obstacle],
@@ -93,7 +100,7 @@ def comparison_json(comparison: Comparison) -> dict[str, Any]:
         for pair in comparison.pairs
     ]
     return {
-        "data": _data(comparison),
+        "data": _data_line(comparison),
         "notes": _data_notes(comparison),
         "gate": comparison.gate,
         "verdict": comparison.verdict,
@@ -102,19 +109,19 @@ def comparison_json(comparison: Comparison) -> dict[str, Any]:
     }
 
 
-def _threshold_json(found: ThresholdChange | None) -> dict[str, Any]:
-    promises = found.promises if found else []
+def _intervals_json(changes: dict[str, Interval]) -> dict[str, Any]:
+    return {name: interval._asdict() for name, interval in changes.items()}
+
+
+def _threshold_json(change: ThresholdChange | None) -> dict[str, Any]:
+    """Return both rows' score thresholds, and how precision and recall change at them."""
+    if change is None:
+        return {"thresholds": None, "at_threshold": {}}
     return {
-        "thresholds": [threshold_json(found.before), threshold_json(found.after)]
-        if found
-        else None,
+        "thresholds": [threshold_json(change.before), threshold_json(change.after)],
         "at_threshold": {
-            promise.name: {
-                "before": promise.before,
-                "after": promise.after,
-                "change": promise.change._asdict(),
-            }
-            for promise in promises
+            name: {"before": before, "after": after, "change": interval._asdict()}
+            for name, before, after, interval, *_ in change.promises
         },
     }
 
@@ -127,11 +134,13 @@ def _p50(row: Row) -> float:
     return row.latency.p50.value
 
 
-def _both(pair: Pair, of: Callable[[Row], Any]) -> list[Any]:
-    return [of(row) if row else None for row in (pair.before, pair.after)]
+def _before_and_after(pair: Pair, getter: Callable[[Row], Any]) -> list[Any]:
+    """Apply `getter` to a pair's earlier and later row. A missing row gives `None`."""
+    return [getter(row) if row else None for row in (pair.before, pair.after)]
 
 
-def _data(comparison: Comparison) -> str:
+def _data_line(comparison: Comparison) -> str:
+    """Describe the data of both runs, or only once if it is the same."""
     before = [pair.before for pair in comparison.pairs if pair.before]
     after = [pair.after for pair in comparison.pairs if pair.after]
     return " Against: ".join(dict.fromkeys(data_line(row.manifest) for row in (*before, *after)))
@@ -143,23 +152,27 @@ def _data_notes(comparison: Comparison) -> list[str]:
 
 
 def _baseline_command(comparison: Comparison) -> str | None:
-    """The baseline's own commands, into a new folder, if its age is what blocks the comparison."""
+    """Return a command that measures the earlier run again, if being outdated is what blocks it.
+
+    The command writes to a new folder, and takes the later run's `--max-detections`.
+    """
     for pair in comparison.pairs:
         obstacles = {pair.accuracy_obstacle, pair.latency_obstacle}
-        if not pair.before or not pair.after or not obstacles & OUTDATED:
+        if not pair.before or not pair.after or not obstacles & OUTDATED_BASELINE:
             continue
-        cap = pair.after.manifest.config.max_detections
-        more = ["--max-detections", str(cap)] if cap else []
+        max_detections = pair.after.manifest.config.max_detections
+        flags = ["--max-detections", str(max_detections)] if max_detections else []
         commands = measuring_commands(pair.before.manifest, f"{pair.before.run_folder}-new")
+        # The last two words of each command name its folder, and they stay last.
         return " && ".join(
-            shlex.join([*without(words[:-2], "--max-detections")[0], *more, *words[-2:]])
+            shlex.join([*split_off_flag(words[:-2], "--max-detections")[0], *flags, *words[-2:]])
             for words in commands
         )
     return None
 
 
 def _caveats(pair: Pair) -> list[str]:
-    """What limits either row. One that failed has said why already."""
+    """Return the notes on both rows. A failed row is left out, because `_reasons` covers it."""
     before, after = (
         row_notes(row) if row and row.status != "failed" else []
         for row in (pair.before, pair.after)
@@ -172,6 +185,7 @@ def _caveats(pair: Pair) -> list[str]:
 
 
 def _reasons(pair: Pair) -> list[str]:
+    """Say why a pair could not be compared, or else which limits it does not clearly meet."""
     after = pair.after
     match pair.standing:
         case Standing.FAILED if after:
@@ -185,13 +199,13 @@ def _reasons(pair: Pair) -> list[str]:
         case Standing.AMBIGUOUS:
             return ["Several rows could be its partner. Name the two, as in RUN:3."]
     findings = [found for found in pair.findings if found.verdict != "pass" or found.is_unsure]
-    reasons = [_finding(finding, pair) for finding in findings]
+    reasons = [_explain_finding(finding, pair) for finding in findings]
     if pair.is_challenger:
         reasons.insert(0, "This is the best new model of the later run, which kept its old choice.")
     return reasons
 
 
-def _finding(finding: Finding, pair: Pair) -> str:
+def _explain_finding(finding: Finding, pair: Pair) -> str:
     """Say why one limit of the gate is not clearly met."""
     if finding.obstacle:
         return f"{finding.measure} cannot be judged: {OBSTACLES[finding.obstacle]}."
@@ -213,8 +227,8 @@ def _finding(finding: Finding, pair: Pair) -> str:
     return text
 
 
-def _at_threshold(found: ThresholdChange) -> str:
-    """Say what each side ships, and how the earlier side's promises fare."""
+def _threshold_sentence(found: ThresholdChange) -> str:
+    """Give both rows' score thresholds, and the change in precision and recall at them."""
     sides = found.before, found.after
     scores = " → ".join(
         score_text(side.score) + " and by class" * bool(side.by_class) for side in sides
@@ -230,24 +244,29 @@ def _at_threshold(found: ThresholdChange) -> str:
 
 
 def _difference(difference: Difference) -> str:
+    """Describe a setting that differs between the rows, as in `size 320 → 640`."""
     name, *values = difference
-    return f"{name} " + " → ".join("none" if v in (None, "", {}) else str(v) for v in values)
+    return f"{name} " + " → ".join(
+        "none" if value in (None, "", {}) else str(value) for value in values
+    )
 
 
 def _details(pair: Pair) -> list[str]:
+    """Return the sentences under a pair: its verdict's reasons, its caveats and its breakdowns."""
     details = _reasons(pair) + _caveats(pair)
-    told = {finding.obstacle for finding in pair.findings}
+    explained = {finding.obstacle for finding in pair.findings}
     for what, obstacle in ("Accuracy", pair.accuracy_obstacle), ("Latency", pair.latency_obstacle):
-        if obstacle and obstacle not in told:
+        if obstacle and obstacle not in explained:
             details.append(f"{what} is not compared: {OBSTACLES[obstacle]}.")
     if pair.at_threshold:
-        details.append(_at_threshold(pair.at_threshold))
+        details.append(_threshold_sentence(pair.at_threshold))
     if any(interval.value for interval in pair.by_class.values()):
         sizes = [
             f"{size} {change(found)}" for size, found in pair.by_size.items() if found.is_known
         ]
-        details += [f"By size: {', '.join(sizes)}.", _clearest("class", pair.by_class)]
-        details += [_clearest("slice", pair.by_slice)] if pair.by_slice else []
+        details += [f"By size: {', '.join(sizes)}.", _clearest_changes("class", pair.by_class)]
+        if pair.by_slice:
+            details.append(_clearest_changes("slice", pair.by_slice))
     if pair.p95_change.has_bounds:
         details.append(f"p95: {change(pair.p95_change, '%')}.")
     if pair.differences:
@@ -255,9 +274,12 @@ def _details(pair: Pair) -> list[str]:
     return details
 
 
-def _clearest(part: str, changes: dict[str, Interval]) -> str:
-    ranked = sorted(changes, key=lambda c: (not changes[c].excludes_zero, -abs(changes[c].value)))
-    shown = ", ".join(f"{name} {change(changes[name])}" for name in ranked[:CLASSES_SHOWN])
-    if len(ranked) > CLASSES_SHOWN:
-        return f"By {part} (the clearest {CLASSES_SHOWN} of {len(ranked)}): {shown}."
+def _clearest_changes(part: str, changes: dict[str, Interval]) -> str:
+    """List the changes in AP by class or by slice: significant ones first, and then the largest."""
+    ranked = sorted(
+        changes, key=lambda name: (not changes[name].excludes_zero, -abs(changes[name].value))
+    )
+    shown = ", ".join(f"{name} {change(changes[name])}" for name in ranked[:MAX_CHANGES_SHOWN])
+    if len(ranked) > MAX_CHANGES_SHOWN:
+        return f"By {part} (the clearest {MAX_CHANGES_SHOWN} of {len(ranked)}): {shown}."
     return f"By {part}: {shown}."

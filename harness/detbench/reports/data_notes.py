@@ -1,4 +1,4 @@
-"""What a run's or an evaluation's data is, and what that means for its figures."""
+"""Describe a run's dataset, and warn of anything in it that limits the results."""
 
 from collections.abc import Sequence
 
@@ -11,6 +11,7 @@ from detbench.runs.store.manifest import Manifest
 
 
 def data_line(manifest: Manifest) -> str:
+    """Describe a run's data in a sentence or two: its name, split, format, size and grouping."""
     data = manifest.data
     images = counted(data.images, "image")
     if data.sampled_from:
@@ -26,7 +27,12 @@ def data_line(manifest: Manifest) -> str:
 
 
 def data_notes(rows: Sequence[Row]) -> list[str]:
-    """What limits every row of these, which have the same data."""
+    """Return the warnings that hold for all of these rows, which must share one dataset.
+
+    They cover classes that a sample lacks, images that leak from a training split, and too few
+    groups of related images for a confidence interval.
+    """
+    # The rows may come from several runs, so take the one that found the most leaked images.
     row = max(rows, key=lambda row: sum(row.manifest.data.leaks.values()))
     data = row.manifest.data
     notes = list(data.notes)
@@ -40,7 +46,7 @@ def data_notes(rows: Sequence[Row]) -> list[str]:
         else:
             consequence = "Too few others are left, so AP flatters any model that learnt from them"
         notes.append(f"{leak}; `detbench inspect` lists them. {consequence}.")
-    unbounded = any(row.is_scored and not row.accuracy.ap.has_bounds for row in rows)
-    if unbounded and data.groups is not None and data.groups < data.images:
+    lacks_interval = any(row.is_scored and not row.accuracy.ap.has_bounds for row in rows)
+    if lacks_interval and data.groups is not None and data.groups < data.images:
         notes.append(too_few_groups(data.groups))
     return notes

@@ -1,5 +1,6 @@
-"""The outcome of `evaluate` and of `inspect`, in words and as JSON."""
+"""Format the results of `evaluate` and `inspect`, as text and as JSON."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -10,25 +11,26 @@ from detbench.metrics.cross_check import CrossCheck
 from detbench.metrics.evaluation import Evaluation
 from detbench.metrics.inspection import Inspection
 from detbench.metrics.protocols import COCO_CAP
+from detbench.metrics.suspect_labels import Suspect
 from detbench.reports.blocks import Block, Table
 from detbench.reports.figures import in_groups, points, too_few_groups, with_bounds
-from detbench.reports.suspects import suspect_blocks
 
-COPIES_SHOWN = 50
+MAX_COPIES_SHOWN = 50  # chosen
+MAX_SUSPECTS_SHOWN = 12  # chosen
 
 
 def evaluation_blocks(result: Evaluation, per_class: bool, check: CrossCheck | None) -> list[Block]:
-    dataset, objects = result.dataset, result.matches.objects[:, 0]
-    amounts = {
-        "image": len(dataset),
-        "object": len(dataset.objects),
-        "prediction": len(result.predictions),
-    }
-    title = "{}: {}; {} {}".format(
-        f"{dataset.name} {dataset.split}".rstrip(),
-        ", ".join(counted(count, noun) for noun, count in amounts.items()),
-        result.protocol.name,
-        "masks" if result.masks else "boxes",
+    """Lay out an evaluation as a title, a table of metrics and notes.
+
+    `check` is the result of scoring the same predictions with pycocotools, if that was done.
+    """
+    dataset = result.dataset
+    objects = result.matches.objects[:, 0]  # The count for each class, over all sizes.
+    name = f"{dataset.name} {dataset.split}".rstrip()
+    title = (
+        f"{name}: {counted(len(dataset), 'image')}, {counted(len(dataset.objects), 'object')}, "
+        f"{counted(len(result.predictions), 'prediction')}; "
+        f"{result.protocol.name} {'masks' if result.masks else 'boxes'}"
     )
     lines = [["all", objects.sum(), *map(points, result.metrics.values())]]
     for label in objects.nonzero()[0] if per_class else ():
@@ -37,16 +39,16 @@ def evaluation_blocks(result: Evaluation, per_class: bool, check: CrossCheck | N
     notes = _notes(result)
     if (interval := result.resampled().ap_interval()).has_bounds:
         notes.insert(0, f"{result.headline} with its 95% interval: {with_bounds(interval)}.")
-    if result.predictions.reading:
-        reading = result.predictions.reading
-        notes.append(f"Read the labels as {dataset.format}, and the predictions as {reading}.")
+    if box_format := result.predictions.reading:
+        notes.append(f"Read the labels as {dataset.format}, and the predictions as {box_format}.")
     if check:
         notes.append(f"Gap to pycocotools: {check.gap:.1e}")
     return [title, Table(["class", "objects", *result.metrics], lines), notes]
 
 
 def evaluation_json(result: Evaluation, check: CrossCheck | None) -> dict[str, Any]:
-    dataset, headline = result.dataset, result.headline
+    """Return what `evaluate --json` prints. Metrics are fractions from 0 to 1."""
+    dataset = result.dataset
     interval = result.resampled().ap_interval()
     per_class = [
         {"class": name, "objects": int(result.matches.objects[label, 0])}
@@ -63,8 +65,8 @@ def evaluation_json(result: Evaluation, check: CrossCheck | None) -> dict[str, A
         "max_detections": None if result.protocol.devkit else result.protocol.max_detections,
         "protocol": result.protocol.name,
         "metrics": result.metrics,
-        f"{headline}_low": interval.low,
-        f"{headline}_high": interval.high,
+        f"{result.headline}_low": interval.low,
+        f"{result.headline}_high": interval.high,
         "per_class": per_class,
         "cross_check_gap": check.gap if check else None,
         "notes": _notes(result),
@@ -72,7 +74,10 @@ def evaluation_json(result: Evaluation, check: CrossCheck | None) -> dict[str, A
 
 
 def _notes(result: Evaluation) -> list[str]:
-    notes, grouping, protocol = result.notes, result.grouping, result.protocol
+    """Return the evaluation's notes, and any on its grouping and its maximum detections."""
+    notes = result.notes
+    grouping = result.grouping
+    protocol = result.protocol
     if grouping.size < len(result.dataset):
         notes.append(f"The images are {in_groups(grouping.size, grouping.sources)}.")
         if not result.resampled(resamples=1).all_groups:
@@ -84,33 +89,60 @@ def _notes(result: Evaluation) -> list[str]:
     return notes
 
 
-def inspection_blocks(found: Inspection) -> list[Block]:
-    counts = counted(found.images, "image"), counted(found.objects, "object")
-    title = f"{found.name} {found.split}".rstrip()
+def inspection_blocks(inspection: Inspection) -> list[Block]:
+    """Lay out what `inspect` found: class counts, problems, leaked images and suspect labels."""
+    counts = counted(inspection.images, "image"), counted(inspection.objects, "object")
+    title = f"{inspection.name} {inspection.split}".rstrip()
     headers = ["class", "objects", "images", "small", "medium", "large", "crowd or difficult"]
-    classes = sorted(found.classes, key=lambda counts: -counts.objects)
-    findings = list(found.notes)
-    if found.groups < found.images:
-        findings.append(f"The images are {in_groups(found.groups, found.group_sources)}.")
-    for kind, cases in found.findings.items():
+    classes = sorted(inspection.classes, key=lambda counts: -counts.objects)
+    findings = list(inspection.notes)
+    if inspection.groups < inspection.images:
+        findings.append(f"The images are {in_groups(inspection.groups, inspection.group_sources)}.")
+    for kind, cases in inspection.findings.items():
         examples = f" ({some_of(list(dict.fromkeys(cases)), 2)})" if cases else ""
         findings.append(f"{kind.capitalize()}: {len(cases)}{examples}")
-    if found.anchors:
-        anchors = ", ".join(f"{width:.0f}x{height:.0f}" for width, height in found.anchors)
-        findings.append(f"Anchors (mean shape IoU {found.anchor_fit:.2f}): {anchors}")
+    if inspection.anchors:
+        anchors = ", ".join(f"{width:.0f}x{height:.0f}" for width, height in inspection.anchors)
+        findings.append(f"Anchors (mean shape IoU {inspection.anchor_fit:.2f}): {anchors}")
     return [
-        f"{title} ({found.format}): {', '.join(counts)}, {len(found.classes)} classes",
+        f"{title} ({inspection.format}): {', '.join(counts)}, {len(inspection.classes)} classes",
         Table(headers, [msgspec.structs.astuple(counts) for counts in classes]),
         findings,
-        *_copies(found),
-        *(() if found.suspect_labels is None else suspect_blocks(found.suspect_labels)),
+        *_leak_blocks(inspection),
+        *(() if inspection.suspect_labels is None else _suspect_blocks(inspection.suspect_labels)),
     ]
 
 
-def _copies(found: Inspection) -> list[Block]:
-    if not found.copies:
+def _leak_blocks(inspection: Inspection) -> list[Block]:
+    """List the images that have a copy in a training split."""
+    if not inspection.copies:
         return []
-    heading = f"Also in a split that training uses: {counted(len(found.copies), 'image')}."
-    if len(found.copies) > COPIES_SHOWN:
-        heading += f" These are the first {COPIES_SHOWN}; --json has all."
-    return [heading, [f"{c.image}: {c.split}, {c.copy}" for c in found.copies[:COPIES_SHOWN]]]
+    heading = f"Also in a split that training uses: {counted(len(inspection.copies), 'image')}."
+    if len(inspection.copies) > MAX_COPIES_SHOWN:
+        heading += f" These are the first {MAX_COPIES_SHOWN}; --json has all."
+    shown = inspection.copies[:MAX_COPIES_SHOWN]
+    return [heading, [f"{leak.image}: {leak.split}, {leak.copy}" for leak in shown]]
+
+
+def _suspect_blocks(suspects: Sequence[Suspect]) -> list[Block]:
+    """Tabulate the labels that a run's detectors disagree with, the likeliest errors first."""
+    if not suspects:
+        return ["The run's detectors doubt none of these labels."]
+    lines = [
+        [
+            suspect.image,
+            suspect.kind,
+            suspect.label or "-",
+            suspect.seen_as,
+            ", ".join(f"{value:.0f}" for value in suspect.bbox),
+            suspect.detectors,
+            f"{suspect.score:.2f}",
+        ]
+        for suspect in suspects[:MAX_SUSPECTS_SHOWN]
+    ]
+    headers = ["image", "kind", "label", "seen as", "x, y, width, height", "detectors", "score"]
+    return [
+        f"The likeliest of {counted(len(suspects), 'suspect label')}. --json has all, and the "
+        "run's report has crops. No label was changed.",
+        Table(headers, lines, left=5),
+    ]

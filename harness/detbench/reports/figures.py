@@ -1,4 +1,8 @@
-"""How figures are written for people. What was not measured is a dash."""
+"""Format numbers for people. A value that was not measured is shown as a dash.
+
+Accuracy is stored as a fraction from 0 to 1, and shown in *points* from 0 to 100. An interval is a
+sequence of a value, its lower bound and its upper bound.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,31 +13,35 @@ EMPTY = "-"
 
 
 def is_missing(value: Any) -> bool:
-    """`None` or NaN."""
+    """Return whether a value is `None` or NaN."""
     return value is None or value != value
 
 
 def points(fraction: Any, signed: bool = False) -> str:
-    """A fraction as points, with one decimal."""
+    """Format a fraction as points with one decimal, so that 0.425 is `42.5`."""
     if is_missing(fraction):
         return EMPTY
     return f"{100 * fraction:+z.1f}" if signed else f"{100 * fraction:.1f}"
 
 
 def figure(value: Any) -> str:
-    """About three significant digits, and never an exponent."""
+    """Format a number with about three significant digits, and never with an exponent."""
     if is_missing(value):
         return EMPTY
-    return f"{value:.{0 if abs(value) >= 100 else 1 if abs(value) >= 1 else 2}f}"
+    decimals = 0 if abs(value) >= 100 else 1 if abs(value) >= 1 else 2
+    return f"{value:.{decimals}f}"
 
 
 def bounds(low: Any, high: Any, signed: bool = False) -> str:
-    """An interval in points."""
+    """Format an interval's bounds in points, as in `41.0 to 44.0`."""
     return EMPTY if is_missing(low) else f"{points(low, signed)} to {points(high, signed)}"
 
 
 def change(interval: Sequence[Any], unit: str = "") -> str:
-    """A difference and its interval, in points or, with `%`, per cent."""
+    """Format a difference and its interval in points, as in `+1.2 (-0.3 to +2.7)`.
+
+    For a relative change, pass `unit="%"`.
+    """
     value, low, high = interval
     if is_missing(value):
         return EMPTY
@@ -42,16 +50,18 @@ def change(interval: Sequence[Any], unit: str = "") -> str:
 
 
 def with_bounds(interval: Sequence[Any]) -> str:
-    """An AP and its interval, in points."""
+    """Format a value and its interval in points, as in `42.5 (41.0 to 44.0)`."""
     value, low, high = interval
     return points(value) if is_missing(low) else f"{points(value)} ({bounds(low, high)})"
 
 
 def in_groups(count: int, sources: Sequence[str]) -> str:
+    """Say how many groups of related images there are, and what they were grouped by."""
     return f"in {counted(count, 'group')} ({', '.join(sources)})"
 
 
 def too_few_groups(count: int) -> str:
+    """Explain that the bootstrap, which resamples whole groups of images, has too few of them."""
     return (
         f"With {counted(count, 'group')} of this size there are too few for an interval. Add other "
         "scenes, or give --group time to speak for these videos alone."
@@ -59,5 +69,5 @@ def too_few_groups(count: int) -> str:
 
 
 def roughly(count: float) -> str:
-    """A count to two significant digits."""
+    """Format a count to two significant digits, so that 1234 is `1,200`."""
     return f"{float(f'{count:.2g}'):,.0f}"

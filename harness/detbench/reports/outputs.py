@@ -1,4 +1,7 @@
-"""The files in a run folder that are for people and spreadsheets. Nothing reads them back."""
+"""Write the files in a run folder that are for people and spreadsheets.
+
+detbench never reads these files back, so each can be rebuilt from the stored results.
+"""
 
 import time
 from collections.abc import Sequence
@@ -16,35 +19,39 @@ from detbench.runs.run import Run
 from detbench.runs.store.folder import RunFolder
 from detbench.runs.store.stored_row import StoredRow
 
-REST_FACTOR = 10  # so that rewriting the table takes a tenth of a long run at most
+REWRITE_PAUSE_FACTOR = 10  # chosen: rewriting results.csv takes at most a tenth of a run's time
 
 
 class LiveTables:
     """Keeps the CSV files current while a run goes on."""
 
     def __init__(self, folder: RunFolder) -> None:
-        self._folder, self._due = folder, 0.0
+        self._folder = folder
+        self._next_write_at = 0.0
 
     def update(self, scored: Sequence[StoredRow] = ()) -> None:
+        """Write the timings.csv of each newly scored row, and results.csv if that is due."""
         for row in scored:
             if row.outcome().completed_repeats:
                 write_csv(row.path / "timings.csv", row.calls())
-        if (started := time.monotonic()) >= self._due:
-            write_results(Run(self._folder))
-            self._due = started + REST_FACTOR * (time.monotonic() - started)
+        if (started := time.monotonic()) >= self._next_write_at:
+            _write_results(Run(self._folder))
+            self._next_write_at = started + REWRITE_PAUSE_FACTOR * (time.monotonic() - started)
 
 
 def write_all(run: Run) -> None:
-    write_results(run)
-    write_per_class(run)
+    """Write all of a finished run's tables and reports."""
+    _write_results(run)
+    _write_per_class(run)
     write_reports(run)
 
 
-def write_results(run: Run) -> None:
+def _write_results(run: Run) -> None:
     write_csv(run.folder / "results.csv", run.table)
 
 
-def write_per_class(run: Run) -> None:
+def _write_per_class(run: Run) -> None:
+    """Write per_class.csv, with a line for each scored row and each class that has objects."""
     tables = []
     for row in run.rows:
         if row.is_scored:
@@ -61,14 +68,15 @@ def write_sweep(sweep: Sweep) -> None:
 
 
 def write_tables(run: Run) -> None:
-    """results.md, and slices.csv if there are any."""
+    """Write results.md, and slices.csv if the run has slices."""
     write_file(run.folder / "results.md", to_markdown(markdown_blocks(run)))
-    if found := stored_slices(run.rows):
-        write_csv(run.folder / "slices.csv", found.table)
+    if slices := stored_slices(run.rows):
+        write_csv(run.folder / "slices.csv", slices.table)
 
 
 def write_reports(run: Run) -> None:
-    """Those tables, the page and its picture."""
+    """Write results.md, slices.csv, report.html and frontier.png."""
     write_tables(run)
-    page, picture = run.folder / "report.html", run.folder / "frontier.png"
+    page = run.folder / "report.html"
+    picture = run.folder / "frontier.png"
     write_page(run.rows, page, picture, run.store.shows_images())

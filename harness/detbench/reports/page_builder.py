@@ -1,4 +1,8 @@
-"""report.html: one file that works offline."""
+"""Write report.html, a single file that works offline, from the template and scripts in `page/`.
+
+A *row* is one setting with its results. Only the decision's *shortlist*, which is the chosen row
+and its closest rivals, is analysed in detail.
+"""
 
 import shlex
 from collections.abc import Sequence
@@ -14,145 +18,160 @@ from detbench.core.files import write_file
 from detbench.decide.decision import Decision, decide
 from detbench.decide.label_review import suspects_in
 from detbench.decide.ranking import TIE, per_image, plotted, slowness
-from detbench.reports import charts, page_data as details, tables as summary
+from detbench.reports import charts, page_data, tables
 from detbench.reports.blocks import Table
 from detbench.reports.data_notes import data_line, data_notes
 from detbench.reports.diagnoses import RowDiagnosis
-from detbench.reports.figures import figure, points, with_bounds
+from detbench.reports.evaluations import MAX_SUSPECTS_SHOWN
+from detbench.reports.figures import figure, points
 from detbench.reports.repeating import commands_to_repeat
 from detbench.reports.slices import failure_blocks
-from detbench.reports.suspects import SHOWN, suspect_crops
 from detbench.reports.sweeps import sweep_blocks
 from detbench.reports.terms import threshold_sentence
 from detbench.reports.verdict import caveats_of, verdict_on
 from detbench.runs.comparability import on_common_images, require_same_data
 from detbench.runs.row import Row
 
-PAGE = Path(__file__).with_name("page")
+PAGE_FOLDER = Path(__file__).with_name("page")
 SCRIPTS = ("images.js", "report.js")
-FIRST_COLUMNS = ("AP", "p50 ms", "p95 ms")  # which a phone has room for
-MOST_UNFOLDED, AS_FAST = 15, 1.1
+FIRST_COLUMNS = ("AP", "p50 ms", "p95 ms")  # A phone has room for only these.
+MAX_UNFOLDED_ROWS = 15  # chosen
+SAME_SPEED_RATIO = 1.1  # chosen: rows whose latencies are within this ratio count as equally fast
 
 
 def write_page(rows: Sequence[Row], page: Path, picture: Path, with_images: bool) -> None:
+    """Write the report on `rows` to `page`, and its accuracy-latency chart to the PNG `picture`.
+
+    The rows may come from several runs on the same data. Without `with_images`, the page holds no
+    pixels from the dataset. The picture is written only if some row has both an AP and a latency.
+    """
     require_same_data(rows, "share a report")
-    found = decide(rows)
-    everything = found.rows if found else on_common_images(rows)
-    shown = sorted(summary.listed(everything) or everything, key=_best_first)
-    if found:
-        shown = list(dict.fromkeys([found.nearest, *shown]))
-    drawings = Drawings(found, with_images)
-    analysed = {row: drawings.analyse(row, found) for row in found.shortlist} if found else {}
-    suspects = suspects_in(shown[0].dataset, shown, SHOWN) if found else []
-    runs = {row.run_folder: [r for r in rows if r.run_folder == row.run_folder] for row in rows}
-    chart = charts.frontier_chart(shown, shown[0])
-    content = (
-        _templates()
-        .get_template("report.html")
-        .render(
-            title=rows[0].manifest.data.name,
-            about=summary.opening(rows),
-            verdict=verdict_on(everything, found),
-            best=found and found.nearest,
-            doubts=caveats_of(found.nearest) if found else data_notes(rows),
-            rows=shown,
-            table=_table(shown),
-            folded=_folded(shown, found),
-            legend=summary.legend(shown),
-            notes=summary.notes_by_row(shown),
-            left_out=summary.left_out_table(everything),
-            has_frontier=chart is not None,
-            analysed=analysed,
-            classes=drawings.class_names,
-            failures=failure_blocks(everything, wide=True),
-            suspects=suspect_crops(suspects, shown[0].dataset, with_images),
-            runs=[
-                (commands_to_repeat(own), own[0].manifest.invocations[-1]) for own in runs.values()
+    decision = decide(rows)
+    all_rows = decision.rows if decision else on_common_images(rows)
+    shown = sorted(tables.listed(all_rows) or all_rows, key=_best_first)
+    if decision:
+        shown = list(dict.fromkeys([decision.nearest, *shown]))
+    best = shown[0]
+    chart = charts.frontier_chart(shown)
+
+    # `context` fills the template, and `script_data` is what the page's scripts draw.
+    script_data: dict[str, Any] = {
+        "rows": [{"name": row.name, "key": row.reference} for row in shown],
+        "frontier": chart,
+    }
+    runs: dict[Path, list[Row]] = {}
+    for row in rows:
+        runs.setdefault(row.run_folder, []).append(row)
+    context: dict[str, Any] = {
+        "title": rows[0].manifest.data.name,
+        "about": tables.opening(rows),
+        "verdict": verdict_on(all_rows, decision),
+        "caveats": caveats_of(best, footnote_mark="") if decision else data_notes(rows),
+        "rows": shown,
+        "table": _figures_table(shown),
+        "folded": _folded_rows(shown, decision.shortlist if decision else ()),
+        "legend": tables.legend(shown),
+        "notes": tables.notes_by_row(shown),
+        "left_out": tables.left_out_table(all_rows),
+        "has_frontier": chart is not None,
+        "runs": [
+            (commands_to_repeat(run), run[0].manifest.invocations[-1]) for run in runs.values()
+        ],
+        "style": (PAGE_FOLDER / "report.css").read_text("utf-8"),
+        "script": "\n".join((PAGE_FOLDER / name).read_text("utf-8") for name in SCRIPTS),
+    }
+    if decision:
+        dataset = best.judged_images
+        suspects = suspects_in(best.dataset, shown, MAX_SUSPECTS_SHOWN)
+        context |= {
+            "best": best,
+            "analysed": _analyse_shortlist(decision, shown, with_images, script_data),
+            "classes": [
+                dataset.class_names[label] for label in page_data.commonest_classes(dataset)
             ],
-            data=_as_script(drawings.data(shown) | {"frontier": chart}),
-            style=(PAGE / "report.css").read_text("utf-8"),
-            library=charts.chart_library() if found else "",
-            script="\n".join((PAGE / name).read_text("utf-8") for name in SCRIPTS),
-        )
-    )
-    write_file(page, content)
+            "failures": failure_blocks(all_rows, wide=True),
+            "suspects": [
+                page_data.suspect_crop(each, best.dataset, with_images) for each in suspects
+            ],
+            "library": charts.chart_library(),
+        }
+    # Escaping "<" keeps a name in the data from ending its script element.
+    data = msgspec.json.encode(script_data).decode().replace("<", "\\u003c")
+    write_file(page, _template().render(context, data=data))
     if chart:
-        hardware = "; ".join(sorted({row.execution.hardware for row in plotted(shown)}))
-        charts.write_picture(chart, f"{data_line(rows[0].manifest)} {hardware}", picture)
+        title = f"{data_line(rows[0].manifest)} {tables.hardware_of(plotted(shown))}"
+        charts.write_picture(chart, title, picture)
 
 
-def _templates() -> jinja2.Environment:
-    pages = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(PAGE), autoescape=True, trim_blocks=True
+def _template() -> jinja2.Template:
+    """Load report.html, with the filters and tests that it uses."""
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(PAGE_FOLDER), autoescape=True, trim_blocks=True
     )
-    pages.tests["table"] = lambda block: isinstance(block, Table)
-    helpers = counted, points, figure, with_bounds, per_image, _report_command
-    pages.filters |= {helper.__name__.lstrip("_"): helper for helper in helpers}
-    return pages
+    environment.tests["table"] = lambda block: isinstance(block, Table)
+    for function in counted, points, figure, per_image, report_command:
+        environment.filters[function.__name__] = function
+    return environment.get_template("report.html")
 
 
-def _report_command(row: Row) -> str:
+def report_command(row: Row) -> str:
+    """Return the command that writes a report on this row alone."""
     return shlex.join(["detbench", "report", f"{row.run_folder}:{row.number}", "--out", "row.html"])
 
 
-def _as_script(data: object) -> str:
-    """JSON in which no name can end its script element."""
-    return msgspec.json.encode(data).decode().replace("<", "\\u003c")
-
-
 def _best_first(row: Row) -> tuple[float, float]:
+    """Return a sort key: the highest AP first, and then the fastest network."""
     return -row.judged.ap.value if row.can_ship else 1, row.latency.stages.get("network", np.inf)
 
 
-def _table(rows: Sequence[Row]) -> Table:
-    headers, lines, left = summary.results_table(rows, wide=True)
-    figures = list(range(left, len(headers)))
-    figures.sort(key=lambda at: headers[at] not in FIRST_COLUMNS)
-    headers = [header.replace("±", "AP ±") for header in headers]
-    return Table([headers[at] for at in figures], [[line[at] for at in figures] for line in lines])
+def _figures_table(rows: Sequence[Row]) -> Table:
+    """Return the numeric columns of the results table, starting with `FIRST_COLUMNS`."""
+    headers, lines, text_columns = tables.results_table(rows, wide=True)
+    order = sorted(range(text_columns, len(headers)), key=lambda i: headers[i] not in FIRST_COLUMNS)
+    # "±" no longer follows "AP", so it needs a fuller name.
+    names = ["AP ±" if headers[i] == "±" else headers[i] for i in order]
+    return Table(names, [[line[i] for i in order] for line in lines])
 
 
-def _folded(rows: Sequence[Row], found: Decision | None) -> set[Row]:
-    """Those that are all but the same as a row above, and those far down. Never a failed one."""
-    kept: list[Row] = []
-    for row in (*(found.shortlist if found else ()), *rows):
-        is_new = not any(other is row or _are_alike(row, other) for other in kept)
-        if row.status == "failed" or (is_new and len(kept) < MOST_UNFOLDED):
-            kept.append(row)
-    return set(rows) - set(kept)
+def _folded_rows(rows: Sequence[Row], shortlist: Sequence[Row]) -> set[Row]:
+    """Return the rows that the table hides at first: near-duplicates, and those far down the list.
+
+    The shortlist gets the first places, and a failed row is never hidden.
+    """
+    visible: list[Row] = []
+    for row in (*shortlist, *rows):
+        is_new = not any(other is row or _are_alike(row, other) for other in visible)
+        if row.status == "failed" or (is_new and len(visible) < MAX_UNFOLDED_ROWS):
+            visible.append(row)
+    return set(rows) - set(visible)
 
 
 def _are_alike(row: Row, other: Row) -> bool:
-    quicker, slower = sorted((slowness(row), slowness(other)))
+    """Return whether two rows have the same detector, and about the same AP and speed."""
+    faster, slower = sorted((slowness(row), slowness(other)))
     return (
         row.label.detector == other.label.detector
         and abs(row.judged.ap.value - other.judged.ap.value) <= TIE
-        and slower <= AS_FAST * quicker
+        and slower <= SAME_SPEED_RATIO * faster
     )
 
 
-class Drawings:
-    """Gathers what the script draws, row by row, so that one evaluation is in memory at a time."""
+def _analyse_shortlist(
+    decision: Decision, shown: Sequence[Row], with_images: bool, script_data: dict[str, Any]
+) -> dict[Row, dict[str, Any]]:
+    """Return the template's text on each shortlisted row, and add the drawings to `script_data`.
 
-    def __init__(self, found: Decision | None, with_images: bool) -> None:
-        self._shortlist: Sequence[Row] = found.shortlist if found else ()
-        self._with_images = with_images
-        self._drawn: dict[Row, dict[str, Any]] = {}
-        self._boxes: dict[Row, details.Confident] = {}
-        judged_images = found.nearest.judged_images if found else None
-        labels = details.commonest_classes(judged_images) if judged_images else ()
-        self.class_names = (
-            [judged_images.class_names[label] for label in labels] if judged_images else []
-        )
-
-    def analyse(self, row: Row, decision: Decision) -> dict[str, Any]:
-        """Return what the template writes about a row."""
+    The best row is drawn beside one rival, from another detector if there is one. Every other row
+    is drawn beside the best.
+    """
+    entries = dict(zip(shown, script_data["rows"], strict=True))
+    texts = {}
+    detections = {}
+    for row in decision.shortlist:
         point = decision.assess(row).point
         diagnosis = RowDiagnosis(row, point)
         sweep = row.stored.sweep()
-        self._drawn[row] = details.curves_of(diagnosis.evaluation)
-        self._boxes[row] = details.Confident.of(diagnosis.evaluation, diagnosis.thresholds)
-        return {
+        texts[row] = {
             "findings": diagnosis.findings(),
             "losses": diagnosis.losses(),
             "classes": diagnosis.class_table(),
@@ -161,30 +180,28 @@ class Drawings:
             "misses_goal": np.isfinite(point.score) and not point.is_usable,
             "sweep": sweep_blocks(sweep) if sweep else [],
         }
+        entries[row] |= page_data.curves_of(diagnosis.evaluation)
+        detections[row] = page_data.KeptDetections(diagnosis.evaluation, diagnosis.thresholds)
+        del diagnosis  # An evaluation is large, so keep only one in memory at a time.
 
-    def data(self, rows: Sequence[Row]) -> dict[str, Any]:
-        described: list[dict[str, Any]] = [{"name": row.name, "key": row.reference} for row in rows]
-        if not self._shortlist:
-            return {"rows": described}
-        best, *others = self._shortlist
-        rival = max(others, key=lambda r: r.label.detector != best.label.detector, default=None)
-        examples = details.telling_images(self._boxes[best], self._boxes[rival] if rival else None)
-        explored = details.image_to_explore(best)
-        for row, drawn in self._drawn.items():
-            other = rival if row is best else best
-            described[rows.index(row)] |= drawn | {
-                "other": rows.index(other) if other else None,
-                "boxes": [self._boxes[row].drawn(image) for image in examples],
-                "candidates": details.candidates_of(row, explored) if row.has_candidates else None,
-                "threshold": self._boxes[row].boxes.scores.min(initial=1).item(),
-            }
-        return {
-            "rows": described,
-            "examples": [
-                details.thumbnail(best.judged_images, at, self._with_images) for at in examples
-            ],
-            "explored": details.thumbnail(best.dataset, explored, self._with_images)
-            | {"at": explored},
-            "curves": charts.curve_chart("recall", "precision"),
-            "calibration": charts.curve_chart("score", "share that are right", has_diagonal=True),
+    best, *others = decision.shortlist
+    rival = max(others, key=lambda row: row.label.detector != best.label.detector, default=None)
+    examples = page_data.example_images(detections[best], detections[rival] if rival else None)
+    explored = page_data.image_to_explore(best)
+    for row, kept in detections.items():
+        other = rival if row is best else best
+        entries[row] |= {
+            "other": shown.index(other) if other else None,
+            "boxes": [kept.boxes_on(image) for image in examples],
+            "candidates": page_data.candidates_of(row, explored) if row.has_candidates else None,
+            "threshold": kept.boxes.scores.min(initial=1).item(),
         }
+    script_data |= {
+        "examples": [
+            page_data.thumbnail(best.judged_images, image, with_images) for image in examples
+        ],
+        "explored": page_data.thumbnail(best.dataset, explored, with_images) | {"at": explored},
+        "curves": charts.curve_chart("recall", "precision"),
+        "calibration": charts.curve_chart("score", "share that are right", has_diagonal=True),
+    }
+    return texts

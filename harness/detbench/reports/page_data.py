@@ -1,8 +1,11 @@
-"""What the page's script draws for one row: curves, and boxes on a few images."""
+"""Prepare what report.html draws: precision-recall curves, thumbnails, and the boxes on them.
+
+A *row* is one setting with its results. An `image` is an index into a dataset. Boxes are
+`(x, y, width, height)` in the original image's pixels, unless they are named `xyxy`.
+"""
 
 import base64
 import io
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,26 +13,42 @@ import numpy as np
 from PIL import Image
 
 from detbench.core.arrays import Bools, Floats, Ints
-from detbench.core.dataset import Dataset, Predictions
+from detbench.core.boxes import xywh_to_xyxy
+from detbench.core.dataset import Dataset
 from detbench.core.errors import DetbenchError
 from detbench.core.images import read_image
 from detbench.metrics.evaluation import FALSE_ALARM, IGNORED, Evaluation
+from detbench.metrics.suspect_labels import Suspect
 from detbench.metrics.thresholds import RankedBoxes
 from detbench.runs.row import Row
 
-CURVE_CLASSES = 100
-EXAMPLES, IMAGE_SIDE, MOST_BOXES = 3, 720, 400
-FIRST_IMAGES, A_HANDFUL = 16, 8
+# These are all chosen. The first five keep the page small.
+MAX_CURVE_CLASSES = 100
+EXAMPLE_IMAGES = 3
+MAX_BOXES_PER_IMAGE = 400
+THUMBNAIL_SIDE_PX = 720
+CROP_SIDE_PX = 240
+MIN_CROP_WINDOW_PX = 64
+CROP_WINDOW_FACTOR = 1.6  # times the extent of a suspect label's boxes
+EXPLORER_CHOICES = 16  # The NMS explorer's image is one of the first that ran.
+EXPLORER_OBJECTS = 8  # It should have about this many objects.
 
 
 def commonest_classes(dataset: Dataset) -> list[int]:
+    """Return the labels of the classes that get a curve, the commonest first."""
     counts = dataset.objects_per_class()
-    order = np.argsort(-counts, kind="stable")[:CURVE_CLASSES]
+    order = np.argsort(-counts, kind="stable")[:MAX_CURVE_CLASSES]
     return [int(label) for label in order if counts[label]]
 
 
 def curves_of(evaluation: Evaluation) -> dict[str, Any]:
-    labels, precision = commonest_classes(evaluation.dataset), evaluation.curves.precision[:, 0, 0]
+    """Return the precision-recall curves at IoU 0.5, and the bins of a reliability diagram.
+
+    The first curve is the mean over classes, and the others follow `commonest_classes`. Each holds
+    the precision, in thousandths, at 101 evenly spaced recalls.
+    """
+    precision = evaluation.curves.precision[:, 0, 0]
+    labels = commonest_classes(evaluation.dataset)
     curves = np.vstack([np.nanmean(precision, 0), precision[labels]])
     return {
         "curves": (1000 * curves).round().astype(int).tolist(),
@@ -37,97 +56,146 @@ def curves_of(evaluation: Evaluation) -> dict[str, Any]:
     }
 
 
-@dataclass
-class Confident:
-    """A row's boxes from its threshold up."""
+class KeptDetections:
+    """A row's detections at or above its score thresholds, and the objects that they miss.
 
-    boxes: Predictions
-    partners: Ints
+    Attributes:
+        boxes: The detections, less any that the evaluation ignores.
+        is_missed: For each labelled object, whether it should have been found and was not.
+    """
 
-    @classmethod
-    def of(cls, evaluation: Evaluation, thresholds: Floats) -> "Confident":
-        """Keep the boxes whose scores reach their class's entry in `thresholds`."""
-        found = evaluation.predictions
-        shown = (found.scores >= thresholds[found.label]) & (evaluation.partners != IGNORED)
-        return cls(evaluation.predictions.take(shown), evaluation.partners[shown])
+    def __init__(self, evaluation: Evaluation, thresholds: Floats) -> None:
+        """Keep the detections whose scores reach their class's entry in `thresholds`."""
+        predictions = evaluation.predictions
+        is_kept = predictions.scores >= thresholds[predictions.label]
+        is_kept &= evaluation.partners != IGNORED
+        self.boxes = predictions.take(is_kept)
+        self._dataset = predictions.dataset
+        self._matched_object = evaluation.partners[is_kept]  # An index, or `FALSE_ALARM`.
+        self.is_missed = self._dataset.objects.required.copy()
+        self.is_missed[self._matched_object[self._matched_object >= 0]] = False
 
-    def missed(self) -> Bools:
-        missed = self.boxes.dataset.objects.required.copy()
-        missed[self.partners[self.partners >= 0]] = False
-        return missed
+    def objects_per_image(self, is_counted: Bools) -> Ints:
+        """Count the objects in each image for which `is_counted` is true."""
+        return np.bincount(self._dataset.objects.image[is_counted], minlength=len(self._dataset))
 
-    def per_image(self, objects: Bools) -> tuple[Ints, Ints]:
-        """How many of these objects each image has, and how many false alarms."""
-        dataset, is_false = self.boxes.dataset, self.partners == FALSE_ALARM
-        images = dataset.objects.image[objects], self.boxes.image[is_false]
-        first, second = (np.bincount(of, minlength=len(dataset)) for of in images)
-        return first, second
+    def false_alarms_per_image(self) -> Ints:
+        images = self.boxes.image[self._matched_object == FALSE_ALARM]
+        return np.bincount(images, minlength=len(self._dataset))
 
-    def drawn(self, image: int) -> list[list[Any]]:
-        """x, y, width, height, kind and label, of each box and each missed object."""
-        dataset, boxes = self.boxes.dataset, self.boxes
-        rows = np.flatnonzero(boxes.image == image)[:MOST_BOXES]
-        missed = np.flatnonzero((dataset.objects.image == image) & self.missed())[:MOST_BOXES]
-        kinds = [*np.where(self.partners[rows] >= 0, "found", "false").tolist()]
+    def boxes_on(self, image: int) -> list[list[Any]]:
+        """Return `[x, y, width, height, kind, class name]` for each detection and missed object.
+
+        `kind` is "found", "false" or "missed".
+        """
+        objects = self._dataset.objects
+        detected = np.flatnonzero(self.boxes.image == image)[:MAX_BOXES_PER_IMAGE]
+        missed = np.flatnonzero((objects.image == image) & self.is_missed)[:MAX_BOXES_PER_IMAGE]
+        kinds = np.where(self._matched_object[detected] >= 0, "found", "false").tolist()
         kinds += ["missed"] * len(missed)
-        xywh = np.vstack([boxes.xywh[rows], dataset.objects.xywh[missed]]).round(1).tolist()
-        labels = *boxes.label[rows], *dataset.objects.label[missed]
+        xywh = np.vstack([self.boxes.xywh[detected], objects.xywh[missed]]).round(1).tolist()
+        labels = *self.boxes.label[detected], *objects.label[missed]
         return [
-            [*box, kind, dataset.class_names[label]]
+            [*box, kind, self._dataset.class_names[label]]
             for box, kind, label in zip(xywh, kinds, labels, strict=True)
         ]
 
 
-def telling_images(first: Confident, second: Confident | None) -> list[int]:
-    """Those on which two rows disagree most; and then, those on which the first errs most."""
-    missed, false = first.per_image(first.missed())
-    apart = np.zeros_like(missed)
-    if second:
-        by_one, their_false = second.per_image(first.missed() != second.missed())
-        apart = by_one + np.abs(false - their_false)
-    return list(np.lexsort([-(missed + false), -apart])[:EXAMPLES].tolist())
+def example_images(best: KeptDetections, rival: KeptDetections | None) -> list[int]:
+    """Return the images on which two rows disagree most, and then where `best` errs most."""
+    false_alarms = best.false_alarms_per_image()
+    errors = best.objects_per_image(best.is_missed) + false_alarms
+    disagreements = np.zeros_like(errors)
+    if rival:
+        disagreements = best.objects_per_image(best.is_missed != rival.is_missed)
+        disagreements += np.abs(false_alarms - rival.false_alarms_per_image())
+    return list(np.lexsort([-errors, -disagreements])[:EXAMPLE_IMAGES].tolist())
 
 
 def thumbnail(dataset: Dataset, image: int, with_pixels: bool) -> dict[str, Any]:
-    """Its name and size; and its pixels, smaller, if they are wanted and can still be read."""
+    """Return an image's name and full size, and a small JPEG if it is wanted and can be read.
+
+    If the size is unknown, the extent of the image's labels takes its place.
+    """
     boxes = dataset.objects.xywh[dataset.objects.image == image]
-    extent = (boxes[:, :2] + boxes[:, 2:]).max(0, initial=1)
+    extent = xywh_to_xyxy(boxes)[:, 2:].max(0, initial=1)
     size = dataset.sizes[image] if dataset.sizes[image].all() else extent
     entry: dict[str, Any] = {"name": str(dataset.image_ids[image]), "size": size.tolist()}
-    if not with_pixels:
-        return entry
-    entry["name"] = Path(dataset.files[image]).name or entry["name"]
+    if with_pixels:
+        entry["name"] = Path(dataset.files[image]).name or entry["name"]
+        if picture := _read_picture(dataset, image):
+            entry["size"] = picture.size
+            picture.thumbnail((THUMBNAIL_SIDE_PX, THUMBNAIL_SIDE_PX))
+            entry["jpeg"] = _base64_jpeg(picture, quality=78)
+    return entry
+
+
+def suspect_crop(suspect: Suspect, dataset: Dataset, with_pixels: bool) -> dict[str, Any]:
+    """Return a square window around a suspect label, the labels that reach into it, and its JPEG.
+
+    The JPEG is empty if it is not wanted, or if the image cannot be read.
+    """
+    image = dataset.image_ids.index(suspect.image_id)
+    xyxy = xywh_to_xyxy([suspect.bbox, suspect.seen_bbox])
+    top_left = xyxy[:, :2].min(0)
+    bottom_right = xyxy[:, 2:].max(0)
+    side = round(max(MIN_CROP_WINDOW_PX, CROP_WINDOW_FACTOR * (bottom_right - top_left).max()))
+    left, top = np.rint((top_left + bottom_right - side) / 2).astype(int).tolist()
+    window = left, top, left + side, top + side
+
+    labels = dataset.objects.xywh[dataset.objects.image == image]
+    corners = xywh_to_xyxy(labels)
+    is_near = (corners[:, 2:] > window[:2]).all(1) & (corners[:, :2] < window[2:]).all(1)
+    jpeg = ""
+    if with_pixels and (picture := _read_picture(dataset, image)):
+        zoom = min(1, CROP_SIDE_PX / side)
+        small = picture.resize([max(1, round(zoom * length)) for length in picture.size])
+        x1, y1, x2, y2 = (round(zoom * edge) for edge in window)
+        jpeg = _base64_jpeg(small.crop((x1, y1, x2, y2)), quality=85)
+    near = labels[is_near].tolist()
+    return {"suspect": suspect, "window": (left, top, side, side), "near": near, "jpeg": jpeg}
+
+
+def _read_picture(dataset: Dataset, image: int) -> Image.Image | None:
+    """Read an image, or return `None`, because a report must work after its images have moved."""
     try:
-        picture = Image.fromarray(read_image(dataset.path_of(image)))
+        return Image.fromarray(read_image(dataset.path_of(image)))
     except DetbenchError:
-        return entry
-    entry["size"], packed = picture.size, io.BytesIO()
-    picture.thumbnail((IMAGE_SIDE, IMAGE_SIDE))
-    picture.save(packed, "JPEG", quality=78)
-    return entry | {"jpeg": base64.b64encode(packed.getvalue()).decode()}
+        return None
+
+
+def _base64_jpeg(picture: Image.Image, quality: int) -> str:
+    buffer = io.BytesIO()
+    picture.save(buffer, "JPEG", quality=quality)
+    return base64.b64encode(buffer.getvalue()).decode()
 
 
 def image_to_explore(row: Row) -> int:
-    """One with a handful of objects, among the first that ran, which are quick to read."""
-    first = row.stored.run.image_order[:FIRST_IMAGES]
-    counts = np.bincount(row.dataset.objects.image, minlength=len(row.dataset))[first]
-    return int(first[np.abs(counts - A_HANDFUL).argmin()])
+    """Choose the NMS explorer's image among the first that ran, whose boxes are quick to read."""
+    choices = row.stored.run.image_order[:EXPLORER_CHOICES]
+    counts = np.bincount(row.dataset.objects.image, minlength=len(row.dataset))[choices]
+    return int(choices[np.abs(counts - EXPLORER_OBJECTS).argmin()])
 
 
 def candidates_of(row: Row, image: int) -> dict[str, Any] | None:
-    """The best on an image, exactly as they were stored."""
-    [found], [transform], _ = row.stored.candidates(np.array([image]))
-    best = found[np.argsort(-found.scores, kind="stable")[:MOST_BOXES]]
-    names, recipe = row.stored.description().class_names, row.execution.recipe
+    """Return an image's highest-scoring boxes from before NMS, or `None` if it has none.
+
+    The boxes are exactly as stored, in the network's input pixels, so that the page's NMS keeps
+    the same ones as detbench's. `transform` maps them back to the image.
+    """
+    [candidates], [transform], _ = row.stored.candidates(np.array([image]))
+    best = candidates[np.argsort(-candidates.scores, kind="stable")[:MAX_BOXES_PER_IMAGE]]
     if not len(best):
         return None
+    names = row.stored.description().class_names
+    recipe = row.execution.recipe
     return {
         "transform": transform.tolist(),
-        "single": best.xyxy.dtype == np.float32,
+        "isFloat32": best.xyxy.dtype == np.float32,
         "xyxy": best.xyxy.tolist(),
         "scores": best.scores.tolist(),
         "labels": best.labels.tolist(),
         "names": {label: names[label] for label in set(best.labels.tolist())},
-        "total": len(found),
+        "total": len(candidates),
         "iou": recipe and recipe.iou,
     }

@@ -1,4 +1,4 @@
-"""What `list` found, in words."""
+"""Format the installed detectors, runtimes and NMS methods for `detbench list`."""
 
 import textwrap
 from collections import defaultdict
@@ -7,36 +7,38 @@ from collections.abc import Sequence
 from detbench.models.listing import Catalogue, Entry
 from detbench.reports.blocks import Block, Table
 
-NAMES_WIDTH = 44
-MARKS = {"cached": "*", "give =WEIGHTS": "+"}
+NAMES_WIDTH = 44  # characters; chosen so that the table fits a terminal
+WEIGHTS_MARKS = {"cached": "*", "give =WEIGHTS": "+"}  # by `Entry.weights`
+NO_BREAK_SPACE = "\u00a0"  # keeps a detector and its AP on one line
 
 
-def _named(entry: Entry) -> str:
-    ap = "" if entry.published_ap is None else f"\u00a0{entry.published_ap:.1f}"
-    return f"{entry.detector}{MARKS.get(entry.weights, '')}{ap}"
+def _name_with_ap(entry: Entry) -> str:
+    ap = "" if entry.published_ap is None else f"{NO_BREAK_SPACE}{entry.published_ap:.1f}"
+    return f"{entry.detector}{WEIGHTS_MARKS.get(entry.weights, '')}{ap}"
 
 
-def _licences(entries: Sequence[Entry]) -> str:
-    code, published = (
-        entries[0].licence,
-        [e for e in entries if e.weights in ("cached", "to download")],
-    )
-    weights = published[0].weights_licence or "not stated" if published else code
-    return code if weights == code else f"{code}; weights {weights}"
+def _licences(family: Sequence[Entry]) -> str:
+    """Return the licence of a family's code, and that of its published weights if it differs."""
+    code = family[0].licence
+    published = [entry for entry in family if entry.weights in ("cached", "to download")]
+    weights = (published[0].weights_licence or "not stated") if published else code
+    return code if weights == code else f"{code};\nweights {weights}"
 
 
 def catalogue_blocks(catalogue: Catalogue) -> list[Block]:
-    families: dict[object, list[Entry]] = defaultdict(list)
+    """Lay out a table with one line per detector family, then the runtimes and NMS methods."""
+    families: dict[tuple[str, str, bool, str], list[Entry]] = defaultdict(list)
     for entry in catalogue.detectors:
         needs = entry.weights if entry.weights.startswith("needs") else ""
         families[entry.family or entry.detector, entry.licence, entry.trains, needs].append(entry)
     lines = []
-    for entries in families.values():
-        first, names = entries[0], ", ".join(map(_named, entries))
-        names += f" ({first.weights})" if first.weights.startswith("needs") else ""
-        wrapped = textwrap.fill(names, NAMES_WIDTH, break_on_hyphens=False).replace("\u00a0", " ")
-        licences = _licences(entries).replace("; ", ";\n")
-        lines.append([first.family, wrapped, licences, "yes" if first.trains else ""])
+    for (*_, trains, needs), family in families.items():
+        names = ", ".join(map(_name_with_ap, family))
+        if needs:
+            names += f" ({needs})"
+        names = textwrap.fill(names, NAMES_WIDTH, break_on_hyphens=False)
+        names = names.replace(NO_BREAK_SPACE, " ")
+        lines.append([family[0].family, names, _licences(family), "yes" if trains else ""])
     runtimes = [f"{name} ({need})" if need else name for name, need in catalogue.runtimes.items()]
     return [
         Table(["family", "detectors, with their published AP", "licence", "trains"], lines, left=4),

@@ -1,4 +1,4 @@
-"""The commands that make a run again, in a new folder."""
+"""Rebuild the commands that would repeat a run in a new folder."""
 
 import shlex
 from collections.abc import Sequence
@@ -9,34 +9,43 @@ from detbench.runs.store.manifest import Manifest
 
 
 def commands_to_repeat(rows: Sequence[Row]) -> str:
-    """A line for each command that made these rows' run, and for each of their sweeps."""
+    """Return shell lines that repeat the run of these rows, and then each row's NMS sweep."""
     folder = rows[0].run_folder
-    again = f"{folder.resolve() if folder.is_symlink() or not folder.name else folder}-again"
-    lines = measuring_commands(rows[0].manifest, again)
+    if folder.is_symlink() or not folder.name:  # Such as `results/latest`, or `.`.
+        folder = folder.resolve()
+    out = f"{folder}-again"
+    commands = measuring_commands(rows[0].manifest, out)
     for row in rows:
         if sweep := row.stored.sweep():
             flags = ["--goal", sweep.goal] if sweep.flags is None else sweep.flags
-            if flags or not row.plan.is_searched:  # a search does the plain sweep itself
-                lines.append(["detbench", "sweep", f"{again}:{row.number}", *flags])
-    return "\n".join(map(shlex.join, lines))
+            if flags or not row.plan.is_searched:  # A search does the default sweep itself.
+                commands.append(["detbench", "sweep", f"{out}:{row.number}", *flags])
+    return "\n".join(map(shlex.join, commands))
 
 
 def measuring_commands(manifest: Manifest, out: str) -> list[list[str]]:
+    """Return the arguments of each command that built a run, redirected to the folder `out`.
+
+    The first ends with `--out` and its value, and the others with `--add-to` and its value.
+    """
     first, *later = (
-        without(shlex.split(made.command), "--out")[0] for made in manifest.invocations
+        split_off_flag(shlex.split(invocation.command), "--out")[0]
+        for invocation in manifest.invocations
     )
-    lines = [[*first, "--out", out]]
-    for words in later:
-        rest, place = without(words, "--add-to")
-        lines.append([*rest, "--add-to", out + "".join(Path(place).name.partition(":")[1:])])
-    return lines
+    commands = [[*first, "--out", out]]
+    for arguments in later:
+        others, target = split_off_flag(arguments, "--add-to")
+        _, colon, selection = Path(target).name.partition(":")  # As in `RUN:3`.
+        commands.append([*others, "--add-to", out + colon + selection])
+    return commands
 
 
-def without(words: list[str], flag: str) -> tuple[list[str], str]:
-    """The other words, and the flag's value."""
-    for at, word in enumerate(words):
-        name, joined, value = word.partition("=")
+def split_off_flag(arguments: list[str], flag: str) -> tuple[list[str], str]:
+    """Remove `FLAG VALUE` or `FLAG=VALUE`. Return the other arguments, and the value or ""."""
+    for index, argument in enumerate(arguments):
+        name, equals, value = argument.partition("=")
         if name == flag:
-            after = at + (1 if joined else 2)
-            return [*words[:at], *words[after:]], value if joined else words[at + 1]
-    return words, ""
+            if equals:
+                return arguments[:index] + arguments[index + 1 :], value
+            return arguments[:index] + arguments[index + 2 :], arguments[index + 1]
+    return arguments, ""

@@ -1,8 +1,11 @@
-"""A run in words: the terminal's last, and results.md."""
+"""Summarise a run, for the terminal and for results.md.
+
+A *row* is one setting with its results, and the *verdict* says which row to ship.
+"""
 
 from detbench.core.errors import counted
 from detbench.decide.decision import decide
-from detbench.reports import tables as summary
+from detbench.reports import tables
 from detbench.reports.blocks import Block, Code
 from detbench.reports.data_notes import data_notes
 from detbench.reports.diagnoses import RowDiagnosis
@@ -13,34 +16,46 @@ from detbench.runs.run import Run
 
 
 def terminal_blocks(run: Run) -> list[Block]:
-    """The verdict comes last, where the eye is."""
-    return [summary.opening(run.rows), *_rows(run, wide=False), *_story(run, most=1)]
+    """Lay out a run for the terminal. The verdict comes last, so that it stays on the screen."""
+    return [
+        tables.opening(run.rows),
+        *_table_blocks(run, wide=False),
+        *_verdict_blocks(run, max_remarks=1),
+    ]
 
 
 def markdown_blocks(run: Run) -> list[Block]:
-    made = run.manifest.invocations[-1]
-    versions = ", ".join(f"{name} {number}" for name, number in made.versions.items())
-    repeat = f"Run on {made.created[:10]} with {versions}. To repeat it:"
-    story, rows = _story(run, most=None), _rows(run, wide=True)
-    return [summary.opening(run.rows), *story, *rows, repeat, Code(commands_to_repeat(run.rows))]
+    """Lay out results.md: the verdict, the full tables, and the commands to repeat the run."""
+    invocation = run.manifest.invocations[-1]
+    versions = ", ".join(f"{name} {number}" for name, number in invocation.versions.items())
+    repeat = f"Run on {invocation.created[:10]} with {versions}. To repeat it:"
+    return [
+        tables.opening(run.rows),
+        *_verdict_blocks(run, max_remarks=None),
+        *_table_blocks(run, wide=True),
+        repeat,
+        Code(commands_to_repeat(run.rows)),
+    ]
 
 
-def _story(run: Run, most: int | None) -> list[Block]:
-    """With at most this many alternatives, and causes of lost AP."""
+def _verdict_blocks(run: Run, max_remarks: int | None) -> list[Block]:
+    """Lay out the verdict, with up to `max_remarks` causes of lost AP and as many alternatives."""
     decision = decide(run.rows)
     verdict = verdict_on(run.rows, decision)
     causes = RowDiagnosis(decision.nearest, decision.threshold).findings() if decision else []
-    remarks = [*verdict.certainty, *causes[:most], *verdict.alternatives[:most]]
+    remarks = [*verdict.certainty, *causes[:max_remarks], *verdict.alternatives[:max_remarks]]
     return [*verdict.opening(), remarks, *verdict.closing()]
 
 
-def _rows(run: Run, wide: bool) -> list[Block]:
-    kept, skipped = summary.listed(run.rows), [row for row in run.rows if row.status == "skipped"]
-    notes = [*data_notes(run.rows), *summary.notes_by_row(kept)]
-    notes += [f"Skipped {note[0].lower()}{note[1:]}" for note in summary.notes_by_row(skipped)]
-    blocks: list[Block] = [summary.results_table(kept, wide) if kept else "", summary.legend(kept)]
+def _table_blocks(run: Run, wide: bool) -> list[Block]:
+    """Lay out the results table and its notes. `wide` adds columns, and lists the dropped rows."""
+    kept = tables.listed(run.rows)
+    skipped = [row for row in run.rows if row.status == "skipped"]
+    notes = data_notes(run.rows) + tables.notes_by_row(kept)
+    notes += tables.notes_by_row(skipped, noun="Skipped row")
+    blocks: list[Block] = [tables.results_table(kept, wide) if kept else "", tables.legend(kept)]
     blocks += [notes, *failure_blocks(run.rows, wide)]
     if dropped := [row for row in run.rows if row.status == "dropped"]:
         blocks.append(f"A search dropped {counted(len(dropped), 'other setting')}.")
-        blocks.append(summary.left_out_table(dropped) if wide else "")
+        blocks.append(tables.left_out_table(dropped) if wide else "")
     return blocks

@@ -1,4 +1,4 @@
-"""A search in words: while it runs, why each setting was dropped, and its verdict."""
+"""Describe a search: its progress, why each setting was dropped, and its verdict."""
 
 import shlex
 import time
@@ -22,41 +22,48 @@ from detbench.reports.verdict import caveats_of, verdict_on
 from detbench.runs.row import Row
 from detbench.runs.table import columns_of
 
-MOST_RIVALS = 2
+MAX_RIVALS_NAMED = 2  # chosen
 
 
 class SearchProgress:
-    """One bar for the whole search, and a line whenever the lead changes."""
+    """Shows one progress bar for the whole search, and logs each change of leader."""
 
     def __init__(self, rows: Sequence[Row], show: Callable[[str, float, str], None]) -> None:
-        self._names, self._show = {row.number: row.name for row in rows}, show
-        self._started, self._left, self._leader = time.monotonic(), len(rows), ""
+        self._names = {row.number: row.name for row in rows}
+        self._show = show
+        self._started = time.monotonic()
+        self._left = len(rows)
+        self._leader = ""
         self._announced = ""
 
     def on_job(self, task: str, share: float, status: str) -> None:
+        """Show a worker's progress. The bar is the share of settings that have dropped out."""
         minutes, seconds = divmod(int(time.monotonic() - self._started), 60)
         heading = f"{minutes}:{seconds:02}, {counted(self._left, 'setting')} left"
         name = task.partition("] ")[2]
         if status.startswith("failed"):
             log(f"{name}: {status}")
-        if self._leader != self._announced:  # only now, since deciding again passes many leaders
+        # This is not in `on_leader`, because a restarted race passes many leaders in an instant.
+        if self._leader != self._announced:
             log(f"Leader: {self._leader}, with {counted(self._left, 'setting')} left.")
             self._announced = self._leader
         leader = f"; leader: {self._leader}" if self._leader else ""
-        done = min(0.999, 1 - self._left / len(self._names))
+        done = min(0.999, 1 - self._left / len(self._names))  # A share of 1 would end the bar.
         self._show("search", done, f"{heading}{leader}; now: {name}, {status}")
 
     def on_leader(self, leader: Candidate | None, left: int) -> None:
+        """Record the best candidate so far, and how many candidates are left."""
         self._left = left
         if leader:
             self._leader = self._names.get(leader.number, self._leader)
 
 
 def reason_text(reason: Reason) -> str:
+    """Say in one sentence why a candidate did not win."""
     other = f"row {reason.other.number}" if reason.other else ""
     amount = f"{figure(reason.figure.value)} {unit_of(reason.measure)}"
-    measured = f"its {reason.measure} was {amount} in {counted(reason.images, 'call')}"
-    images = counted(reason.images, "image")
+    measured = f"its {reason.measure} was {amount} in {counted(reason.samples, 'call')}"
+    images = counted(reason.samples, "image")
     return {
         "refused": f"It cannot run, as {other} showed.",
         "licence": "Its licence is barred, or not stated.",
@@ -65,7 +72,7 @@ def reason_text(reason: Reason) -> str:
         "unproven": "It seems to fit, but that is not proven.",
         "larger": f"Over the budget, as {other} is at a smaller size.",
         "estimated": f"Over the budget: other rows' times put its p50 near {amount}.",
-        "no faster": f"No faster than {other}, the same network with no more rounding.",
+        "no faster": f"No faster than {other}, the same network at the same or a higher precision.",
         "short": f"Short of the budget: its {reason.measure} was {with_bounds(reason.figure)} on "
         f"{images}.",
         "behind": f"Not ahead of {other}: {reason.measure} {change(reason.figure)} on {images}.",
@@ -75,41 +82,42 @@ def reason_text(reason: Reason) -> str:
     }[reason.kind]
 
 
-def search_blocks(found: Search) -> list[Block]:
+def search_blocks(search: Search) -> list[Block]:
     """Lay out the run's verdict, with what only the search knows: the race and its cost."""
-    run, decision = found.run, found.decision
+    run = search.run
+    decision = search.decision
     verdict = verdict_on(run.rows, decision)
     scored = [row for row in run.rows if row.can_ship]
     failed = [row for row in run.rows if row.status == "failed" or row.plan.refusal]
     remarks = list(verdict.certainty)
     if decision:
         remarks += RowDiagnosis(decision.nearest, decision.threshold).findings()[:1]
-        remarks += [*caveats_of(decision.nearest), *_race(found, decision.budget.merit)]
-    chosen = (found.row, *found.frontier)
+        remarks += [*caveats_of(decision.nearest), *_race_remarks(search, decision.budget.merit)]
+    chosen = (search.row, *search.frontier)
     return [
         opening(run.rows),
         *verdict.opening(),
-        "With no budget, this is the frontier:" if found.frontier else "",
-        results_table(found.frontier or scored) if scored else "",
-        [*remarks, *_unfinished(found), *notes_by_row(failed)],
+        "With no budget, this is the frontier:" if search.frontier else "",
+        results_table(search.frontier or scored) if scored else "",
+        [*remarks, *_deadline_remarks(search), *notes_by_row(failed)],
         *failure_blocks([row for row in run.rows if row.setting.corruption or row in chosen]),
-        f"{_effort(found)} Each has its reason in {run.folder / 'report.html'}",
+        f"{_effort(search)} Each has its reason in {run.folder / 'report.html'}",
         *verdict.closing(),
     ]
 
 
-def _race(found: Search, merit: str) -> list[str]:
+def _race_remarks(search: Search, merit: str) -> list[str]:
     """Name the settings that were dropped while still close, and what more time would buy."""
     remarks = []
-    dropped = [rival for rival in found.rivals if not rival.row.is_scored]
-    for rival in dropped[:MOST_RIVALS]:
+    dropped = [rival for rival in search.rivals if not rival.row.is_scored]
+    for rival in dropped[:MAX_RIVALS_NAMED]:
         text = f"Row {rival.row.number}, {rival.row.name}, was dropped while still close"
         text += f": {_gain(rival, merit)}."
         is_faster = rival.speedup > NOTABLY_FASTER
         remarks.append(f"{text} It is {rival.speedup:.1f} times as fast." if is_faster else text)
-    if more := [rival.row for rival in dropped[MOST_RIVALS:]]:
+    if more := [rival.row for rival in dropped[MAX_RIVALS_NAMED:]]:
         remarks.append(f"The same holds for {numbered(more)}.")
-    if beyond := found.beyond:
+    if beyond := search.beyond:
         verb = "would buy" if beyond.ap_change.low > 0 else "gave no clear gain. It would admit"
         more_time = f"{max(0, 1 / beyond.speedup - 1):.0%} more time"
         name = named(beyond.row)
@@ -117,50 +125,53 @@ def _race(found: Search, merit: str) -> list[str]:
     return remarks
 
 
-def _unfinished(found: Search) -> list[str]:
-    remarks = []
-    if not found.is_complete:
-        untried = Counter(row.label.detector for row in found.untried)
-        which = some_of([f"{count} of {name}" for name, count in untried.items()]) or "none"
-        resume = shlex.join(["detbench", "search", "--resume", str(found.run.folder)])
-        remarks.append(
-            f"The time was up, so this is the best so far. Settings not tried: {which}. "
-            f"To go on: {resume}"
-        )
-    return remarks
+def _deadline_remarks(search: Search) -> list[str]:
+    """If the search ran out of time, say what it did not try and how to continue."""
+    if search.is_complete:
+        return []
+    untried = Counter(row.label.detector for row in search.untried)
+    which = some_of([f"{count} of {name}" for name, count in untried.items()]) or "none"
+    resume = shlex.join(["detbench", "search", "--resume", str(search.run.folder)])
+    return [
+        f"The time was up, so this is the best so far. Settings not tried: {which}. "
+        f"To go on: {resume}"
+    ]
 
 
 def _gain(other: Compared, merit: str) -> str:
     return f"{merit} {change(other.ap_change)} on {counted(other.images, 'image')}"
 
 
-def _effort(found: Search) -> str:
-    rows = [row for row in found.run.rows if not row.setting.corruption]
-    whole = sum(row.is_scored for row in rows)
-    partly = sum(row.status == "dropped" and row.images > 0 for row in rows)
+def _effort(search: Search) -> str:
+    """Count the settings that ran on all, some and none of the images."""
+    rows = [row for row in search.run.rows if not row.setting.corruption]
+    on_all = sum(row.is_scored for row in rows)
+    on_some = sum(row.status == "dropped" and row.images > 0 for row in rows)
     return (
-        f"Of {counted(len(rows), 'setting')}, {whole} ran on all the images, {partly} on some, and "
-        f"{len(rows) - whole - partly} on none."
+        f"Of {counted(len(rows), 'setting')}, {on_all} ran on all the images, {on_some} on some, "
+        f"and {len(rows) - on_all - on_some} on none."
     )
 
 
-def search_json(found: Search) -> dict[str, Any]:
-    """That of `pick`, and what only a search has."""
+def search_json(search: Search) -> dict[str, Any]:
+    """Return what `search --json` prints: the keys of `pick --json`, and the search's own."""
+    picked = pick_json(search.decision) if search.decision else {"threshold": None, "unproven": []}
+    return picked | {
+        "row": columns_of(search.row) if search.row else None,
+        "run": str(search.run.folder),
+        "rivals": [_compared_json(rival) for rival in search.rivals],
+        "beyond": _compared_json(search.beyond) if search.beyond else None,
+        "frontier": [columns_of(row) for row in search.frontier],
+        "complete": search.is_complete,
+        "untried": [row.number for row in search.untried],
+    }
 
-    def described(other: Compared) -> dict[str, Any]:
-        changes = dict(
-            zip(("AP_gain", "AP_gain_low", "AP_gain_high"), other.ap_change, strict=True)
-        )
-        return columns_of(other.row) | changes | {"AP_gain_images": other.images}
 
-    return (
-        pick_json(found.decision) if found.decision else {"threshold": None, "unproven": []}
-    ) | {
-        "row": columns_of(found.row) if found.row else None,
-        "run": str(found.run.folder),
-        "rivals": [described(rival) for rival in found.rivals],
-        "beyond": described(found.beyond) if found.beyond else None,
-        "frontier": [columns_of(row) for row in found.frontier],
-        "complete": found.is_complete,
-        "untried": [row.number for row in found.untried],
+def _compared_json(other: Compared) -> dict[str, Any]:
+    gain, low, high = other.ap_change
+    return columns_of(other.row) | {
+        "AP_gain": gain,
+        "AP_gain_low": low,
+        "AP_gain_high": high,
+        "AP_gain_images": other.images,
     }

@@ -1,4 +1,8 @@
-"""Slices and conditions, in words and tables."""
+"""Format accuracy by slice and under image corruption.
+
+A *slice* is the set of images that share a metadata value, such as `weather=rain`. A slice is
+*weak* if its AP is significantly below that of the same classes in the other images.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,26 +17,34 @@ from detbench.reports.figures import EMPTY, change, with_bounds
 from detbench.runs.baselines import uncorrupted_row
 from detbench.runs.row import Row
 
-MOST_NAMED, MOST_COLUMNS, MOST_LINES = 5, 4, 20
+MAX_SLICES_NAMED = 5  # chosen: in one sentence
+MAX_TERMINAL_COLUMNS = 4  # chosen
+MAX_TERMINAL_LINES = 20  # chosen
 
 
 def failure_blocks(rows: Sequence[Row], wide: bool = False) -> list[Block]:
-    """Whatever these rows have of slices and conditions."""
-    found = stored_slices(rows)
-    return [*(slice_blocks(found, wide) if found else ()), *condition_blocks(rows)]
+    """Lay out the rows' results by slice and under corruption, if they have any."""
+    slices = stored_slices(rows)
+    return [*(slice_blocks(slices, wide) if slices else ()), *_corruption_blocks(rows)]
 
 
-def slice_blocks(found: Slices, wide: bool = False) -> list[Block]:
-    rows = [row for row in found.scores if row]
+def slice_blocks(slices: Slices, wide: bool = False) -> list[Block]:
+    """Tabulate AP with a line per slice and a column for the best row of each model.
+
+    Without `wide`, the table is cut to fit a terminal. `evaluate` has no rows, and its scores are
+    under the key `None`.
+    """
+    rows = [row for row in slices.scores if row]
     shown: list[Row | None] = [*best_of_each_model([row for row in rows if row.can_ship])]
-    shown = shown[: None if wide else MOST_COLUMNS] or list(found.scores)[:1]
+    shown = shown[: None if wide else MAX_TERMINAL_COLUMNS] or list(slices.scores)[:1]
     if not shown:
         return []
-    lines = list(zip(*(found.scores[row] for row in shown), strict=True))
-    findings, total = [*_weak(found, shown), *_flips(found)], len(lines)
-    if not wide and total > MOST_LINES:
-        lines = sorted(lines, key=lambda line: _lowest_first(line[0]))[:MOST_LINES]
-        findings.append(f"The table has the {MOST_LINES} lowest of {total:,} slices.")
+    lines = list(zip(*(slices.scores[row] for row in shown), strict=True))
+    findings = _weak_slices(slices, shown) + _ranking_flips(slices)
+    total = len(lines)
+    if not wide and total > MAX_TERMINAL_LINES:
+        lines = sorted(lines, key=lambda line: _lowest_first(line[0]))[:MAX_TERMINAL_LINES]
+        findings.append(f"The table has the {MAX_TERMINAL_LINES} lowest of {total:,} slices.")
     cells = [[_name(line[0]), line[0].images, *map(_cell, line)] for line in lines]
     table = Table(["slice", "images", *(row.name if row else "AP" for row in shown)], cells)
     return [table, findings]
@@ -43,6 +55,7 @@ def _name(score: SliceScore) -> str:
 
 
 def _lowest_first(score: SliceScore) -> tuple[bool, float]:
+    """Return a sort key that puts weak slices first, and then the lowest AP gaps."""
     return not score.is_weak, score.gap.value if score.gap.is_known else 1.0
 
 
@@ -50,45 +63,49 @@ def _cell(score: SliceScore) -> str:
     return f"{'weak ' * score.is_weak}{with_bounds(score.ap)}"
 
 
-def _weak(found: Slices, shown: Sequence[Row | None]) -> list[str]:
+def _weak_slices(slices: Slices, shown: Sequence[Row | None]) -> list[str]:
+    """Name each row's weak slices, and count the slices that are too small to judge."""
     sentences = []
     for row in shown:
-        weak = sorted((score for score in found.scores[row] if score.is_weak), key=_lowest_first)
-        named = [f"{_name(score)} by {change(score.gap)}" for score in weak[:MOST_NAMED]]
-        if len(weak) > MOST_NAMED:
-            named.append(f"and {len(weak) - MOST_NAMED} more")
+        weak = sorted((score for score in slices.scores[row] if score.is_weak), key=_lowest_first)
+        named = [f"{_name(score)} by {change(score.gap)}" for score in weak[:MAX_SLICES_NAMED]]
+        if len(weak) > MAX_SLICES_NAMED:
+            named.append(f"and {len(weak) - MAX_SLICES_NAMED} more")
         if named:
             sentences.append(f"{row.name if row else 'It'} is weak on {'; '.join(named)}.")
-    scores = found.scores[shown[0]]
-    looked = f"allowing for the {counted(len(scores), 'slice')} looked at"
+    scores = slices.scores[shown[0]]
+    correction = f"allowing for the {counted(len(scores), 'slice')} looked at"
     if sentences:
-        sentences.append(f"Gaps are in AP from the same classes in the other images, {looked}.")
+        sentences.append(f"Gaps are in AP from the same classes in the other images, {correction}.")
     else:
-        sentences.append(f"No slice is clearly weak, {looked} and for their mix of classes.")
-    if unsure := sum(not score.gap.has_bounds for score in scores):
-        sentences.append(f"Too few independent images to tell: {counted(unsure, 'slice')}.")
+        sentences.append(f"No slice is clearly weak, {correction} and for their mix of classes.")
+    if without_interval := sum(not score.gap.has_bounds for score in scores):
+        sentences.append(
+            f"Too few independent images to tell: {counted(without_interval, 'slice')}."
+        )
     return sentences
 
 
-def _flips(found: Slices) -> list[str]:
+def _ranking_flips(slices: Slices) -> list[str]:
+    """Name the slices on which a row beats one that is better overall."""
     return [
         f"On {flip.field}={flip.value} the ranking flips: {flip.here.name} beats "
         f"{flip.overall.name} by {change(flip.ap_change)}."
-        for flip in found.flips[:MOST_NAMED]
+        for flip in slices.flips[:MAX_SLICES_NAMED]
     ]
 
 
-def condition_blocks(rows: Sequence[Row]) -> list[Block]:
-    """The share of AP kept: a line for each clean row and kind, and a column for each level."""
+def _corruption_blocks(rows: Sequence[Row]) -> list[Block]:
+    """Tabulate the share of AP kept, with a line per row and corruption and a column per level."""
     cells: dict[tuple[int, str, str], dict[int, str]] = defaultdict(dict)
     for row in rows:
         if row.setting.corruption and (clean := uncorrupted_row(row, rows)):
             kind, _, level = row.setting.corruption.partition(":")
-            value, low, high = row.accuracy.kept
-            kept = f"{value:.0%}" + (
-                f" ({100 * low:.0f} to {100 * high:.0f})" if low == low else ""
-            )
-            cells[clean.number, clean.name, kind][int(level)] = kept if value == value else EMPTY
+            kept = row.accuracy.kept
+            text = f"{kept.value:.0%}" if kept.is_known else EMPTY
+            if kept.has_bounds:
+                text += f" ({100 * kept.low:.0f} to {100 * kept.high:.0f})"
+            cells[clean.number, clean.name, kind][int(level)] = text
     if not cells:
         return []
     levels = [level for level in LEVELS if any(level in line for line in cells.values())]

@@ -1,4 +1,8 @@
-"""What a sweep found, in words."""
+"""Format the result of an NMS sweep.
+
+A *recipe* is an NMS method with its IoU threshold, score threshold (`floor`) and maximum detections
+(`cap`). A sweep ranks recipes on some of the images, and checks the best on the rest.
+"""
 
 from detbench.decide.assessment import Assessment
 from detbench.decide.decision import stored_budget
@@ -8,23 +12,28 @@ from detbench.reports.figures import EMPTY, change, figure, is_missing, points
 from detbench.reports.terms import score_text, term_sentences, threshold_sentence
 from detbench.runs.store.sweep_record import ClassPoint, SweepRecord, Trial
 
-LINES_SHOWN, CLASSES_SHOWN = 10, 15
+MAX_RECIPES_SHOWN = 10  # chosen; the row's own recipe is shown too, wherever it ranks
+MAX_CLASSES_SHOWN = 15  # chosen
 
 
 def sweep_blocks(record: SweepRecord) -> list[Block]:
     """Lay out the best recipes, and whether one of them replaces the row's own."""
-    trials, (tuning, held_out) = record.trials, record.images
-    shown = [trial for rank, trial in enumerate(trials) if rank < LINES_SHOWN or trial.is_measured]
+    trials = record.trials
+    tuning, held_out = record.images
+    shown = [
+        trial for rank, trial in enumerate(trials) if rank < MAX_RECIPES_SHOWN or trial.is_measured
+    ]
     headers = ["method", "IoU", "floor", "cap", "tuning AP", "AP", "AP50", "recall", "NMS ms"]
     opening = (
         f"The best of {len(trials)} recipes on {tuning} tuning images. The other columns are from "
         f"the {held_out} images that were held out."
     )
     table = Table(headers, [_trial_line(trial) for trial in shown])
-    return [opening, table, _gain(record)]
+    return [opening, table, _conclusion(record)]
 
 
 def _trial_line(trial: Trial) -> list[str]:
+    """Return one recipe's cells. The recipe that the row was measured with is marked `(own)`."""
     recipe = trial.iou, trial.score_floor, trial.max_detections
     return [
         f"{trial.method} (own)" if trial.is_measured else trial.method,
@@ -34,7 +43,8 @@ def _trial_line(trial: Trial) -> list[str]:
     ]
 
 
-def _gain(record: SweepRecord) -> str:
+def _conclusion(record: SweepRecord) -> str:
+    """Say whether the best recipe's gain on the held-out images is significant."""
     best = record.trials[0]
     if best.is_measured:
         return "No recipe beats the row's own."
@@ -42,8 +52,8 @@ def _gain(record: SweepRecord) -> str:
     gain = f"Against the row's own recipe, {name} changes held-out AP by {change(record.gain)}"
     if record.clear:
         return f"{gain}, which is clear, so it is chosen."
-    most = record.gain[2]
-    verdict = "a loss" if most is not None and most < 0 else "within noise"
+    upper_bound = record.gain[2]
+    verdict = "a loss" if upper_bound is not None and upper_bound < 0 else "within noise"
     return f"{gain}. That is {verdict}, so the row's own stays."
 
 
@@ -66,9 +76,9 @@ def threshold_blocks(sweep: Sweep) -> list[Block]:
     closing = (
         f"The calibration error (ECE) of scores from 0.1 up is {figure(record.calibration_error)}."
     )
-    if len(classes) > CLASSES_SHOWN:
+    if len(classes) > MAX_CLASSES_SHOWN:
         closing += f" sweep.json has all {len(classes)} classes."
-    lines = [_point_line(point) for point in (overall, *classes[:CLASSES_SHOWN])]
+    lines = [_point_line(point) for point in (overall, *classes[:MAX_CLASSES_SHOWN])]
     return [
         threshold_sentence(sweep.threshold.as_record()),
         notes,

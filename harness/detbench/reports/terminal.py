@@ -1,4 +1,4 @@
-"""Terminal output. Results go to standard output and everything else to standard error."""
+"""Print to the terminal. Results go to standard output, and everything else to standard error."""
 
 import re
 import shutil
@@ -11,32 +11,33 @@ from typing import Any
 
 from detbench.reports.blocks import Block, Code, Table
 
-WIDTH = 100
-LOG_EVERY_S = 30
+TEXT_WIDTH = 100  # characters; chosen
+LOG_INTERVAL_S = 30  # chosen: between lines of progress, when standard error is not a terminal
+REDRAW_INTERVAL_S = 0.2  # chosen: between redraws of a progress bar
 _PLAIN_SYMBOLS = str.maketrans({"→": "->", "±": "+-", "Δ": "d"})
-_CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: object) -> str:
-    """Text that cannot move the cursor or change colours."""
-    return _CONTROLS.sub(lambda found: repr(found[0])[1:-1], str(text))
+    """Escape control characters, so that text cannot move the cursor or change colours."""
+    return _CONTROL_CHARACTERS.sub(lambda found: repr(found[0])[1:-1], str(text))
 
 
 def _for_terminal(text: object) -> str:
-    """Printable text, with our own symbols spelt out where the terminal lacks them."""
+    """Return printable text, with ASCII in place of our symbols if the terminal lacks Unicode."""
     is_unicode = (sys.stdout.encoding or "utf").lower().startswith("utf")
     return printable(text) if is_unicode else printable(text).translate(_PLAIN_SYMBOLS)
 
 
 def log(message: str) -> None:
-    """Tell the user something that is not the result."""
+    """Print a message that is not part of the result, to standard error."""
     print(printable(message), file=sys.stderr, flush=True)
 
 
 def show(text: str = "", indent: str = "") -> None:
-    """Print paragraphs of the result. Paths and addresses stay whole."""
+    """Print paragraphs of the result, wrapped without breaking paths or URLs."""
     wrapper = textwrap.TextWrapper(
-        WIDTH, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+        TEXT_WIDTH, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
     )
     print("\n".join(wrapper.fill(line) for line in _for_terminal(text).split("\n")), flush=True)
 
@@ -59,11 +60,11 @@ def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]], left: i
     """Print a table whose first `left` columns are text and whose others are figures."""
     from rich import box
     from rich.console import Console
-    from rich.table import Table as Grid
+    from rich.table import Table as RichTable
     from rich.text import Text
 
     cells = [[Text(_for_terminal(cell)) for cell in row] for row in rows]
-    table = Grid(box=box.SIMPLE_HEAD, show_edge=False, padding=0)
+    table = RichTable(box=box.SIMPLE_HEAD, show_edge=False, padding=0)
     for index, header in enumerate(headers):
         table.add_column(
             Text(_for_terminal(header), "bold"),
@@ -71,18 +72,18 @@ def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]], left: i
             overflow="fold",
             no_wrap=index >= left,
         )
-    natural = sum(
+    padded_width = sum(
         max(len(cell) for cell in column) + 2 for column in zip(headers, *cells, strict=True)
     )
-    width = shutil.get_terminal_size((WIDTH, 0)).columns
-    if natural <= width:
-        table.padding = (0, 0, 0, 1)
+    width = shutil.get_terminal_size((TEXT_WIDTH, 0)).columns
+    if padded_width <= width:
+        table.padding = (0, 0, 0, 1)  # There is room for another space between the columns.
     for row in cells:
         table.add_row(*row)
     console = Console(width=width)
-    with console.capture() as drawn:  # printing it itself, rich would exit 1 on a closed pipe
+    with console.capture() as captured:  # If rich printed this, a closed pipe would exit 1.
         console.print(table)
-    print(drawn.get(), end="", flush=True)
+    print(captured.get(), end="", flush=True)
 
 
 def show_blocks(blocks: Iterable[Block]) -> None:
@@ -104,21 +105,24 @@ def show_blocks(blocks: Iterable[Block]) -> None:
 
 @contextmanager
 def progress_bars() -> Iterator[Callable[[str, float, str], None]]:
-    """Yield a function of a task's name, the share done and a status.
+    """Yield a function `report(task, share_done, status)` that draws a bar for each task.
 
-    It draws only when called, never from a thread, so it cannot disturb a timed call.
+    A share of 1 ends the task and logs its status. If standard error is not a terminal, an
+    occasional line is logged instead of a bar. Drawing happens only within `report`, and never in a
+    thread, so it cannot disturb a timed call.
     """
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 
-    console, shown_at = Console(stderr=True, force_jupyter=False), -float(LOG_EVERY_S)
+    console = Console(stderr=True, force_jupyter=False)
+    interval_s = REDRAW_INTERVAL_S if console.is_terminal else LOG_INTERVAL_S
+    shown_at = -float(interval_s)
     tasks: dict[str, TaskID] = {}
-    text = [
-        TextColumn(f"{{task.{field}}}", markup=False) for field in ("description", "fields[status]")
-    ]
-    columns = text[0], BarColumn(20), TimeRemainingColumn(), text[1]
     bars = Progress(
-        *columns,
+        TextColumn("{task.description}", markup=False),
+        BarColumn(20),
+        TimeRemainingColumn(),
+        TextColumn("{task.fields[status]}", markup=False),
         console=console,
         auto_refresh=False,
         transient=True,
@@ -126,6 +130,7 @@ def progress_bars() -> Iterator[Callable[[str, float, str], None]]:
     )
 
     def report(name: str, share: float, status: str) -> None:
+        """Update one task, and redraw if the last drawing is old enough."""
         nonlocal shown_at
         if share >= 1:
             log(f"{name}: {status}")
@@ -134,7 +139,7 @@ def progress_bars() -> Iterator[Callable[[str, float, str], None]]:
             return
         if name not in tasks:
             tasks[name] = bars.add_task(printable(name), total=1, status="")
-        if time.monotonic() - shown_at > (0.2 if console.is_terminal else LOG_EVERY_S):
+        if time.monotonic() - shown_at > interval_s:
             shown_at = time.monotonic()
             bars.update(tasks[name], completed=share, status=printable(status), refresh=True)
             if not console.is_terminal:

@@ -1,4 +1,8 @@
-"""A decision in words: what to ship, how sure that is, and what else was close."""
+"""Put a decision into words: what to ship, how sure that is, and what else was close.
+
+A *row* is one setting with its results. A budget's term is *proven* when its confidence bound, and
+not only the measured value, is within the limit.
+"""
 
 import shlex
 from collections.abc import Sequence
@@ -19,9 +23,9 @@ from detbench.runs.comparability import replaced_rows
 from detbench.runs.row import Row
 from detbench.runs.run import is_whole_run
 
-OWN_DATA = "detbench search --data data.yaml --detector best.pt --budget 'p95<=50ms'"
+OWN_DATA_COMMAND = "detbench search --data data.yaml --detector best.pt --budget 'p95<=50ms'"
 NOTABLE_BIAS = 0.02  # of AP; chosen: from this bias up, the verdict warns of sparse classes
-SPARSE_CLASS_OBJECTS = 10
+SPARSE_CLASS_OBJECTS = 10  # chosen: a class with fewer objects counts as sparse
 RULES = {
     "most accurate": "is the most accurate",
     "fastest": "is the fastest per image",
@@ -34,13 +38,19 @@ RULES = {
 class Verdict:
     """The sentences that the terminal, Markdown and the page each lay out in their own way."""
 
-    headline: str
+    title: str
     why: str
     threshold: str = ""
+    title_end: str = ""
+    """The rest of the headline, which the page sets in lighter type: the chosen row's setting."""
     commands: dict[str, str] = field(default_factory=dict)
     """What to do next, by the words that lead to it."""
     certainty: list[str] = field(default_factory=list)
     alternatives: list[str] = field(default_factory=list)
+
+    @property
+    def headline(self) -> str:
+        return self.title + self.title_end
 
     def opening(self) -> list[Block]:
         """Return the choice and its threshold, as paragraphs."""
@@ -67,11 +77,13 @@ def verdict_on(rows: Sequence[Row], decision: Decision | None) -> Verdict:
         if decision.disturbed:
             words = "To time the disturbed rows again, once the machine is quiet"
             verdict.commands[words] = _retiming_command(decision.disturbed[0])
-    if unfetched := dict.fromkeys(row.setting.detector for row in untrained if _obstacle(row)):
+    if unfetched := dict.fromkeys(
+        row.setting.detector for row in untrained if _download_failed(row)
+    ):
         fetch = shlex.join(["detbench", "fetch", *unfetched])
         verdict.commands["Once their hosts can be reached, get the published weights"] = fetch
     if (decision is None and untrained) or rows[0].manifest.config.data == "sample":
-        verdict.commands["To choose on your own labels and weights"] = OWN_DATA
+        verdict.commands["To choose on your own labels and weights"] = OWN_DATA_COMMAND
     return verdict
 
 
@@ -81,9 +93,9 @@ def refusal_of(decision: Decision) -> str:
     return f"{verdict.headline} {verdict.why}"
 
 
-def caveats_of(row: Row) -> list[str]:
-    """Return what limits the figures of a row and of its data."""
-    return [*data_notes([row]), *row_notes(row)]
+def caveats_of(row: Row, footnote_mark: str = "* ") -> list[str]:
+    """Return the caveats on a row and on its data. `footnote_mark` is as in `row_notes`."""
+    return data_notes([row]) + row_notes(row, footnote_mark)
 
 
 def unused_folder(name: str) -> str:
@@ -119,10 +131,13 @@ def _choice(decision: Decision) -> Verdict:
     if row.manifest.config.data == "sample":
         why = f"On its few images the leader is {named(row)}. {figures}"
         return Verdict("Choose nothing by this smoke test.", why, threshold)
-    headline = f"{'Choose' if row.setting.is_file else 'Ship'} {named(row)}."
+    title = (
+        f"{'Choose' if row.setting.is_file else 'Ship'} row {row.reference}, {row.label.detector}"
+    )
     if decision.unproven:
-        headline = f"Unproven: {_listed(decision.unproven)}. {headline}"
-    verdict = Verdict(headline, f"{_rule(decision)} {figures}", threshold)
+        title = f"Unproven: {_listed(decision.unproven)}. {title}"
+    title_end = f" {row.label.setting}".rstrip() + "."
+    verdict = Verdict(title, f"{_rule(decision)} {figures}", threshold, title_end)
     if not row.cannot_export and row.has_its_weights():
         verdict.commands["To write it as a bundle that needs no torch"] = _export_command(decision)
     return verdict
@@ -135,11 +150,11 @@ def _listed(terms: Sequence[str]) -> str:
 def _rule(decision: Decision) -> str:
     """Say why the chosen row beats the others that fit."""
     rule = decision.budget.rule
-    within = f" that fit {_listed(decision.budget.texts)}" if decision.budget else ""
+    terms = _listed(decision.budget.texts)
     if len(decision.fitting) == 1:
-        return f"It is the only row{within.replace(' fit ', ' fits ', 1) or ' in the running'}."
-    among = f"{len(decision.fitting)} rows{within}"
-    merits = [] if rule == "fastest" else [decision.assess(r).merit_value for r in decision.fitting]
+        return f"It is the only row {f'that fits {terms}' if terms else 'in the running'}."
+    among = f"{len(decision.fitting)} rows" + (f" that fit {terms}" if terms else "")
+    merits = [decision.assess(row).merit_value for row in decision.fitting if rule != "fastest"]
     tied = sum(merit >= max(merits) - TIE for merit in merits)
     if tied > 1 and decision.nearest.latency.p50.is_known:
         return (
@@ -150,6 +165,7 @@ def _rule(decision: Decision) -> str:
 
 
 def _export_command(decision: Decision) -> str:
+    """Return the shortest `export` command that ships the chosen row under this budget."""
     row = decision.nearest
     is_stored = decision.budget == stored_budget([row])
     is_run_enough = is_stored and decision.budget and is_whole_run(decision.rows)
@@ -160,6 +176,7 @@ def _export_command(decision: Decision) -> str:
 
 
 def _retiming_command(row: Row) -> str:
+    """Return the command that times a disturbed row again."""
     if row.manifest.invocations[-1].budget is not None:
         return shlex.join(["detbench", "search", "--resume", str(row.run_folder)])
     return shlex.join(["detbench", "run", "--add-to", f"{row.run_folder}:{row.number}"])
@@ -220,6 +237,7 @@ def _lead(decision: Decision) -> list[str]:
 
 
 def _sparse_classes(row: Row) -> list[str]:
+    """Warn if classes with few objects bias a row's AP upwards by a notable amount."""
     bias = row.resampled.small_sample_bias()
     counts = row.judged_images.objects_per_class()
     counts = counts[counts > 0]
@@ -251,18 +269,18 @@ def _set_aside(decision: Decision) -> list[str]:
     return [f"The choice leaves out {numbered(rows)}: {cause}." for cause, rows in by_cause.items()]
 
 
-def _obstacle(row: Row) -> str:
-    """Why its weights could not be had, if they were wanted."""
-    return next((c.text for c in row.caveats if c.text.startswith("Cannot fetch")), "")
+def _download_failed(row: Row) -> bool:
+    return any(caveat.kind == "download" for caveat in row.caveats)
 
 
 def _why_random(untrained: Sequence[Row]) -> str:
-    if any(map(_obstacle, untrained)):
+    if any(map(_download_failed, untrained)):
         return "The weights were random, because the published ones could not be fetched."
     return "The weights were random, as `=untrained` asks."
 
 
 def _without_accuracy(rows: Sequence[Row], untrained: Sequence[Row]) -> Verdict:
+    """Word the verdict on rows of which none has an AP, giving the speed of any untrained ones."""
     if not untrained:
         statuses = some_of(sorted({row.status for row in rows}))
         return Verdict("Nothing was scored.", f"Every row is {statuses}; each has its reason.")

@@ -1,4 +1,7 @@
-"""Write what a search found into its run folder, and give it as a typed result."""
+"""Write what a search found into its run folder, and return it as a typed result.
+
+A *row* is one setting in a run, with its results. Each of the search's candidates is one row.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -29,39 +32,43 @@ DROPPED_WHILE_DISTURBED = Caveat(
 
 
 class Compared(NamedTuple):
-    """Another row, against the winner."""
+    """Another row, compared with the winner."""
 
     row: Row
     ap_change: Interval
-    """As a fraction, on the images that both were scored on.
+    """Its AP minus the winner's, as a fraction, on the images that both were scored on.
 
-    It is in precision or recall if the budget ranks rows by that.
+    The change is in precision or recall instead if the budget ranks rows by that.
     """
     images: int
     speedup: float
+    """The winner's time per image divided by this row's."""
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Search(Tabular):
-    """The outcome of `search`. It can stand wherever its run's path can.
+    """The outcome of `search`. It can be passed wherever the path of its run is accepted.
 
     Example:
-        >>> found = detbench.search(detector="best.pt", data="data.yaml", budget="p95<=30ms")
-        >>> found.row, found.run.table
+        >>> found = detbench.search(
+        ...     detector="best.onnx", data="data.yaml", budget="p95<=30ms", out="searched"
+        ... )  # doctest: +SKIP
+        >>> found.row, found.run.table  # doctest: +SKIP
     """
 
     run: Run
     decision: Decision | None
     """What `pick` gives for the run. `None` if nothing could be measured."""
     frontier: Sequence[Row] = ()
-    """With no budget: each row that nothing faster matches, the fastest first."""
+    """With no budget, the Pareto frontier of accuracy and latency, the fastest row first."""
     rivals: Sequence[Compared] = ()
-    """Rows that fit, and could not be told from it."""
+    """The rows that fit, and whose accuracy is not significantly different from the winner's."""
     beyond: Compared | None = None
     """What a slightly larger budget would buy."""
     untried: Sequence[Row] = ()
+    """The rows that were not reached before the deadline."""
     is_complete: bool = True
-    """Whether it ended before its time did."""
+    """Whether the search ended before its deadline."""
 
     @property
     def row(self) -> Row | None:
@@ -83,16 +90,21 @@ class Search(Tabular):
 def store_findings(
     findings: Findings, reasons: Mapping[Candidate, str], measurer: FolderMeasurer
 ) -> None:
-    """A row with all its images gets its AP. Any other gets its reason, and never a partial AP."""
+    """Save each losing row's reason for losing, and each winner's selection bias.
+
+    A row that was scored on all the images keeps its AP. Any other is marked as dropped and gets no
+    AP, because a figure from part of the images could not be compared with the rest.
+    """
     for candidate, reason in reasons.items():
         if measurer.refusal(candidate):
             continue
-        row, scored = measurer.row(candidate), measurer.scored(candidate)
-        if scored == measurer.images or row.has_figures():
+        row = measurer.row(candidate)
+        scored = measurer.scored(candidate)
+        if scored == measurer.image_count or row.has_figures():
             outcome = measurer.finish(candidate).outcome()
-            if row.plan.repeats:
+            if row.plan.repeats:  # It has been timed in full, so its outcome is complete.
                 continue
-            outcome = _with_choice(outcome, reason)
+            outcome = _with_choice_note(outcome, reason)
         else:
             caveats = (Caveat("status", reason),)
             key = row.plan.fingerprint.key
@@ -105,9 +117,11 @@ def store_findings(
         if outcome.status == "dropped" and findings.reasons[candidate].is_disturbed:
             outcome = replace(outcome, caveats=(*outcome.caveats, DROPPED_WHILE_DISTURBED))
         row.save_outcome(outcome)
-    for candidate, (selection_bias, among) in findings.selection_bias.items():
+    for candidate, (selection_bias, candidate_count) in findings.selection_bias.items():
         row = measurer.row(candidate)
-        row.save_outcome(_allowing_for(selection_bias, among, row.outcome()))
+        note = f"Its interval allows for its having been chosen from {candidate_count} settings."
+        outcome = _with_choice_note(row.outcome(), note if candidate_count > 1 else "")
+        row.save_outcome(replace(outcome, accuracy=outcome.accuracy.allowing_for(selection_bias)))
 
 
 def time_the_choice_afresh(
@@ -124,23 +138,20 @@ def time_the_choice_afresh(
         candidate = waiting.pop(row.number)
         SpeedLimits(decision.budget, measurer).time_until_settled(candidate)
         stored = measurer.row(candidate)
-        stored.save_outcome(_with_choice(stored.outcome(), ""))
+        stored.save_outcome(_with_choice_note(stored.outcome(), ""))
 
 
-def _with_choice(outcome: Outcome, text: str) -> Outcome:
-    """Replace what an outcome says about the search's choice."""
+def _with_choice_note(outcome: Outcome, text: str) -> Outcome:
+    """Replace an outcome's note on the search's choice. An empty `text` removes the note."""
     caveats = [caveat for caveat in outcome.caveats if caveat.kind != "choice"]
     return replace(outcome, caveats=(*caveats, *([Caveat("choice", text)] if text else [])))
 
 
-def _allowing_for(selection_bias: float, among: int, outcome: Outcome) -> Outcome:
-    text = f"Its interval allows for its having been chosen from {among} settings."
-    outcome = _with_choice(outcome, text if among > 1 else "")
-    return replace(outcome, accuracy=outcome.accuracy.allowing_for(selection_bias))
-
-
 def as_search(findings: Findings, run: Run) -> Search:
-    """Join what the race found with the decision on the finished run."""
+    """Combine the search's findings with the decision on the finished run.
+
+    The comparisons with the winner are left out if the decision names another row.
+    """
     decision = decide(run.rows)
 
     def row_of(candidate: Candidate) -> Row:
@@ -149,14 +160,18 @@ def as_search(findings: Findings, run: Run) -> Search:
     def compared(other: Alternative) -> Compared:
         return Compared(row_of(other.candidate), *other[1:])
 
-    winners = [row_of(candidate) for candidate in findings.proved]
-    has_won_the_race = bool(winners and decision and decision.row is winners[0])
+    winners = [row_of(candidate) for candidate in findings.winners]
+    agrees_with_search = bool(winners and decision and decision.row is winners[0])
     return Search(
         run=run,
         decision=decision,
         frontier=[] if decision and decision.budget else winners[::-1],
-        rivals=[compared(rival) for rival in findings.rivals if has_won_the_race],
-        beyond=compared(findings.beyond) if findings.beyond and has_won_the_race else None,
-        untried=[row_of(e) for e, reason in findings.reasons.items() if reason.kind == "untried"],
+        rivals=[compared(rival) for rival in findings.rivals if agrees_with_search],
+        beyond=compared(findings.beyond) if findings.beyond and agrees_with_search else None,
+        untried=[
+            row_of(candidate)
+            for candidate, reason in findings.reasons.items()
+            if reason.kind == "untried"
+        ],
         is_complete=findings.is_complete,
     )

@@ -1,4 +1,7 @@
-"""The candidates that are still in, and ruling out those that cannot fit."""
+"""The state of a search: which candidates remain, and the measurements that rule them out.
+
+`measurer.py` defines a candidate's model, network and variant.
+"""
 
 import math
 from collections import defaultdict
@@ -11,28 +14,43 @@ from detbench.decide.budget import Budget, TermResult
 from detbench.decide.judging import judge_licence
 from detbench.decide.search.accuracy import AccuracyStages
 from detbench.decide.search.measurer import Candidate, Measurer, Reason, Refusal
-from detbench.decide.search.speed import GIVE_UP, SpeedLimits, estimated_ms, over_budget
+from detbench.decide.search.speed import GIVE_UP_FACTOR, SpeedLimits, estimated_ms, over_budget
 from detbench.runs.workers.messages import mostly_over
 
-ESTIMATE_ERROR = 1.3
-COSTLY_ESTIMATE_ERROR = 1.15  # where finding out takes a calibration
-START_S = 2.0  # for a process, about
+ESTIMATE_SLACK = 1.3  # chosen: the factor by which an estimated latency may be too high
+INT8_ESTIMATE_SLACK = 1.15  # chosen: less, because measuring int8 needs a slow calibration
+PROCESS_START_S = 2.0  # chosen: about how long a worker process takes to start
+NO_EXPORT_PENALTY = 1.1  # chosen: a candidate that cannot be exported counts as this much slower
+# Chosen: by a variant's rounding level, the most AP that another variant may gain over it.
+MAX_VARIANT_GAIN_AP = (0.01, 0.015, 0.03, 0.03)
 
 
 class CandidatePool:
-    """Measures candidates on the strategy's behalf. One that is `out` can never fit."""
+    """Measures candidates for a search, and rules out any that cannot fit the budget.
+
+    Attributes:
+        candidates: Every candidate, in the order of trial.
+        networks: The variants of each network, in the same order.
+        ruled_out: The candidates that can never fit the budget. This is final.
+        beaten: The candidates that lost to another. They return if that other is ruled out.
+        median_ms: The median time per call of each candidate that has been timed.
+        speed_results: How each confirmed candidate stands against the speed and memory terms.
+        leader: The best candidate so far.
+        is_out_of_time: Whether the deadline has cut any measurement short.
+    """
 
     def __init__(self, candidates: Sequence[Candidate], budget: Budget, measurer: Measurer) -> None:
         self.candidates = sorted(candidates, key=lambda candidate: candidate.order)
+        self.budget = budget
         self.measurer = measurer
         self.speed = SpeedLimits(budget, measurer)
         self.accuracy = AccuracyStages(measurer, budget)
         self.speed_results: dict[Candidate, list[TermResult]] = {}
-        """For each that has been timed afresh, how it stands against the terms on speed."""
         self.median_ms: dict[Candidate, float] = {}
         self.leader: Candidate | None = None
         self.is_out_of_time = False
-        self.out: dict[Candidate, Reason] = {
+        self.beaten: dict[Candidate, Reason] = {}
+        self.ruled_out = {
             candidate: Reason("licence")
             for candidate in candidates
             for term in budget.of_kind("licence")
@@ -42,149 +60,199 @@ class CandidatePool:
         for candidate in self.candidates:
             self.networks[candidate.network].append(candidate)
 
-    def still_in(self, candidates: Iterable[Candidate]) -> list[Candidate]:
-        return [candidate for candidate in candidates if candidate not in self.out]
+    def remaining(self, candidates: Iterable[Candidate]) -> list[Candidate]:
+        """Return the given candidates that have not been ruled out."""
+        return [candidate for candidate in candidates if candidate not in self.ruled_out]
 
-    def per_image(self, candidate: Candidate) -> float:
+    def remaining_variants(self, candidate: Candidate) -> list[Candidate]:
+        """Return the remaining variants of a candidate's network, which may include itself."""
+        return self.remaining(self.networks[candidate.network])
+
+    def ms_per_image(self, candidate: Candidate) -> float:
         return self.median_ms[candidate] / candidate.setting.batch
 
-    def soonest(self, candidate: Candidate) -> float:
-        """The least that an image may take."""
-        least = (
+    def cost(self, candidate: Candidate) -> float:
+        """Return the milliseconds per image by which candidates are ranked for speed.
+
+        An untimed candidate gets an optimistic estimate. One that cannot be exported is penalised.
+        """
+        call_ms = (
             self.median_ms.get(candidate)
-            or estimated_ms(candidate, self.median_ms) / ESTIMATE_ERROR
+            or estimated_ms(candidate, self.median_ms) / ESTIMATE_SLACK
         )
-        return least / candidate.setting.batch
+        return call_ms / candidate.setting.batch * (1 if candidate.exports else NO_EXPORT_PENALTY)
+
+    def set_leader(self, leader: Candidate) -> None:
+        """Record the best candidate so far, and report it as progress."""
+        self.leader = leader
+        self.measurer.show(leader, len(self.remaining(self.candidates) - self.beaten.keys()))
 
     def admit(
-        self, candidates: Sequence[Candidate], twins: Mapping[Candidate, Candidate]
+        self, candidates: Sequence[Candidate], must_outrun: Mapping[Candidate, Candidate]
     ) -> list[Candidate]:
-        """Give each a first look, unless it is likely too slow, or no faster than its twin."""
-        ceilings = {}
-        for candidate in self.still_in(candidates):
-            most, twin = self.speed.most_ms(candidate), twins.get(candidate)
-            ceiling = self.per_image(twin) * candidate.setting.batch if twin else math.inf
-            is_new = not len(self.measurer.timing(candidate).call_ms)
-            estimate = estimated_ms(candidate, self.median_ms) if is_new else 0.0
-            error = self._estimate_error(candidate)
-            if estimate * self._spread(candidate) > error * most:
-                self.out[candidate] = Reason("estimated", figure=Interval(estimate))
-            elif estimate <= ESTIMATE_ERROR * ceiling:
-                ceilings[candidate] = min(self.speed.give_up_ms(candidate), GIVE_UP * ceiling)
-        return self._measure(ceilings, self.accuracy.looks[0], self._seconds_to_spend())
+        """Measure candidates on the first stage of images, and return the ones that pass.
 
-    def _estimate_error(self, candidate: Candidate) -> float:
-        """The benefit of the doubt. A calibration gets none if its network fits already."""
-        if not candidate.setting.is_int8:
-            return ESTIMATE_ERROR
-        has_fitted = any(map(self.measurer.scored, self.still_in(self.networks[candidate.network])))
-        return 1.0 if has_fitted else COSTLY_ESTIMATE_ERROR
-
-    def _spread(self, candidate: Candidate) -> float:
-        """The least that its model's limited percentile has been over the median."""
-        alike = [other for other in self.median_ms if other.model == candidate.model]
-        calls = [
-            self.measurer.timing(other).call_ms for other in alike if self.measurer.scored(other)
-        ]
-        ratios = (np.percentile(c, self.speed.percent(candidate)) / np.median(c) for c in calls)
-        return float(min(ratios, default=1.0))
+        A candidate whose estimated latency is well over the budget is ruled out without running.
+        A candidate that is clearly slower than its entry in `must_outrun` is skipped or stopped.
+        """
+        give_up_ms = {}
+        for candidate in self.remaining(candidates):
+            rival = must_outrun.get(candidate)
+            rival_ms = self.ms_per_image(rival) * candidate.setting.batch if rival else math.inf
+            estimate = 0.0 if self._is_timed(candidate) else estimated_ms(candidate, self.median_ms)
+            allowed_ms = self._estimate_slack(candidate) * self.speed.limit_ms(candidate)
+            if estimate * self._tail_ratio(candidate) > allowed_ms:
+                self.ruled_out[candidate] = Reason("estimated", figure=Interval(estimate))
+            elif estimate <= ESTIMATE_SLACK * rival_ms:
+                give_up_ms[candidate] = min(
+                    self.speed.give_up_ms(candidate), GIVE_UP_FACTOR * rival_ms
+                )
+        return self._measure(give_up_ms, self.accuracy.stage_sizes[0], self._seconds_to_spend())
 
     def extend(
-        self, candidates: Sequence[Candidate], images: int, hurries: bool = True
+        self, candidates: Sequence[Candidate], images: int, has_deadline: bool = True
     ) -> list[Candidate]:
-        """Those that have been scored on this many images, and may still fit."""
-        seconds = self._seconds_to_spend() if hurries else math.inf
-        return self._measure(dict.fromkeys(self.still_in(candidates), math.inf), images, seconds)
-
-    def _seconds_to_spend(self) -> float:
-        """What is left, once the leader's proof has had its share."""
-        left, leader = self.measurer.seconds_left(), self.leader
-        if leader is None:
-            return left
-        images = self.measurer.images - self.measurer.scored(leader)
-        calls = self.speed.proof_calls(leader) + images / leader.setting.batch
-        return left - calls * self.median_ms[leader] / 1000 - 4 * START_S
-
-    def _measure(
-        self, give_up: Mapping[Candidate, float], images: int, seconds: float
-    ) -> list[Candidate]:
-        measurer = self.measurer
-
-        def is_wanted(candidate: Candidate) -> bool:
-            calls = measurer.timing(candidate).call_ms
-            has_given_up = not measurer.scored(candidate) and mostly_over(calls, give_up[candidate])
-            return (measurer.scored(candidate) < images or not len(calls)) and not has_given_up
-
-        if (wanted := {e: ms for e, ms in give_up.items() if is_wanted(e)}) and seconds > 0:
-            measurer.measure(wanted, images, seconds)
-        for candidate in give_up:
-            self._judge(candidate, images, give_up[candidate])
-        self.is_out_of_time |= any(map(is_wanted, self.still_in(wanted)))
-        return [
-            candidate
-            for candidate in self.still_in(give_up)
-            if measurer.scored(candidate) >= images
-        ]
-
-    def _judge(self, candidate: Candidate, images: int, give_up_ms: float) -> None:
-        if refusal := self.measurer.refusal(candidate):
-            for other in self.candidates:
-                if _shares(refusal, candidate, other):
-                    self.out.setdefault(other, Reason("refused", candidate))
-            return
-        timing, is_scored = (
-            self.measurer.timing(candidate),
-            self.measurer.scored(candidate) >= images,
-        )
-        if not len(timing.call_ms):
-            return
-        own_size = None if candidate.setting.size else self.measurer.input_size(candidate)
-        if own_size and (named := self.networks.get((candidate.model, own_size))):
-            self.out |= dict.fromkeys(self.networks[candidate.network], Reason("same", named[0]))
-            return
-        median = float(np.median(timing.call_ms))
-        if candidate not in self.speed_results:  # whose fresh times are the better ones
-            self.median_ms[candidate] = median
-        reason = self.speed.clearly_over(candidate, timing)
-        if not is_scored and mostly_over(timing.call_ms, self.speed.give_up_ms(candidate)):
-            calls = len(timing.call_ms)
-            reason = Reason("over", None, "p50", Interval(median), calls, timing.is_disturbed)
-        if (
-            reason
-            and self.measurer.seconds_left() > 0
-            and self.measurer.forget_doubtful_timing(candidate)
-        ):
-            self._measure({candidate: give_up_ms}, images, math.inf)
-        elif reason:
-            self.out[candidate] = reason
-            for other in self.candidates:
-                if _is_larger(other, candidate):
-                    self.out.setdefault(other, Reason("larger", candidate))
-        elif is_scored and (reason := self.accuracy.shortfall(candidate, images)):
-            self.out[candidate] = reason
+        """Score candidates on `images` images, and return the ones that finish and may fit."""
+        seconds = self._seconds_to_spend() if has_deadline else math.inf
+        return self._measure(dict.fromkeys(self.remaining(candidates), math.inf), images, seconds)
 
     def confirm(self, candidate: Candidate) -> bool:
-        """Score it on all the images and time it afresh. If it misses the budget, it is out."""
-        for images in self.accuracy.looks[::-2][::-1]:  # each look costs a process
-            if not self.extend([candidate], images, hurries=False):
+        """Score a candidate on all the images, time it afresh, and return whether it fits.
+
+        This ignores the deadline. A candidate that misses the budget is ruled out.
+        """
+        # Each stage starts a process, so take only every second stage, ending with the last.
+        for images in self.accuracy.stage_sizes[::-2][::-1]:
+            if not self.extend([candidate], images, has_deadline=False):
                 return False
         timing, results = self.speed.time_until_settled(candidate)
         if self.measurer.refusal(candidate):
-            self.out[candidate] = Reason("refused", candidate)
+            self.ruled_out[candidate] = Reason("refused", candidate)
             return False
         self.speed_results[candidate] = results
         self.median_ms[candidate] = float(np.median(timing.call_ms))
         if missed := [result for result in results if result.status == "missed"]:
-            self.out[candidate] = over_budget(missed[0], timing)
+            self.ruled_out[candidate] = over_budget(missed[0], timing)
         return not missed
+
+    def rule_out_variants(self, candidate: Candidate) -> None:
+        """If a candidate missed an accuracy term, rule out the variants that cannot do better.
+
+        That is all of them if it missed by more than rounding explains. Otherwise an fp32
+        candidate rules out the other fp32 variants, which give the same detections.
+        """
+        reason = self.ruled_out.get(candidate)
+        if reason and reason.kind == "short":
+            margin = self.accuracy.margin(candidate, reason.samples)
+            is_far_short = margin < -MAX_VARIANT_GAIN_AP[candidate.rounding]
+            for other in self.remaining_variants(candidate):
+                if is_far_short or other.rounding == candidate.rounding == 0:
+                    self.ruled_out[other] = Reason("variant", candidate)
+
+    def _is_timed(self, candidate: Candidate) -> bool:
+        return len(self.measurer.timing(candidate).call_ms) > 0
+
+    def _estimate_slack(self, candidate: Candidate) -> float:
+        """Return the factor by which an estimated latency may exceed the budget.
+
+        int8 gets less slack, because calibrating it is slow, and none if another variant of its
+        network fits already.
+        """
+        if not candidate.setting.is_int8:
+            return ESTIMATE_SLACK
+        network_fits = any(map(self.measurer.scored, self.remaining_variants(candidate)))
+        return 1.0 if network_fits else INT8_ESTIMATE_SLACK
+
+    def _tail_ratio(self, candidate: Candidate) -> float:
+        """Return the lowest ratio of the limited percentile to the median, within this model.
+
+        This turns an estimated median into an optimistic estimate of, for example, the p95.
+        """
+        samples = [
+            self.measurer.timing(other).call_ms
+            for other in self.median_ms
+            if other.model == candidate.model and self.measurer.scored(other)
+        ]
+        percentile = self.speed.percentile(candidate)
+        ratios = (np.percentile(call_ms, percentile) / np.median(call_ms) for call_ms in samples)
+        return float(min(ratios, default=1.0))
+
+    def _seconds_to_spend(self) -> float:
+        """Return the time left, less what it will take to confirm the leader."""
+        left = self.measurer.seconds_left()
+        leader = self.leader
+        if leader is None:
+            return left
+        unscored_images = self.measurer.image_count - self.measurer.scored(leader)
+        calls = self.speed.proof_calls(leader) + unscored_images / leader.setting.batch
+        return left - calls * self.median_ms[leader] / 1000 - 4 * PROCESS_START_S
+
+    def _measure(
+        self, give_up_ms: Mapping[Candidate, float], images: int, seconds: float
+    ) -> list[Candidate]:
+        """Measure and judge each key of `give_up_ms`. Return the ones that finish and may fit."""
+        measurer = self.measurer
+
+        def needs_measuring(candidate: Candidate) -> bool:
+            call_ms = measurer.timing(candidate).call_ms
+            scored = measurer.scored(candidate)
+            has_given_up = not scored and mostly_over(call_ms, give_up_ms[candidate])
+            return (scored < images or not len(call_ms)) and not has_given_up
+
+        pending = {each: ms for each, ms in give_up_ms.items() if needs_measuring(each)}
+        if pending and seconds > 0:
+            measurer.measure(pending, images, seconds)
+        for candidate, ms in give_up_ms.items():
+            self._judge(candidate, images, ms)
+        self.is_out_of_time |= any(map(needs_measuring, self.remaining(pending)))
+        return [each for each in self.remaining(give_up_ms) if measurer.scored(each) >= images]
+
+    def _judge(self, candidate: Candidate, images: int, give_up_ms: float) -> None:
+        """Rule out a measured candidate if it cannot fit, with any others that this condemns."""
+        measurer = self.measurer
+        if refusal := measurer.refusal(candidate):
+            for other in self.candidates:
+                if _refusal_applies(refusal, candidate, other):
+                    self.ruled_out.setdefault(other, Reason("refused", candidate))
+            return
+        timing = measurer.timing(candidate)
+        calls = len(timing.call_ms)
+        if not calls:
+            return
+
+        default_size = None if candidate.setting.size else measurer.input_size(candidate)
+        if default_size and (duplicates := self.networks.get((candidate.model, default_size))):
+            variants = self.networks[candidate.network]
+            self.ruled_out |= dict.fromkeys(variants, Reason("same", duplicates[0]))
+            return
+
+        median = float(np.median(timing.call_ms))
+        if candidate not in self.speed_results:  # A confirmed candidate keeps its fresh median.
+            self.median_ms[candidate] = median
+        is_scored = measurer.scored(candidate) >= images
+        over = self.speed.clearly_over(candidate, timing)
+        if not is_scored and mostly_over(timing.call_ms, self.speed.give_up_ms(candidate)):
+            over = Reason("over", None, "p50", Interval(median), calls, timing.is_disturbed)
+
+        if over and measurer.seconds_left() > 0 and measurer.forget_doubtful_timing(candidate):
+            self._measure({candidate: give_up_ms}, images, math.inf)
+        elif over:
+            self.ruled_out[candidate] = over
+            for other in self.candidates:
+                if _is_larger(other, candidate):
+                    self.ruled_out.setdefault(other, Reason("larger", candidate))
+        elif is_scored and (shortfall := self.accuracy.shortfall(candidate, images)):
+            self.ruled_out[candidate] = shortfall
 
 
 def _is_larger(candidate: Candidate, other: Candidate) -> bool:
+    """Return whether `candidate` is `other` at a larger input size."""
     is_alike = (candidate.model, candidate.variant) == (other.model, other.variant)
     return is_alike and (candidate.setting.size or 0) > (other.setting.size or math.inf)
 
 
-def _shares(refusal: Refusal, refused: Candidate, other: Candidate) -> bool:
+def _refusal_applies(refusal: Refusal, refused: Candidate, other: Candidate) -> bool:
+    """Return whether the cause that stopped `refused` would stop `other` too."""
     if other.model != refused.model:
         return False
     match refusal.cause:

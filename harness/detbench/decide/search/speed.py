@@ -1,4 +1,8 @@
-"""Whether timed calls fit a budget, and how long an candidate that has none would take."""
+"""Test a candidate's timed calls against a budget, and estimate the latency of an untimed one.
+
+A *tail* term limits a percentile above the median, such as `p95<=30ms`. A term is *proven* when
+its confidence bound, and not only the measured value, is within the limit.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -15,141 +19,159 @@ from detbench.metrics.latency import Timing
 from detbench.metrics.tail_proof import fewest_images, unseen_burst_calls
 from detbench.models.setting import EXECUTION_AXES, Setting
 
-GIVE_UP = 1.1  # times a limit on the median, which half of a fitting row's calls may be over
-DOUBT = 0.01  # chosen: the risk of calling a setting too slow that is not
-PROOF_CALLS = {50: 96, 95: 288, 99: 960}  # chosen: by percentile, the fewest that a winner is timed
-PROOF_CALLS_TO_SPARE = 1.2  # chosen: times the calls that prove a tail if none is over its limit
-MOST_MORE_CALLS = 4  # times the first attempt at a proof
-MOST_GAIN = 4  # of a variant that has not been timed, over the fastest that has
+GIVE_UP_FACTOR = 1.1  # chosen: slack, as half of the calls may be over a limit on the median
+FALSE_REJECTION_RISK = 0.01  # chosen: the risk of calling a setting too slow when it is not
+MIN_PROOF_CALLS = {50: 96, 95: 288, 99: 960}  # chosen: the fewest calls for a winner, by percentile
+PROOF_CALLS_FACTOR = 1.2  # chosen: times the calls that prove a tail if none is over its limit
+MAX_PROOF_GROWTH = 4  # chosen: a proof may take this many times the calls of its first attempt
+MAX_VARIANT_SPEEDUP = 4  # chosen: of an untimed variant over the fastest timed one
 
 
 class SpeedLimits:
-    """A budget's limits on time and memory."""
+    """Applies a budget's limits on latency, throughput and memory to candidates."""
 
     def __init__(self, budget: Budget, measurer: Measurer) -> None:
         self._terms = budget.of_kind("speed", "memory")
-        self._on_time = budget.of_kind("speed")
+        self._speed_terms = budget.of_kind("speed")
         self._measurer = measurer
 
-    def most_ms(self, candidate: Candidate) -> float:
-        """Return the longest that a typical call may take."""
-        return min((_limit_ms(term, candidate) for term in self._on_time), default=math.inf)
+    def limit_ms(self, candidate: Candidate) -> float:
+        """Return the tightest limit on the time of one call, or infinity if there is none."""
+        return min((_limit_ms(term, candidate) for term in self._speed_terms), default=math.inf)
 
-    def percent(self, candidate: Candidate) -> int:
-        """Return the percentile that `most_ms` is a limit on."""
-        tightest = min(self._on_time, key=lambda term: _limit_ms(term, candidate), default=None)
-        return (tightest and tightest.metric.percentile) or 50
+    def percentile(self, candidate: Candidate) -> int:
+        """Return the percentile that `limit_ms` applies to."""
+        tightest = min(self._speed_terms, key=lambda term: _limit_ms(term, candidate), default=None)
+        return _percentile(tightest) if tightest else 50
 
     def give_up_ms(self, candidate: Candidate) -> float:
-        """Return the time that a few first calls must mostly exceed for it to be dropped."""
+        """Return the time that most of a candidate's first calls must exceed for it to stop."""
         limits = (
-            _limit_ms(term, candidate) * (1 if _is_tail(term) else GIVE_UP)
-            for term in self._on_time
+            _limit_ms(term, candidate) * (1 if _percentile(term) > 50 else GIVE_UP_FACTOR)
+            for term in self._speed_terms
         )
         return min(limits, default=math.inf)
 
-    def ratio(self, timing: Timing) -> float:
-        """Return how many times its limit the worst figure is."""
-        figures = {term: judge_timing(term, timing).figure.value for term in self._terms}
-        ratios = (
-            term.limit / figure if term.metric.is_minimum else figure / term.limit
-            for term, figure in figures.items()
-        )
+    def worst_ratio(self, candidate: Candidate) -> float:
+        """Return the worst ratio of a measured figure to its limit. Above 1 is over the budget."""
+        ratios = []
+        for term in self._terms:
+            value = judge_timing(term, self._measurer.timing(candidate)).figure.value
+            ratios.append(term.limit / value if term.metric.is_minimum else value / term.limit)
         return max(ratios, default=0.0)
 
     def clearly_over(self, candidate: Candidate, timing: Timing) -> Reason | None:
-        """Name a limit that these calls break beyond doubt, by a binomial test."""
-        calls = timing.call_ms
+        """Return the first limit that these calls clearly break, as a reason to drop a candidate.
+
+        Latency is judged by a one-sided binomial test on the number of calls over the limit.
+        """
+        call_ms = timing.call_ms
         for term in self._terms:
             if term.metric.kind == "memory":
                 is_over = term.excess(judge_timing(term, timing).figure.value) > 0
             else:
-                over = int((calls > _limit_ms(term, candidate)).sum())
-                allowed = 1 - (term.metric.percentile or 50) / 100
-                is_over = over > 0 and special.bdtrc(over - 1, len(calls), allowed) < DOUBT
+                slow_calls = int((call_ms > _limit_ms(term, candidate)).sum())
+                allowed_share = 1 - _percentile(term) / 100
+                p_value = special.bdtrc(slow_calls - 1, len(call_ms), allowed_share)
+                is_over = slow_calls > 0 and p_value < FALSE_REJECTION_RISK
             if is_over:
                 return over_budget(judge_timing(term, timing), timing)
         return None
 
     def proof_calls(self, candidate: Candidate) -> int:
-        """Return how many calls the first attempt to prove this setting's speed should time."""
-        counts = [PROOF_CALLS[term.metric.percentile or 50] for term in self._on_time]
-        sample = self._measurer.timing(candidate).call_ms
-        for term in filter(_is_tail, self._on_time):
-            percent = term.metric.percentile or 50
-            if len(sample) and fewest_images(percent) <= self._distinct_calls(candidate):
-                burst = unseen_burst_calls(sample, percent, term.limit)
-                counts.append(math.ceil(PROOF_CALLS_TO_SPARE * fewest_images(percent) * burst))
-        return max(counts, default=PROOF_CALLS[50])
+        """Return how many calls the first attempt to prove a candidate's speed should time."""
+        call_ms = self._measurer.timing(candidate).call_ms
+        counts = [MIN_PROOF_CALLS[50]]
+        for term in self._speed_terms:
+            percentile = _percentile(term)
+            counts.append(MIN_PROOF_CALLS[percentile])
+            if percentile > 50 and len(call_ms):
+                images = fewest_images(percentile)
+                if images <= self._distinct_calls(candidate):
+                    burst = unseen_burst_calls(call_ms, percentile, term.limit)
+                    counts.append(math.ceil(PROOF_CALLS_FACTOR * images * burst))
+        return max(counts)
 
     def time_until_settled(self, candidate: Candidate) -> tuple[Timing, list[TermResult]]:
-        """Time a setting afresh, and go on for as long as a few more calls may prove its tail."""
-        calls = first_attempt = self.proof_calls(candidate)
+        """Time a candidate afresh, and go on for as long as a few more calls may prove its tail.
+
+        Return the timing, and the result of each speed and memory term.
+        """
+        calls = self.proof_calls(candidate)
+        max_calls = MAX_PROOF_GROWTH * calls
         while True:
             timing = self._measurer.time_afresh(candidate, calls)
             results = [judge_timing(term, timing) for term in self._terms]
-            wanted = max((self._calls_wanted(candidate, result) for result in results), default=0)
-            if (
-                not len(timing.call_ms) < wanted <= MOST_MORE_CALLS * first_attempt
-                or wanted <= calls
-            ):
+            needed = max((self._calls_needed(candidate, result) for result in results), default=0)
+            if not max(calls, len(timing.call_ms)) < needed <= max_calls:
                 return timing, results
-            calls = math.ceil(wanted)
+            calls = math.ceil(needed)
 
-    def _calls_wanted(self, candidate: Candidate, result: TermResult) -> float:
+    def _calls_needed(self, candidate: Candidate, result: TermResult) -> float:
         """Return how many calls would prove a term: 0 if it needs none, infinity if none would."""
         tail = result.tail
         if result.status == "missed":
             return math.inf
         if tail is None or result.status == "proven":
             return 0
-        if not tail.calls_needed or (tail.images_needed or math.inf) > self._distinct_calls(
-            candidate
-        ):
+        images_needed = tail.images_needed or math.inf
+        if not tail.calls_needed or images_needed > self._distinct_calls(candidate):
             return math.inf
-        return max(tail.calls_needed, tail.calls * (tail.images_needed or 0) / tail.images)
+        return max(tail.calls_needed, tail.calls * images_needed / tail.images)
 
     def _distinct_calls(self, candidate: Candidate) -> int:
-        return self._measurer.timing_images // candidate.setting.batch
+        """Return how many calls can be timed before an image has to be used again."""
+        return self._measurer.timing_image_count // candidate.setting.batch
 
 
 def over_budget(result: TermResult, timing: Timing) -> Reason:
-    """Give a missed term on speed or memory as the reason for dropping a setting."""
+    """Return a missed speed or memory term as the reason for dropping a candidate."""
     name = result.term.name
     return Reason("over", None, name, result.figure, len(timing.call_ms), timing.is_disturbed)
 
 
-def _is_tail(term: Term) -> bool:
-    return (term.metric.percentile or 50) > 50
+def _percentile(term: Term) -> int:
+    """Return the percentile that a speed term limits. Throughput counts as the median."""
+    return term.metric.percentile or 50
 
 
 def _limit_ms(term: Term, candidate: Candidate) -> float:
+    """Return a latency term's limit, or a throughput term's, in milliseconds per call."""
     return 1000 * candidate.setting.batch / term.limit if term.metric.is_minimum else term.limit
 
 
-def estimated_ms(candidate: Candidate, timed: Mapping[Candidate, float]) -> float:
-    """A median call, from those of its model's other candidates. 0 if they do not tell.
+def estimated_ms(candidate: Candidate, median_ms: Mapping[Candidate, float]) -> float:
+    """Estimate a candidate's median call time from the timed candidates of the same model.
 
-    Time is taken as a power of the size, times a factor for the variant; or, for a new variant, one
-    for its runtime and one for its precision. Beyond the timed sizes that errs on the fast
-    side, since the power grows.
+    Time is modelled as a power of the input size, times a factor for the variant. Beyond the timed
+    sizes this errs on the fast side, because the true exponent grows with size. A variant that has
+    never been timed gets one factor for its runtime and one for its precision. If those are unknown
+    too, it is assumed to be `MAX_VARIANT_SPEEDUP` times as fast as the fastest timed variant.
+
+    Return 0 if the times so far give no estimate.
     """
-    others = {other: ms for other, ms in timed.items() if other.model == candidate.model}
-    if not others:
+    timed = {other: ms for other, ms in median_ms.items() if other.model == candidate.model}
+    if not timed:
         return 0.0
-    like_each = [replace(other.setting, size=candidate.setting.size) for other in others]
-    variant = [axis.name for axis in EXECUTION_AXES]
-    own, *alike = _fitted(others, [candidate.setting, *like_each], [variant])
-    all_but_precision = [name for name in variant if name != "precision"]
-    [by_parts] = _fitted(others, [candidate.setting], [all_but_precision, ["precision"]])
-    return next((ms for ms in (own, by_parts, min(alike) / MOST_GAIN) if ms < math.inf), 0.0)
+    axes = [axis.name for axis in EXECUTION_AXES]
+    resized = [replace(other.setting, size=candidate.setting.size) for other in timed]
+    by_variant, *of_timed_variants = _predict_ms(timed, [candidate.setting, *resized], [axes])
+    runtime_axes = [name for name in axes if name != "precision"]
+    [by_parts] = _predict_ms(timed, [candidate.setting], [runtime_axes, ["precision"]])
+    estimates = by_variant, by_parts, min(of_timed_variants) / MAX_VARIANT_SPEEDUP
+    return next((ms for ms in estimates if ms < math.inf), 0.0)
 
 
-def _fitted(
-    timed: Mapping[Candidate, float], asked: Sequence[Setting], factors: Sequence[Sequence[str]]
+def _predict_ms(
+    timed: Mapping[Candidate, float], queries: Sequence[Setting], factors: Sequence[Sequence[str]]
 ) -> list[float]:
-    """Least squares on logarithms. Infinite for a setting that the timed ones do not pin down."""
-    settings = [*(candidate.setting for candidate in timed), *asked]
+    """Predict each query's latency by least squares of log time on log size and `factors`.
+
+    Each factor is a list of `Setting` fields, whose joint values are one-hot encoded. A prediction
+    is infinite if it is not estimable, which means that the query's features are not a linear
+    combination of the timed candidates' features.
+    """
+    settings = [*(candidate.setting for candidate in timed), *queries]
     columns: list[Sequence[float]] = [
         [math.log(setting.size or 1) for setting in settings],
         [setting.size is None for setting in settings],
@@ -157,9 +179,8 @@ def _fitted(
     for names in factors:
         levels = list(map(attrgetter(*names), settings))
         columns += [[level == known for level in levels] for known in dict.fromkeys(levels)]
-    table, wanted = np.split(np.array(columns, float).T, [len(timed)])
-    weights = wanted @ np.linalg.pinv(table)
-    is_pinned = np.abs(weights @ table - wanted).max(1) < 1e-6
-    return list(
-        np.where(is_pinned, np.exp(weights @ np.log(list(timed.values()))), np.inf).tolist()
-    )
+    timed_features, query_features = np.split(np.array(columns, float).T, [len(timed)])
+    weights = query_features @ np.linalg.pinv(timed_features)
+    is_estimable = np.abs(weights @ timed_features - query_features).max(1) < 1e-6
+    predicted = np.exp(weights @ np.log(list(timed.values())))
+    return list(np.where(is_estimable, predicted, np.inf).tolist())
