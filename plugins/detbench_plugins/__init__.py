@@ -1,1 +1,4 @@
-"""The built-in plugins. They use only detbench's public names, as a third party would."""
+"""This package holds the built-in plugins: detectors, runtimes and NMS methods.
+
+They use only detbench's public names, as a third party's plugin would.
+"""

@@ -1,4 +1,4 @@
-"""Weights on the Hugging Face Hub."""
+"""Find a model's files in the Hugging Face Hub's cache, and download those that are missing."""
 
 import json
 import re
@@ -9,103 +9,124 @@ from pathlib import Path
 
 import detbench
 
-PROMPTED = ("owlvit", "owlv2", "grounding-dino")  # the model types that need a tokenizer
-_SETTINGS = ["*.json", "*.txt"]
-_WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in order of preference
+# These transformers model types are prompted with text, so they need a tokenizer.
+OPEN_VOCABULARY_TYPES = ("owlvit", "owlv2", "grounding-dino")
+_CONFIG_PATTERNS = ["*.json", "*.txt"]
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference
 
 
 @dataclass(frozen=True)
 class HubModel:
-    """A repository's settings and weights, kept in the Hub's own cache. Never its code."""
+    """A Hub repository, as a source of weights.
+
+    Its configs and weights are kept in the Hub's own cache. Its code is never downloaded.
+    """
 
     repository: str
     needs_config: bool = True
-    """False for a timm backbone, of which only model.safetensors is read."""
+    """This is False for a timm backbone, of which only model.safetensors is read."""
 
     @property
     def address(self) -> str:
         return f"https://huggingface.co/{self.repository}"
 
     def cached(self) -> Path | None:
-        """Return the cached folder if it is whole. Other programs often fetch only a part."""
-        folder = self._folder()
-        return folder if folder and not self._missing(folder) else None
+        """Return the cached folder if it is complete. Other programs often fetch only a part."""
+        folder = self._cache_folder()
+        return folder if folder and not self._missing_files(folder) else None
 
     def fetch(self) -> Path:
-        if found := self.cached():
-            return found
+        """Return the complete folder, downloading it if need be, or raise `Unavailable`."""
+        if folder := self.cached():
+            return folder
         if detbench.is_offline():
             raise self._unavailable("DETBENCH_OFFLINE is set")
         from huggingface_hub import snapshot_download
 
         print(f"Downloading {self.address}", file=sys.stderr)
-        # The client skips files that it has. Stop early, so as not to get the weights twice.
-        for patterns in (_SETTINGS, *([name] for name in self._weights)):
+        # The client skips files that it has. Stop at the first weights file, because a repository
+        # often has the same weights in both formats.
+        for patterns in (_CONFIG_PATTERNS, *([name] for name in self._weight_files)):
             try:
                 folder = Path(snapshot_download(self.repository, allow_patterns=patterns))
-            except Exception as error:  # the Hub client's errors share no base
+            except Exception as error:  # the Hub client's errors share no base class
                 raise self._unavailable(_root_cause(error)) from None
-            if any((folder / name).is_file() for name in self._weights):
+            if _has_any(folder, self._weight_files):
                 break
-        if self._missing(folder):
+        if self._missing_files(folder):
             raise self._unavailable("the Hub did not give every file that loading needs")
         return folder
 
     @property
-    def _weights(self) -> tuple[str, ...]:
-        return _WEIGHTS if self.needs_config else _WEIGHTS[:1]
+    def _weight_files(self) -> tuple[str, ...]:
+        return _WEIGHT_FILES if self.needs_config else _WEIGHT_FILES[:1]
 
-    def _folder(self) -> Path | None:
-        """Return the repository's folder in the cache, however little it holds."""
+    def _cache_folder(self) -> Path | None:
+        """Return the repository's folder in the cache, even if it is incomplete."""
         detbench.opt_out()
         from huggingface_hub import try_to_load_from_cache
 
-        for name in (*_WEIGHTS, "config.json", "preprocessor_config.json"):
-            if isinstance(found := try_to_load_from_cache(self.repository, name), str):
-                return Path(found).parent
+        for name in (*_WEIGHT_FILES, "config.json", "preprocessor_config.json"):
+            if isinstance(file := try_to_load_from_cache(self.repository, name), str):
+                return Path(file).parent
         return None
 
-    def _missing(self, folder: Path) -> str:
-        """Name the files that loading needs and the folder lacks."""
-        needs = [self._weights]  # any one file of each group will do
+    def _missing_files(self, folder: Path) -> str:
+        """Name the files that loading needs and the folder lacks. Return "" if it lacks none."""
+        groups = [self._weight_files]  # any one file of each group will do
         if self.needs_config:
-            needs += [("config.json",), ("preprocessor_config.json", "processor_config.json")]
-            if _model_type(folder) in PROMPTED:
-                needs += [("tokenizer_config.json",), ("tokenizer.json", "vocab.txt", "vocab.json")]
+            groups += [("config.json",), ("preprocessor_config.json", "processor_config.json")]
+            if model_type(folder) in OPEN_VOCABULARY_TYPES:
+                groups += [
+                    ("tokenizer_config.json",),
+                    ("tokenizer.json", "vocab.txt", "vocab.json"),
+                ]
                 if (folder / "vocab.json").is_file():
-                    needs.append(("tokenizer.json", "merges.txt"))
-        absent = (names for names in needs if not any((folder / name).is_file() for name in names))
-        return ", ".join(" or ".join(names) for names in absent)
+                    groups.append(("tokenizer.json", "merges.txt"))
+        return ", ".join(" or ".join(names) for names in groups if not _has_any(folder, names))
 
     def _unavailable(self, cause: str) -> detbench.Unavailable:
-        folder = self._folder()
-        lack = (
-            f" The cache lacks {missing}." if folder and (missing := self._missing(folder)) else ""
-        )
+        """Build the error for a failed download, naming what a partial cache lacks."""
+        folder = self._cache_folder()
+        missing = folder and self._missing_files(folder)
+        cache_note = f" The cache lacks {missing}." if missing else ""
         return detbench.Unavailable(
-            f"Cannot fetch {self.address} ({cause}).{lack} Copy its files to a folder and give "
-            "that as =WEIGHTS."
+            f"Cannot fetch {self.address} ({cause}).{cache_note} Copy its files to a folder and "
+            "give that as =WEIGHTS."
         )
 
 
-def _model_type(folder: Path) -> str:
+def _has_any(folder: Path, names: tuple[str, ...]) -> bool:
+    return any((folder / name).is_file() for name in names)
+
+
+def model_folder(path: Path) -> Path:
+    """Return the folder of a transformers model, given that folder or a file in it."""
+    return path if path.is_dir() else path.parent
+
+
+def model_type(path: Path) -> str:
+    """Return the `model_type` in a transformers model's config.json, or "" if there is none."""
     try:
-        return str(json.loads((folder / "config.json").read_bytes())["model_type"])
+        return str(json.loads((model_folder(path) / "config.json").read_bytes())["model_type"])
     except (OSError, ValueError, LookupError, TypeError):  # loading reports a broken config
         return ""
 
 
 def _root_cause(error: BaseException) -> str:
-    """The client words every failure as a missing local file, and chains the real one to it."""
+    """Describe the first error in a chain.
+
+    The Hub client words every failure as a missing local file, and chains the real cause to that.
+    """
     while error.__cause__:
         error = error.__cause__
     return textwrap.shorten(f"{type(error).__name__}: {error}", 120, placeholder=" ...")
 
 
-def hub_model(written: str) -> HubModel | None:
-    """The repository that `owner/name` stands for, unless that looks like a mistyped path."""
-    is_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", written)
-    is_file = written.endswith((".pt", ".pth", ".bin", ".safetensors"))
-    return (
-        HubModel(written) if is_id and not is_file and not Path(written).parent.exists() else None
-    )
+def hub_model(weights: str) -> HubModel | None:
+    """Return the repository that `owner/name` names, unless that looks like a mistyped path."""
+    is_hub_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", weights)
+    has_file_suffix = weights.endswith((".pt", ".pth", ".bin", ".safetensors"))
+    if is_hub_id and not has_file_suffix and not Path(weights).parent.exists():
+        return HubModel(weights)
+    return None

@@ -1,4 +1,4 @@
-"""Registers the built-in suppression methods."""
+"""This plugin registers the built-in methods of non-maximum suppression (NMS)."""
 
 from __future__ import annotations
 

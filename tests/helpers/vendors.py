@@ -156,7 +156,7 @@ def ultralytics_validate(path, **settings):
 
 def save_libreyolo(name, path):
     """Its smallest form. Gives the library's own wrapper."""
-    from detbench_plugins.detectors.libreyolo import as_trained, build
+    from detbench_plugins.detectors.libreyolo import build, network_input
 
     torch.manual_seed(0)
     names = [f"thing {n}" for n in range(20)] if name == "yolov1" else NAMES
@@ -166,7 +166,7 @@ def save_libreyolo(name, path):
     heads = (nn.Conv2d, nn.Linear)
     last = [m for m in wrapper.model.modules() if isinstance(m, heads) and m.bias is not None]
     layers = dict.fromkeys(last, (0.3, 0.15) if name == "yolov1" else (-0.5, 0.7))
-    enliven(wrapper.model, lambda: wrapper.model(as_trained(name, torch.stack(images))), layers)
+    enliven(wrapper.model, lambda: wrapper.model(network_input(name, torch.stack(images))), layers)
     torch.save({"model": wrapper.model.state_dict(), "names": dict(enumerate(names))}, path)
     return wrapper
 
@@ -247,22 +247,22 @@ def transformers_predict(folder):
 
 
 def assert_matches(detector, expected, images=IMAGES, share=0.95, score=1e-3, pixels=0.1):
-    """Nearly every box has a twin on the other side; rounding may tip a few over a threshold."""
+    """Nearly every box has a match on the other side; rounding may tip a few over a threshold."""
     expected = list(expected)
     whole = detbench.Detections.concatenate(expected)
     assert len(whole) >= 10 * len(expected)
     assert len(set(whole.labels)) > 1
     for image, theirs in zip(images, expected, strict=True):
         [ours] = detector.predict([image])
-        twins = (
+        matches = (
             (np.abs(ours.xyxy[:, None] - theirs.xyxy).max(2) < pixels)
             & (np.abs(ours.scores[:, None] - theirs.scores) < score)
             & (ours.labels[:, None] == theirs.labels)
         )
-        assert min(twins.any(0).mean(), twins.any(1).mean()) >= share
+        assert min(matches.any(0).mean(), matches.any(1).mean()) >= share
         if theirs.masks is not None:
             own, their = (
                 masks[rows]
-                for masks, rows in zip((ours.masks, theirs.masks), twins.nonzero(), strict=True)
+                for masks, rows in zip((ours.masks, theirs.masks), matches.nonzero(), strict=True)
             )
             assert (own & their).sum() > 0.98 * (own | their).sum()

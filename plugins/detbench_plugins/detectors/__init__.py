@@ -1,4 +1,9 @@
-"""The built-in detectors' specs. Importing them imports no framework."""
+"""This plugin registers the built-in detectors, without importing any framework.
+
+A spec (`DetectorSpec`) tells the harness what a detector is called, where its weights are, and how
+to load and train it. There is one for each entry of catalogue.toml, and one for each kind of
+exported model. A generic spec, such as `transformers`, stands for any model of its library.
+"""
 
 from __future__ import annotations
 
@@ -9,79 +14,88 @@ from functools import cache, partial
 from pathlib import Path
 
 import detbench
-from detbench_plugins.detectors.catalogue import Entry, catalogue, name_on
-from detbench_plugins.detectors.identify import (
-    architectures,
-    backbone_in,
-    is_a_checkpoint,
-    model_type,
-)
-from detbench_plugins.hub import HubModel, hub_model
+from detbench_plugins.detectors.catalogue import Entry, catalogue, name_with_backbone
+from detbench_plugins.detectors.identify import backbone_in, detectors_for, is_checkpoint
+from detbench_plugins.hub import HubModel, hub_model, model_type
 from detbench_plugins.lazy import lazy
 
-SAVED_MODEL_SUFFIXES = (".json", ".txt", ".safetensors", ".bin")
-EXPORTED = ("onnx", "openvino", "bundle")
+SAVED_MODEL_SUFFIXES = (".json", ".txt", ".safetensors", ".bin")  # as save_pretrained writes
+EXPORTED_KINDS = ("onnx", "openvino", "bundle")
+# A function that returns the names of the detectors whose weights a file could hold.
+Inspector = Callable[[Path], Sequence[str]]
 
 
 @detbench.hookimpl
 def detbench_detectors() -> Iterator[detbench.DetectorSpec]:
-    specs = [*map(_spec_of, catalogue().values()), *_exported()]
+    """Yield every built-in spec, with the functions that recognise its weights files."""
+    specs = [*map(_spec_of, catalogue().values()), *_exported_specs()]
     by_name = {name: spec for spec in specs for name in (spec.name, *spec.aliases)}
-    held_by = cache(partial(architectures, known=by_name.keys()))
+    # Every spec is asked about the same file, so the file is read only once.
+    inspect = cache(partial(detectors_for, known_names=by_name.keys()))
     for spec in specs:
         entry = catalogue().get(spec.name)
-        own = by_name.get(entry.key, spec) if entry else spec  # fcos-r18 opens as fcos-r50
+        # A detector on another backbone is recognised by its architecture: fcos-r18 as fcos-r50.
+        base_spec = by_name.get(entry.key, spec) if entry else spec
         yield replace(
             spec,
-            opens=partial(_opens, {spec.name, *spec.aliases}, held_by),
-            identify=partial(_identify_with_backbone, own, by_name, held_by),
+            opens=partial(_opens, {spec.name, *spec.aliases}, inspect),
+            identify=partial(_identify, base_spec, by_name, inspect),
         )
 
 
-def _opens(names: set[str], held_by: Callable[[Path], Sequence[str]], path: Path) -> bool:
-    return not names.isdisjoint(held_by(path))
-
-
-def _identify_with_backbone(
-    asked: detbench.DetectorSpec,
-    by_name: Mapping[str, detbench.DetectorSpec],
-    held_by: Callable[[Path], Sequence[str]],
-    path: Path,
-) -> str:
-    spec = by_name[_identify(asked, by_name, held_by, path)]
-    backbone = backbone_in(path) if spec.on_backbone else ""
-    return spec.on_backbone(backbone) if spec.on_backbone and backbone else spec.name
+def _opens(names: set[str], inspect: Inspector, path: Path) -> bool:
+    return not names.isdisjoint(inspect(path))
 
 
 def _identify(
-    asked: detbench.DetectorSpec,
+    requested: detbench.DetectorSpec,
     by_name: Mapping[str, detbench.DetectorSpec],
-    held_by: Callable[[Path], Sequence[str]],
+    inspect: Inspector,
     path: Path,
 ) -> str:
-    """ultralytics and transformers load any model of their own, so a row takes its file's name."""
-    held = [by_name[name] for name in held_by(path) if name in by_name]
-    is_exported = any(spec.name in EXPORTED for spec in held)
-    if asked.extra == "transformers" and not is_exported and (kind := model_type(path)):
-        return asked.name if catalogue()[asked.name].model == kind else "transformers"
-    opens_checkpoints = asked.extra != "transformers" and asked.name not in EXPORTED
-    if asked in held or (not held and opens_checkpoints and is_a_checkpoint(path)):
-        return asked.name
-    if held and asked.extra == held[0].extra == "ultralytics":
-        return asked.name if asked.named_by_weights else held[0].name
-    if held:
-        kind = held[0].family.removeprefix("any ") if held[0].named_by_weights else held[0].name
+    """Return the name to report for `requested=path`, going by the file's model and backbone."""
+    matches = [by_name[name] for name in inspect(path) if name in by_name]
+    spec = by_name[_architecture_name(requested, matches, path)]
+    if spec.on_backbone and (backbone := backbone_in(path)):
+        return spec.on_backbone(backbone)
+    return spec.name
+
+
+def _architecture_name(
+    requested: detbench.DetectorSpec, matches: Sequence[detbench.DetectorSpec], path: Path
+) -> str:
+    """Return the name of the spec that loads a file, or raise if it is not what was requested.
+
+    `matches` are the specs that the file's contents fit. ultralytics and transformers can load any
+    model of their own, so there the file's real name replaces the requested one.
+    """
+    wants_transformers = requested.extra == "transformers"
+    is_exported = any(spec.name in EXPORTED_KINDS for spec in matches)
+    if wants_transformers and not is_exported and (kind := model_type(path)):
+        return requested.name if catalogue()[requested.name].model == kind else "transformers"
+    if requested in matches:
+        return requested.name
+    if matches:
+        match = matches[0]
+        if requested.extra == match.extra == "ultralytics":
+            return requested.name if requested.named_by_weights else match.name
+        kind = match.family.removeprefix("any ") if match.named_by_weights else match.name
         raise detbench.DetbenchError(
-            f"{path}: its kind is {kind}, not {asked.name}. Give the path alone, without a name."
+            f"{path}: its kind is {kind}, not {requested.name}. "
+            "Give the path alone, without a name."
         )
-    wanted = "a folder from save_pretrained" if asked.extra == "transformers" else "a whole file"
-    raise detbench.DetbenchError(f"{path}: is not {wanted} of weights for {asked.name}")
+    # The adapter checks the tensors of a checkpoint that was not recognised.
+    if not wants_transformers and requested.name not in EXPORTED_KINDS and is_checkpoint(path):
+        return requested.name
+    expected = "a folder from save_pretrained" if wants_transformers else "a whole file"
+    raise detbench.DetbenchError(f"{path}: is not {expected} of weights for {requested.name}")
 
 
 def _spec_of(entry: Entry) -> detbench.DetectorSpec:
+    """Turn a catalogue entry into a spec whose `load` and `train` import the adapter lazily."""
     has_alias = entry.key != entry.name and (entry.weights or entry.library == "detbench")
-    is_from_hub = entry.library == "transformers"
-    assets = partial(_ultralytics_asset, entry.host) if entry.name == "ultralytics" else None
+    is_on_hub = entry.library == "transformers"
+    find_asset = partial(_ultralytics_asset, entry.host) if entry.name == "ultralytics" else None
     return detbench.DetectorSpec(
         name=entry.name,
         aliases=(entry.key,) if has_alias else (),
@@ -92,47 +106,50 @@ def _spec_of(entry: Entry) -> detbench.DetectorSpec:
         published_by=entry.source if entry.ap else "",
         requires=entry.requires,
         extra=entry.extra or entry.library,
-        weights=_weights_of(entry) if entry.weights else None,
-        find_weights=hub_model if is_from_hub else assets,
-        weight_files=_saved_model_files if is_from_hub else None,
+        weights=_published_weights(entry) if entry.weights else None,
+        find_weights=hub_model if is_on_hub else find_asset,
+        weight_files=_saved_model_files if is_on_hub else None,
         needs_weights=not entry.weights,
         named_by_weights=entry.is_generic,
         options=entry.options,
         alternatives=entry.alternatives,
         default=entry.default,
         load=lazy(f"detectors.{entry.adapter}:load", entry.key),
-        train=lazy(f"{entry.trainer}:train", entry.key) if entry.trainer else None,
+        train=lazy(f"detectors.{entry.trainer}:train", entry.key) if entry.trainer else None,
         backbone=entry.backbone,
-        on_backbone=partial(name_on, entry) if entry.stem else None,
+        on_backbone=partial(name_with_backbone, entry) if entry.stem else None,
     )
 
 
-def _weights_of(entry: Entry) -> detbench.WeightSource:
+def _published_weights(entry: Entry) -> detbench.WeightSource:
     if not entry.host:
         return HubModel(entry.weights)
-    checksum = re.search(r"-([0-9a-f]{8})\.pth", entry.weights)  # as torchvision names its files
+    # torchvision ends each file's name with the start of its SHA-256.
+    checksum = re.search(r"-([0-9a-f]{8})\.pth", entry.weights)
     return detbench.Download(f"{entry.host}/{entry.weights}", checksum[1] if checksum else "")
 
 
-def _ultralytics_asset(host: str, written: str) -> detbench.Download | None:
-    is_asset = written.startswith(("yolo", "rtdetr")) and "/" not in written
-    return detbench.Download(f"{host}/{written.removesuffix('.pt')}.pt") if is_asset else None
+def _ultralytics_asset(host: str, weights: str) -> detbench.Download | None:
+    """Return the download for a bare name of ultralytics' weights, such as `yolo12n.pt`."""
+    is_asset = weights.startswith(("yolo", "rtdetr")) and "/" not in weights
+    return detbench.Download(f"{host}/{weights.removesuffix('.pt')}.pt") if is_asset else None
 
 
 def _saved_model_files(weights: Path) -> list[Path]:
-    """transformers reads the whole folder that a given file lies in."""
+    """List the model files beside `weights`, because transformers reads that whole folder."""
     return [file for file in weights.parent.iterdir() if file.suffix in SAVED_MODEL_SUFFIXES]
 
 
-def _exported() -> Iterator[detbench.DetectorSpec]:
-    of_a_file = partial(
+def _exported_specs() -> Iterator[detbench.DetectorSpec]:
+    """Yield the specs for other tools' ONNX and OpenVINO files, and for our own bundles."""
+    file_spec = partial(
         detbench.DetectorSpec, needs_weights=True, named_by_weights=True, options=()
     )
     for name, family, extra in (
         ("onnx", "ONNX file", "onnxruntime"),
         ("openvino", "OpenVINO file", "openvino"),
     ):
-        yield of_a_file(
+        yield file_spec(
             name=name,
             family=family,
             requires=(name,),
@@ -141,4 +158,4 @@ def _exported() -> Iterator[detbench.DetectorSpec]:
             examine=lazy("foreign.inference:examine"),
             load=lazy("foreign.inference:load"),
         )
-    yield of_a_file(name="bundle", family="bundle", load=lazy("portable.detector:load"))
+    yield file_spec(name="bundle", family="bundle", load=lazy("portable.detector:load"))

@@ -1,4 +1,7 @@
-"""Which detector a file holds, from the names in it. Nothing is unpickled or imported."""
+"""Work out which detector a weights file or folder is for, from the names that it contains.
+
+Nothing is unpickled and no framework is imported, so this is quick, and safe on untrusted files.
+"""
 
 import json
 import pickletools
@@ -6,13 +9,14 @@ import zipfile
 from collections.abc import Collection, Sequence
 from itertools import pairwise
 from pathlib import Path, PureWindowsPath
-from typing import IO, Any
+from typing import Any
 
 import detbench
+from detbench_plugins.hub import model_type
 
-MOST_HEADER_BYTES = 64 << 20
-# Tensors that only one model has all of, among those that come later here.
-MARKS = {
+MAX_HEADER_BYTES = 64 << 20  # chosen: a damaged safetensors file may claim any header length
+# A checkpoint is for the first of these detectors whose fragments all occur in its tensors' names.
+TENSOR_NAME_FRAGMENTS = {
     ("mask-rcnn-r50-v2",): ("roi_heads.mask_head", "rpn.head.conv.1."),
     ("mask-rcnn-r50",): ("roi_heads.mask_head",),
     ("faster-rcnn-r50-v2",): ("roi_heads.box_predictor", "rpn.head.conv.1."),
@@ -29,35 +33,59 @@ MARKS = {
     ("yolov7",): ("layers.105.heads.0.implicit_a",),
     ("yolox-s",): ("head.stems.", "backbone.backbone.stem."),
 }
-_SCRIPT = "can run code, so it is not opened. Export the model to ONNX"
-UNREADABLE = {
-    ".torchscript": f"is TorchScript, which {_SCRIPT}",
-    ".pt2": f"is a torch.export program, which {_SCRIPT}",
+_RUNS_CODE = "can run code, so it is not opened. Export the model to ONNX"
+REFUSAL_BY_SUFFIX = {
+    ".torchscript": f"is TorchScript, which {_RUNS_CODE}",
+    ".pt2": f"is a torch.export program, which {_RUNS_CODE}",
     ".engine": "is a TensorRT engine. Give its ONNX file, with --runtime tensorrt",
     ".tflite": "is a LiteRT model. Export the model to ONNX",
 }
-_OLD_TORCH_START = b"\x80\x02\x8a\x0a"
+_LEGACY_TORCH_MAGIC = b"\x80\x02\x8a\x0a"  # torch.save's first bytes, before it wrote zip files
 
 
-def architectures(path: Path, known: Collection[str]) -> Sequence[str]:
-    """The detectors, by name or alias, that a file or folder could be for. It may be none.
+def detectors_for(path: Path, known_names: Collection[str]) -> Sequence[str]:
+    """Return the names or aliases of the detectors that a file or folder could be for, if any.
 
-    Raises `DetbenchError` for a model of a kind that is never opened.
+    An ultralytics model that is not in `known_names` is called `ultralytics`. A kind of model that
+    we never open raises `DetbenchError`.
     """
     suffix = path.suffix.lower()
-    if suffix in UNREADABLE:
-        raise detbench.DetbenchError(f"{path}: {UNREADABLE[suffix]}.")
+    if suffix in REFUSAL_BY_SUFFIX:
+        raise detbench.DetbenchError(f"{path}: {REFUSAL_BY_SUFFIX[suffix]}.")
     try:
         if path.is_dir():
-            return _in_folder(path)
+            return _for_folder(path)
         if suffix in (".onnx", ".xml"):
             return ["onnx" if suffix == ".onnx" else "openvino"]
-        return _in_safetensors(path) if suffix == ".safetensors" else _in_torch_file(path, known)
+        if suffix == ".safetensors":
+            return _for_safetensors(path)
+        return _for_torch_file(path, known_names)
     except (OSError, ValueError, zipfile.BadZipFile):
         return []
 
 
-def _in_folder(path: Path) -> Sequence[str]:
+def is_checkpoint(path: Path) -> bool:
+    """Return whether a file is a torch or safetensors checkpoint, judging by its container."""
+    if path.is_dir():
+        return False
+    with open(path, "rb") as file:
+        start = file.read(9)
+    is_safetensors = path.suffix.lower() == ".safetensors" and start[8:] == b"{"
+    return is_safetensors or start.startswith(_LEGACY_TORCH_MAGIC) or zipfile.is_zipfile(path)
+
+
+def backbone_in(path: Path) -> str:
+    """Return the timm backbone that `detbench train` recorded with a model, or "" if none."""
+    try:
+        if path.is_dir():
+            config = json.loads((path / "config.json").read_bytes())["backbone_config"]
+            return str(config["backbone"]) if config["model_type"] == "timm_backbone" else ""
+        return str(_read_header(path)[1]["backbone"]) if path.suffix == ".safetensors" else ""
+    except (OSError, ValueError, LookupError, TypeError):
+        return ""
+
+
+def _for_folder(path: Path) -> Sequence[str]:
     if (path / "card.json").is_file():
         return ["bundle"]
     if any(file.with_suffix(".bin").is_file() for file in path.glob("*.xml")):
@@ -68,78 +96,51 @@ def _in_folder(path: Path) -> Sequence[str]:
     return ["transformers"] if (path / "config.json").is_file() else []
 
 
-def model_type(path: Path) -> str:
-    """Of a transformers folder, or of the one that a file lies in; empty if it is none."""
-    try:
-        config = json.loads(((path if path.is_dir() else path.parent) / "config.json").read_bytes())
-        return str(config["model_type"])
-    except (OSError, ValueError, LookupError, TypeError):
-        return ""
-
-
-def is_a_checkpoint(path: Path) -> bool:
-    """Whether a file is whole, as far as its frame shows, and from torch or safetensors."""
-    if path.is_dir():
-        return False
-    with open(path, "rb") as file:
-        start = file.read(9)
-    is_safetensors = path.suffix.lower() == ".safetensors" and start[8:] == b"{"
-    return is_safetensors or start.startswith(_OLD_TORCH_START) or zipfile.is_zipfile(path)
-
-
-def backbone_in(path: Path) -> str:
-    """The timm model that `detbench train` gave it, if any."""
-    try:
-        if path.is_dir():
-            config = json.loads((path / "config.json").read_bytes())["backbone_config"]
-            return str(config["backbone"]) if config["model_type"] == "timm_backbone" else ""
-        return str(_header(path)[1]["backbone"]) if path.suffix == ".safetensors" else ""
-    except (OSError, ValueError, LookupError, TypeError):
-        return ""
-
-
-def _header(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A safetensors file's tensors by name, and our card in it."""
+def _read_header(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return a safetensors header, keyed by tensor name, and the metadata that we stored in it."""
     with open(path, "rb") as file:
         length = int.from_bytes(file.read(8), "little")
-        header: dict[str, Any] = dict(json.loads(file.read(min(length, MOST_HEADER_BYTES))))
+        header: dict[str, Any] = dict(json.loads(file.read(min(length, MAX_HEADER_BYTES))))
     return header, json.loads(header.get("__metadata__", {}).get("detbench", "{}"))
 
 
-def _in_safetensors(path: Path) -> Sequence[str]:
-    header, card = _header(path)
-    if architecture := card.get("architecture"):
+def _for_safetensors(path: Path) -> Sequence[str]:
+    header, metadata = _read_header(path)
+    if architecture := metadata.get("architecture"):
         return [architecture]
-    return _by_marks(header) or (["transformers"] if model_type(path) else [])
+    return _by_tensor_names(header) or (["transformers"] if model_type(path) else [])
 
 
-def _in_torch_file(path: Path, known: Collection[str]) -> Sequence[str]:
+def _for_torch_file(path: Path, known_names: Collection[str]) -> Sequence[str]:
+    """Identify a `torch.save` archive from the strings in its pickle, without unpickling it."""
     with zipfile.ZipFile(path) as archive:
         pickles = [name for name in archive.namelist() if name.endswith("/data.pkl")]
         if any(name.endswith("/constants.pkl") for name in archive.namelist()):
-            raise detbench.DetbenchError(f"{path}: {UNREADABLE['.torchscript']}.")
+            raise detbench.DetbenchError(f"{path}: {REFUSAL_BY_SUFFIX['.torchscript']}.")
         if not pickles:
             return []
-        with archive.open(pickles[0]) as pickle:
-            texts = _texts_in(pickle)
-    if any(text.startswith("torchvision.models.detection.") for text in texts):
+        with archive.open(pickles[0]) as file:
+            strings = [value for _, value, _ in pickletools.genops(file) if isinstance(value, str)]
+
+    def mentions(module: str) -> bool:
+        return any(string.startswith(module) for string in strings)
+
+    if mentions("torchvision.models.detection."):
         raise detbench.DetbenchError(f"{path}: is a whole pickled model. Save model.state_dict().")
-    if any(text.startswith("models.yolo ") for text in texts):
+    if mentions("models.yolo "):  # the original YOLOv5 and YOLOv7 repositories
         raise detbench.DetbenchError(f"{path}: needs its own repository's code. Export it to ONNX.")
-    if not any(text.startswith("ultralytics.") for text in texts):
-        return _by_marks(texts)
-    following = dict(reversed(list(pairwise(texts))))
-    layout = PureWindowsPath(following.get("yaml_file", "")).stem.removesuffix("u")
-    names = layout, layout + following.get("scale", "")
-    return [next((name for name in names if name in known), "ultralytics")]
+    if not mentions("ultralytics."):
+        return _by_tensor_names(strings)
+    # A dict's value follows its key in the pickle. Reversing keeps each key's first value.
+    value_of = dict(reversed(list(pairwise(strings))))
+    # PureWindowsPath splits at both kinds of slash.
+    config_name = PureWindowsPath(value_of.get("yaml_file", "")).stem.removesuffix("u")
+    names = config_name, config_name + value_of.get("scale", "")
+    return [next((name for name in names if name in known_names), "ultralytics")]
 
 
-def _texts_in(pickle: IO[bytes]) -> list[str]:
-    return [value for _, value, _ in pickletools.genops(pickle) if isinstance(value, str)]
-
-
-def _by_marks(tensor_names: Collection[str]) -> Sequence[str]:
-    for detectors, marks in MARKS.items():
-        if all(any(mark in name for name in tensor_names) for mark in marks):
+def _by_tensor_names(tensor_names: Collection[str]) -> Sequence[str]:
+    for detectors, fragments in TENSOR_NAME_FRAGMENTS.items():
+        if all(any(fragment in name for name in tensor_names) for fragment in fragments):
             return detectors
     return []

@@ -75,7 +75,7 @@ def test_each_family_trains_on_from_a_checkpoint_with_other_classes(cli, splits,
 
 @pytest.mark.parametrize("name", ["r-cnn-r18", "fast-rcnn-r18"])
 def test_the_first_r_cnns_train_and_export_with_their_proposals(splits, name, monkeypatch):
-    monkeypatch.setattr(selective_rcnn, "PROPOSALS", 20)
+    monkeypatch.setattr(selective_rcnn, "PROPOSALS_PER_IMAGE", 20)
     splits()
     detbench.train(detector=f"{name}=scratch", data="set", size=96, epochs=1, out="out")
     trained = f"out/{name}/best.safetensors"

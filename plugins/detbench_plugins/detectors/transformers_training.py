@@ -1,4 +1,4 @@
-"""Fine-tune DETR and its relatives."""
+"""Fine-tune DETR and its relatives, with the losses that transformers has for them."""
 
 from collections.abc import Sequence
 from copy import deepcopy
@@ -8,15 +8,15 @@ from pathlib import Path
 import torch
 
 import detbench
-from detbench_plugins.detectors.transformers_loading import load
+from detbench_plugins.detectors.transformers import load
 from detbench_plugins.detectors.transformers_models import (
-    box_frames,
+    box_reference_sizes,
     from_config,
-    put_on_backbone,
+    process_images,
     restore,
+    set_backbone,
     set_input_size,
 )
-from detbench_plugins.pytorch.detector import as_planes
 from detbench_plugins.pytorch.examples import Example
 from detbench_plugins.pytorch.training_loop import Trainee, fit, take_what_fits
 
@@ -24,47 +24,47 @@ CLASS_LAYERS = ("class_labels_classifier", "class_embed", "enc_score_head")
 
 
 def train(name: str, job: detbench.TrainingJob) -> Path:
-    start, processor = restore(name, job.start)
-    set_input_size(start, processor, job.start.size)
-    config = deepcopy(start.config)
+    """Train a model, and return the folder where `save_pretrained` wrote the best checkpoint.
+
+    If the job has starting weights, they are copied into a new model with the dataset's classes.
+    """
+    original, processor = restore(name, job.start)
+    set_input_size(original, processor, job.start.size)
+    config = deepcopy(original.config)
     config.id2label = dict(enumerate(job.start.class_names))
     config.label2id = {class_name: label for label, class_name in config.id2label.items()}
     config.auxiliary_loss = True  # a loss at every decoder layer, as in the papers
-    trunk = put_on_backbone(name, config, job.backbone, True) if job.backbone else None
+    timm_model = set_backbone(name, config, job.backbone, pretrained=True) if job.backbone else None
     if not job.start.weights and hasattr(config, "freeze_backbone_batch_norms"):
         config.freeze_backbone_batch_norms = False
     model = from_config(config, job.seed)
-    if trunk is not None:
-        model.model.backbone.model._backbone.load_state_dict(trunk.state_dict())
+    if timm_model is not None:
+        model.model.backbone.model._backbone.load_state_dict(timm_model.state_dict())
     if job.start.weights:
-        take_what_fits(model, start, CLASS_LAYERS)
+        take_what_fits(model, original, CLASS_LAYERS)
     device = torch.device(job.start.device)
 
     def loss(examples: Sequence[Example]) -> torch.Tensor:
         images = [example.image for example in examples]
-        inputs = processor(
-            images=[as_planes(image, device) for image in images],
-            input_data_format="channels_first",
-            return_tensors="pt",
-        )
+        inputs = process_images(processor, images, device)
+        sizes = box_reference_sizes(model, processor, inputs, images)
         labels = []
-        for example, frame in zip(
-            examples, box_frames(model, processor, inputs, images), strict=True
-        ):
-            boxes = detbench.boxes.xyxy_to_cxcywh(example.xyxy) / torch.tensor(frame * 2)
+        for example, size_wh in zip(examples, sizes, strict=True):
+            boxes = detbench.boxes.xyxy_to_cxcywh(example.xyxy) / torch.tensor(size_wh * 2)
             labels.append({"class_labels": example.labels.to(device), "boxes": boxes.to(device)})
         total: torch.Tensor = model(**inputs, labels=labels).loss
         return total
 
     def save(folder: Path) -> None:
-        model.save_pretrained(
-            folder, state_dict={k: v.contiguous() for k, v in model.state_dict().items()}
-        )
+        # Training keeps the weights channels-last, and safetensors takes only contiguous tensors.
+        state = {key: tensor.contiguous() for key, tensor in model.state_dict().items()}
+        model.save_pretrained(folder, state_dict=state)
         processor.save_pretrained(folder)
 
     backbone = [parameter for key, parameter in model.named_parameters() if "backbone" in key]
     if not any(parameter.requires_grad for parameter in backbone):
-        model.model.backbone.requires_grad_()  # DETR means to freeze only its first stage
+        # transformers' DETR means to freeze only the first stage, but may freeze them all.
+        model.model.backbone.requires_grad_()
     trainee = Trainee(
         model=model,
         loss=loss,
@@ -73,7 +73,7 @@ def train(name: str, job: detbench.TrainingJob) -> Path:
         load=partial(load, name),
         learning_rate=1e-4 if job.start.weights else 4e-4,
         slower=backbone if job.start.weights else (),
-        clip_norm=0.1,
+        clip_norm=0.1,  # as in DETR (Carion et al. 2020)
         suffix="",
     )
     return fit(job, trainee)
