@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import detbench
-from detbench_plugins.foreign.declared import knowledge
+from detbench_plugins.foreign.description import conventions
 from detbench_plugins.foreign.inference import examine
 from detbench_plugins.portable import pixels
 from helpers.graphs import write_graph
@@ -44,7 +44,7 @@ def settled(painted, path="model.onnx"):
     return tomllib.loads(Path("card.toml").read_text()), ap50
 
 
-@pytest.mark.parametrize("layout", knowledge().layouts)
+@pytest.mark.parametrize("layout", conventions().layouts)
 def test_every_layout_is_told_from_its_outputs(painted, layout):
     write_graph("model.onnx", layout, TAKES.get(layout, "rgb"))
     name_classes()
@@ -60,7 +60,7 @@ def test_every_layout_is_told_from_its_outputs(painted, layout):
         ("yolox", {"channels": "bgr"}),
     ],
 )
-def test_trials_change_the_usual_preparation_only_where_it_is_wrong(painted, takes, wanted):
+def test_trials_change_the_usual_preprocessing_only_where_it_is_wrong(painted, takes, wanted):
     write_graph("model.onnx", "yolov5", takes)
     name_classes()
     card, ap50 = settled(painted)
@@ -93,14 +93,14 @@ def test_without_class_names_it_leaves_a_card_to_fill_in(cli, painted):
     assert cli(*command).code == 0
 
 
-def test_a_model_that_finds_nothing_under_any_reading_is_refused(painted):
+def test_a_model_that_finds_nothing_under_any_guess_is_refused(painted):
     write_graph("model.onnx")
     Path("classes.txt").write_text("green\nred\ngreen")
-    with pytest.raises(detbench.DetbenchError, match="no reading finds the objects"):
+    with pytest.raises(detbench.DetbenchError, match="no known preprocessing and layout finds the"):
         settled(painted)
 
 
-DECLARED = """
+DESCRIPTION = """
     class_names = ["red", "green", "blue"]
     width = 160
     height = 160
@@ -115,13 +115,13 @@ DECLARED = """
 
 
 @pytest.mark.parametrize("layout", ["yolov8", "yolov5", "sigmoid", "softmax"])
-def test_a_declared_card_is_taken_at_its_word(painted, layout):
+def test_a_complete_description_is_taken_at_its_word(painted, layout):
     write_graph("model.onnx", layout)
-    declared = DECLARED.format(layout, "false" if "yolo" in layout else "true")
-    Path("model.toml").write_text(declared)
+    description = DESCRIPTION.format(layout, "false" if "yolo" in layout else "true")
+    Path("model.toml").write_text(description)
     card, ap50 = settled(painted)
     assert ("inferred_from" in card, ap50) == (False, pytest.approx(1))
-    Path("model.toml").write_text(declared.replace('"red", ', ""))
+    Path("model.toml").write_text(description.replace('"red", ', ""))
     with pytest.raises(detbench.DetbenchError, match="values per box"):
         detbench.load_detector("onnx=model.onnx", runtime="openvino")
 
@@ -239,7 +239,7 @@ def write_model(inputs, body, outputs="float[B,K,6] output"):
     onnx.save(onnx.parser.parse_model(text), "model.onnx")
 
 
-ROWS_CARD = DECLARED.replace("cxcywh", "xyxy").format("detections", "false")
+ROWS_CARD = DESCRIPTION.replace("cxcywh", "xyxy").format("detections", "false")
 # One row for each image, whose score is the image's brightest value.
 BRIGHTEST = """
     flat = Flatten(image)
@@ -260,3 +260,19 @@ def test_a_graph_of_one_channel_is_given_luma(shape):
     image = np.full((160, 160, 3), (250, 100, 10), np.uint8)
     [found] = detbench.load_detector("model.onnx").predict([image])
     assert found.scores == pytest.approx([round(0.299 * 250 + 0.587 * 100 + 0.114 * 10) / 255])
+
+
+@pytest.mark.parametrize(
+    ("resize", "clip", "right_edge"),
+    [
+        ("stretch", "", 200),
+        ("stretch", "clip = true", 160),
+        ("letterbox", "", 160),
+        ("letterbox", "clip = false", 200),
+    ],
+)
+def test_the_clip_key_decides_whether_boxes_may_leave_the_image(resize, clip, right_edge):
+    write_model("float[1,3,160,160] image", BRIGHTEST.replace("80.0, 80.0", "200.0, 80.0"))
+    Path("model.toml").write_text(ROWS_CARD.replace("letterbox", resize) + clip)
+    [found] = detbench.load_detector("model.onnx").predict([np.full((160, 160, 3), 200, np.uint8)])
+    assert found.xyxy.tolist() == [[8, 8, right_edge, 80]]
