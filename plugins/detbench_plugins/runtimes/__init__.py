@@ -1,4 +1,7 @@
-"""The built-in runtimes. Each swaps a staged detector's networks, and nothing else."""
+"""The specs of the built-in runtimes. Importing them imports no framework.
+
+A runtime replaces a staged detector's networks, and leaves its other stages alone.
+"""
 
 from __future__ import annotations
 
@@ -11,10 +14,11 @@ import detbench
 from detbench_plugins.cpu import has_bf16
 from detbench_plugins.lazy import lazy
 
-EXPORTING = ("onnx", "onnxscript")
-# After preprocessing, torch's threads would spin on the cores that the network needs.
-SHORT_SPIN = {"GOMP_SPINCOUNT": "10000"}
-WORTH_SEARCHING = {
+EXPORT_MODULES = ("onnx", "onnxscript")
+# After preprocessing, torch's threads would otherwise spin on the cores that the network needs.
+SHORT_SPIN_ENVIRONMENT = {"GOMP_SPINCOUNT": "10000"}
+# The precisions that `detbench search` tries, by runtime and kind of device.
+SEARCH_PRECISIONS = {
     ("torch", "cpu"): ("fp32", "bf16"),
     ("torch", "cuda"): ("fp32", "fp16"),
     ("torch-compile", "cuda"): ("fp16",),
@@ -25,60 +29,62 @@ WORTH_SEARCHING = {
 }
 
 
-def _precisions(runtime: str, device: str) -> list[str]:
-    listed = WORTH_SEARCHING.get((runtime, device), ())
+def _search_precisions(runtime: str, device: str) -> list[str]:
+    listed = SEARCH_PRECISIONS.get((runtime, device), ())
     return [precision for precision in listed if "bf16" not in precision or has_bf16()]
 
 
-def _with_engine(
-    job: str, engine: Callable[..., Any], detector: Any, options: detbench.RuntimeOptions
-) -> Any:
-    return lazy(f"runtimes.graphs:{job}")(engine(options), detector, options)
+def _graph_runtime(
+    name: str, make_engine: Callable[..., Any], **fields: Any
+) -> detbench.RuntimeSpec:
+    """Return the spec of a runtime that runs exported files, through `runtimes.graphs`."""
 
+    def call(function: str, detector: Any, options: detbench.RuntimeOptions) -> Any:
+        return lazy(f"runtimes.graphs:{function}")(make_engine(options), detector, options)
 
-def _of_graphs(name: str, engine: Callable[..., Any], **facts: Any) -> detbench.RuntimeSpec:
     return detbench.RuntimeSpec(
         name=name,
-        prepare=partial(_with_engine, "prepare", engine),
-        export=partial(_with_engine, "export", engine),
-        environment=SHORT_SPIN,
-        precisions=partial(_precisions, name),
-        **facts,
+        prepare=partial(call, "prepare"),
+        export=partial(call, "export"),
+        environment=SHORT_SPIN_ENVIRONMENT,
+        precisions=partial(_search_precisions, name),
+        **fields,
     )
 
 
 @detbench.hookimpl
 def detbench_runtimes() -> Iterator[detbench.RuntimeSpec]:
+    """Yield the specs of torch, torch-compile, ONNX Runtime, TensorRT and OpenVINO."""
     eager = detbench.RuntimeSpec(
         name="torch",
         prepare=lazy("runtimes.torch:prepare", False),
         devices=lazy("pytorch.detector:cuda_devices"),
         requires=("torch",),
         extra="torchvision",
-        precisions=partial(_precisions, "torch"),
+        precisions=partial(_search_precisions, "torch"),
     )
     yield replace(eager, default=True, survey=lambda: [("cuda", "fp32"), ("cuda", "fp16")])
     yield replace(
         eager,
         name="torch-compile",
         prepare=lazy("runtimes.torch:prepare", True),
-        precisions=partial(_precisions, "torch-compile"),
+        precisions=partial(_search_precisions, "torch-compile"),
     )
     for name, extra in ("onnxruntime", "onnxruntime"), ("tensorrt", "onnxruntime-gpu"):
-        yield _of_graphs(
+        yield _graph_runtime(
             name,
             lazy("runtimes.onnxruntime:OnnxRuntime", name == "tensorrt"),
             requires=("onnxruntime",),
-            requires_to_export=EXPORTING,
+            requires_to_export=EXPORT_MODULES,
             extra=extra,
             devices=lazy("runtimes.onnxruntime:cuda_devices"),
             preferred_on=("cuda",) if name == "onnxruntime" else (),
         )
-    yield _of_graphs(
+    yield _graph_runtime(
         "openvino",
         lazy("runtimes.openvino:OpenVino"),
         requires=("openvino",),
-        requires_to_export=(*EXPORTING, "nncf"),
+        requires_to_export=(*EXPORT_MODULES, "nncf"),
         extra="openvino",
         preferred_on=("cpu",),
         survey=lambda: [("cpu", "bf16" if has_bf16() else "fp32")],

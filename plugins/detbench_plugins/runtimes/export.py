@@ -1,4 +1,8 @@
-"""ONNX exports of a detector's networks, made once and shared by the runtimes that read them."""
+"""Export a detector's torch networks to ONNX, once, for every runtime that reads ONNX.
+
+All networks go through `export_networks`. A detector with a model card and one without differ only
+in where the example inputs for tracing come from: the card, or a recorded call of `predict`.
+"""
 
 import contextlib
 import io
@@ -8,8 +12,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
-from unittest import mock
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,80 +24,47 @@ from torch.utils.dlpack import from_dlpack
 import detbench
 from detbench_plugins.portable.detector import CardDetector
 from detbench_plugins.pytorch.checkpoints import first_line
-from detbench_plugins.pytorch.detector import Network, on_device
+from detbench_plugins.pytorch.detector import Network, TorchDetector, on_device, round_up
 from detbench_plugins.runtimes.cache import Cache
 
-CHANNELS_LAST = "channels_last_"  # inputs so named take (batch, height, width, channels)
-# Sizes that share an export trace it at one shape, so that it is the same whichever comes first.
-TRACED_SHAPE, OTHER_SHAPE = (384, 512), (160, 192)
-Inputs = tuple[Tensor, ...]
+# Input sizes that share an export are traced at one image shape, so that the export is the same
+# whichever size comes first.
+TRACED_IMAGE_SHAPE = (384, 512)  # chosen: height and width in pixels
+OTHER_IMAGE_SHAPE = (160, 192)  # chosen: comparing the two shapes shows which axes vary
+PREDICTED_IMAGE_SHAPE = (360, 500)  # chosen: the image that a detector without a card is run on
+SKIP_CHECKS_VARIABLE = "TRANSFORMERS_DISABLE_TORCH_CHECK"
 
 
-def exported_with_card(detector: Any, batch: int, store: Cache) -> CardDetector:
-    """A `TorchDetector`'s graphs as files. The first takes the canvas, and normalises it itself."""
-    card, modules = replace(detector.card, batch=batch), dict(detector.modules)
-    first = card.graphs[0].name
-    modules[first] = Network(nn.ModuleList([detector.normalise, modules[first]]), _from_canvas)
+class Traceable(NamedTuple):
+    """A module, and all that the exporter needs to trace it."""
 
-    @cache
-    def tensors_at(shape: tuple[int, int]) -> dict[str, Tensor]:
-        rule = card.resize.at_size(max(shape) if card.resize.size_step else None)
-        feed, _ = CardDetector(replace(card, resize=rule), {}).feed([_noise(shape)] * batch)
-        tensors = {name: on_device(array, detector.device) for name, array in feed.tensors.items()}
-        for graph in card.graphs:
-            given = modules[graph.name](*(tensors[name] for name in graph.takes))
-            tensors |= {n: t.contiguous() for n, t in zip(graph.gives, given, strict=True)}
-        return tensors
-
-    def axes_of(name: str) -> list[int]:
-        shapes = (tensors_at(shape)[name].shape for shape in (TRACED_SHAPE, OTHER_SHAPE))
-        differs = [one != other for one, other in zip(*shapes, strict=True)]
-        differs[0] |= name in detector.any_rows
-        return [axis for axis, varies in enumerate(differs) if varies]
-
-    def export(graph: Any, path: Path) -> None:
-        example = [tensors_at(TRACED_SHAPE)[name] for name in graph.takes]
-        axes = [axes_of(name) for name in graph.takes]
-        step = card.resize.size_step if graph.name == first else 1
-        _export(modules[graph.name], example, axes, graph.takes, graph.gives, path, step)
-
-    graphs = tuple(replace(graph, file=f"{graph.name}.onnx") for graph in card.graphs)
-    files = {graph.file: store.get(graph.file, partial(export, graph)) for graph in graphs}
-    return CardDetector(replace(card, graphs=graphs), files)
+    module: nn.Module
+    inputs: Sequence[Tensor]
+    varying_axes: Sequence[Sequence[int]]
+    """For each input, the axes whose length may differ from the example's."""
+    input_names: Sequence[str] | None = None
+    output_names: Sequence[str] | None = None
+    length_step: int = 1
+    """What the varying lengths are multiples of. Only this shows that YOLOv9's levels fit."""
 
 
-def _from_canvas(parts: Any, canvas: Tensor, *masks: Tensor) -> Any:
-    normalise, network = parts
-    planes = normalise(canvas)
-    for mask in masks:  # padding is 0 once it is normalised
-        planes = planes * mask.float()[:, None]
-    return network(planes, *(mask.float().long() for mask in masks))
+def export_networks(detector: detbench.StagedDetector, batch: int, store: Cache) -> dict[str, Path]:
+    """Return an ONNX file for each network, by name, exporting those that are not cached.
 
-
-def _noise(shape: tuple[int, int]) -> detbench.Pixels:
-    return np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8)
-
-
-def onnx_files(detector: detbench.StagedDetector, batch: int, store: Cache) -> dict[str, Path]:
-    """A file per network of a detector without a card. One that is a path is a file already."""
-    networks = detector.networks
+    A network that is a path is a file already.
+    """
+    if isinstance(detector, TorchDetector) and not detector.cannot_export:
+        networks: dict[str, Any] = detector.modules
+        find_inputs = _from_card
+    else:
+        networks = detector.networks
+        find_inputs = _from_predict
     if not networks or not all(isinstance(n, nn.Module | Path) for n in networks.values()):
         raise detbench.Unsupported("Its networks are not torch modules")
-    examples = cache(partial(_first_inputs, detector, [_noise((360, 500))] * batch))
+    traceables = cache(partial(find_inputs, detector, batch))
 
     def export(name: str, path: Path) -> None:
-        example = examples()[name]
-        axes = [*detector.dynamic_axes.get(name, ()), *[()] * len(example)][: len(example)]
-        if detector.networks_ignore_size:
-            example = tuple(map(_at_traced_shape, example, axes))
-        last = [_is_channels_last(tensor) for tensor in example]
-        names = [f"{CHANNELS_LAST if is_last else 'input_'}{i}" for i, is_last in enumerate(last)]
-        axes = [
-            [(0, 3, 1, 2)[axis] if is_last else axis for axis in varying]
-            for is_last, varying in zip(last, axes, strict=True)
-        ]
-        relaid = Network(networks[name], partial(_from_channels_last, last))
-        _export(relaid, _laid_out(names, example), axes, names, None, path)
+        _export(traceables()[name], path)
 
     return {
         name: network
@@ -104,94 +74,120 @@ def onnx_files(detector: detbench.StagedDetector, batch: int, store: Cache) -> d
     }
 
 
-def _first_inputs(detector: Any, images: Sequence[detbench.Pixels]) -> dict[str, Inputs]:
-    seen: dict[str, Inputs] = {}
+def _from_card(detector: Any, batch: int) -> dict[str, Traceable]:
+    """Run a `TorchDetector`'s graphs on noise of two shapes, to find their inputs and free axes.
+
+    The first graph is exported with the normalisation in front, so that its file takes raw pixels.
+    """
+    card = replace(detector.card, batch=batch)
+    first = card.graphs[0].name
+    modules = dict(detector.modules)
+    modules[first] = Network(nn.ModuleList([detector.normalise, modules[first]]), _normalise_first)
+
+    def run_graphs(shape: tuple[int, int]) -> dict[str, Tensor]:
+        resize = card.resize.at_size(max(shape) if card.resize.size_step else None)
+        feed, _ = CardDetector(replace(card, resize=resize), {}).feed([_noise(shape)] * batch)
+        tensors = {name: on_device(array, detector.device) for name, array in feed.tensors.items()}
+        for graph in card.graphs:
+            outputs = modules[graph.name](*(tensors[name] for name in graph.takes))
+            for name, output in zip(graph.gives, outputs, strict=True):
+                tensors[name] = output.contiguous()
+        return tensors
+
+    traced = run_graphs(TRACED_IMAGE_SHAPE)
+    other = run_graphs(OTHER_IMAGE_SHAPE)
+
+    def varying_axes(name: str) -> list[int]:
+        varies = np.not_equal(traced[name].shape, other[name].shape)
+        varies[0] |= name in detector.any_rows
+        return [int(axis) for axis in np.flatnonzero(varies)]
+
+    return {
+        graph.name: Traceable(
+            module=modules[graph.name],
+            inputs=[traced[name] for name in graph.takes],
+            varying_axes=[varying_axes(name) for name in graph.takes],
+            input_names=graph.takes,
+            output_names=graph.gives,
+            length_step=card.resize.size_step if graph.name == first else 1,
+        )
+        for graph in card.graphs
+    }
+
+
+def _normalise_first(parts: Any, canvas: Tensor, *masks: Tensor) -> Any:
+    """Normalise raw pixels, zero the padding where a mask is given, and run the network."""
+    normalise, network = parts
+    planes = normalise(canvas)
+    for mask in masks:
+        planes = planes * mask.float()[:, None]
+    return network(planes, *(mask.float().long() for mask in masks))
+
+
+def _from_predict(detector: Any, batch: int) -> dict[str, Traceable]:
+    """Predict on noise with a detector that has no card, and record each network's first inputs."""
+    networks = detector.networks
+    traceables: dict[str, Traceable] = {}
 
     def record(name: str, *inputs: Tensor) -> Any:
-        is_one_row = len(inputs[0]) == 1 and any(
-            0 in a for a in detector.dynamic_axes.get(name, ())
-        )
-        seen.setdefault(name, tuple(torch.cat([t, t]) for t in inputs) if is_one_row else inputs)
+        axes = [*detector.dynamic_axes.get(name, ()), *[()] * len(inputs)][: len(inputs)]
+        # The exporter takes a length of 1 for a constant, so a single row is traced as two.
+        has_one_row = len(inputs[0]) == 1 and any(0 in varying for varying in axes)
+        examples = [torch.cat([t, t]) if has_one_row else t.contiguous() for t in inputs]
+        if detector.networks_ignore_size:
+            examples = list(map(_at_traced_shape, examples, axes))
+        module = Network(networks[name], nn.Module.__call__)
+        traceables.setdefault(name, Traceable(module, examples, axes))
         return networks[name](*inputs)
 
-    networks, detector.networks = (
-        detector.networks,
-        {n: partial(record, n) for n in detector.networks},
-    )
+    detector.networks = {name: partial(record, name) for name in networks}
     try:
         with torch.no_grad():
-            detector.predict(images)
+            detector.predict([_noise(PREDICTED_IMAGE_SHAPE)] * batch)
     finally:
         detector.networks = networks
-    return seen
+    return traceables
 
 
-def _at_traced_shape(tensor: Tensor, varying: Sequence[int]) -> Tensor:
-    """Stretch an input whose height and width vary, keeping the order of its memory."""
-    if len(varying) != len(TRACED_SHAPE):
-        return tensor
-    stretched = tensor
-    for axis, length in zip(varying, TRACED_SHAPE, strict=True):
-        places = torch.arange(length, device=tensor.device) * tensor.shape[axis] // length
-        stretched = stretched.index_select(axis, places)
-    if _is_channels_last(tensor):
-        return stretched.contiguous(memory_format=torch.channels_last)
-    return stretched.contiguous()
+def _at_traced_shape(tensor: Tensor, varying_axes: Sequence[int]) -> Tensor:
+    """Stretch an input with a varying height and width to the traced shape, by repeating pixels."""
+    if len(varying_axes) == len(TRACED_IMAGE_SHAPE):
+        for axis, length in zip(varying_axes, TRACED_IMAGE_SHAPE, strict=True):
+            sources = torch.arange(length, device=tensor.device) * tensor.shape[axis] // length
+            tensor = tensor.index_select(axis, sources)
+    return tensor
 
 
-def _is_channels_last(tensor: Tensor) -> bool:
-    return tensor.ndim == 4 and tensor.stride(1) == 1
+def _noise(shape: tuple[int, int]) -> detbench.Pixels:
+    return np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8)
 
 
-def _from_channels_last(last: Sequence[bool], network: Any, *inputs: Tensor) -> Any:
-    """Take pixels in the order that they lie in memory, which saves a copy on every call."""
-    pairs = zip(inputs, last, strict=True)
-    return network(
-        *(tensor.permute(0, 3, 1, 2) if is_last else tensor for tensor, is_last in pairs)
-    )
+def _export(traceable: Traceable, path: Path) -> None:
+    """Trace one module into an ONNX file. Raise `Unsupported` if torch cannot."""
 
-
-def _laid_out(names: Sequence[str], inputs: Sequence[Tensor]) -> list[Tensor]:
-    """Contiguous tensors, with their axes as the export's inputs of these names take them."""
-    return [
-        (tensor.permute(0, 2, 3, 1) if name.startswith(CHANNELS_LAST) else tensor).contiguous()
-        for name, tensor in zip(names, inputs, strict=True)
-    ]
-
-
-def _export(
-    module: nn.Module,
-    example: Sequence[Tensor],
-    axes: Sequence[Sequence[int]],
-    takes: Sequence[str],
-    gives: Sequence[str] | None,
-    path: Path,
-    step: int = 1,
-) -> None:
-    """The lengths that vary are multiples of `step`. Only that shows YOLOv9's levels to fit."""
-
-    def length(axis: int) -> Any:
+    def free_length(axis: int) -> Any:
+        step = traceable.length_step
         return step * Dim(f"steps_{axis}", min=2) if step > 1 else Dim.DYNAMIC
 
-    shapes = tuple({axis: length(axis) for axis in varying} for varying in axes)
+    shapes = tuple({axis: free_length(axis) for axis in axes} for axes in traceable.varying_axes)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    users_value = os.environ.get(SKIP_CHECKS_VARIABLE, "0")
+    os.environ[SKIP_CHECKS_VARIABLE] = "1"  # ONNX has no operator for transformers' assertions
     try:
-        with (
-            warnings.catch_warnings(action="ignore"),
-            contextlib.redirect_stderr(io.StringIO()),
-            mock.patch.dict(os.environ, TRANSFORMERS_DISABLE_TORCH_CHECK="1"),  # ONNX has no assert
-        ):
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
             program = torch.onnx.export(
-                module,
-                tuple(example),
-                input_names=takes,
-                output_names=gives,
+                traceable.module,
+                tuple(traceable.inputs),
+                input_names=traceable.input_names,
+                output_names=traceable.output_names,
                 dynamic_shapes=(shapes,),
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
         cause = first_line(str(error.__cause__ or error))
         raise detbench.Unsupported(f"torch cannot export it to ONNX: {cause}") from error
+    finally:
+        os.environ[SKIP_CHECKS_VARIABLE] = users_value
     assert program is not None
     # A bundle keeps no annotations. A file that has none can be linked there, not rewritten.
     graph = program.model.graph
@@ -203,24 +199,28 @@ def _export(
     program.save(path, external_data=False)
 
 
-def on_tensors(runner: Any) -> Callable[..., Inputs]:
-    """A runner as a function of torch's tensors, for any number of images."""
+def on_tensors(runner: Any) -> Callable[..., tuple[Tensor, ...]]:
+    """Wrap a runner so that it takes and returns torch tensors, as a detector without a card needs.
 
-    def run(*inputs: Tensor) -> Inputs:
-        tensors = _laid_out(runner.names, inputs)
+    If the file has a fixed batch size, other batches are split, and padded with their last row.
+    """
+
+    def run(*inputs: Tensor) -> tuple[Tensor, ...]:
+        tensors = [tensor.contiguous() for tensor in inputs]
         if tensors[0].is_cuda:  # the runtime has a stream of its own
             torch.cuda.current_stream(tensors[0].device).synchronize()
             return tuple(map(from_dlpack, runner(*tensors)))
         outputs = runner(*(tensor.detach().numpy() for tensor in tensors))
         return tuple(torch.from_numpy(output).clone() for output in outputs)
 
-    def in_pieces(*inputs: Tensor) -> Inputs:
-        count, fixed = len(inputs[0]), runner.batch
-        if fixed is None or count == fixed:
+    def run_any_batch(*inputs: Tensor) -> tuple[Tensor, ...]:
+        count = len(inputs[0])
+        if runner.batch in (None, count):
             return run(*inputs)
-        rows = torch.arange(-(-count // fixed) * fixed).clamp(max=count - 1).view(-1, fixed)
-        pieces = [run(*(tensor[piece] for tensor in inputs)) for piece in rows]
-        joined = (torch.cat(parts) for parts in zip(*pieces, strict=True))
-        return tuple(whole[: len(whole) * count // rows.numel()] for whole in joined)
+        padded_count = round_up(count, runner.batch)
+        rows_per_call = torch.arange(padded_count).clamp(max=count - 1).view(-1, runner.batch)
+        calls = [run(*(tensor[rows] for tensor in inputs)) for rows in rows_per_call]
+        outputs = (torch.cat(parts) for parts in zip(*calls, strict=True))
+        return tuple(output[: len(output) * count // padded_count] for output in outputs)
 
-    return in_pieces
+    return run_any_batch

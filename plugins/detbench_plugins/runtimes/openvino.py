@@ -1,4 +1,4 @@
-"""OpenVINO on the CPU."""
+"""The `openvino` runtime, on the CPU, with int8 quantisation by NNCF."""
 
 import contextlib
 import io
@@ -12,20 +12,28 @@ import openvino as ov
 
 import detbench
 from detbench.models.card import Stored
-from detbench_plugins.runtimes import graphs
+from detbench_plugins.runtimes.graphs import CalibrationInputs, int8_overflows
 
+# For each precision, OpenVINO's name for the type of the layers that are not quantised.
 FLOAT_TYPES = {"fp32": "f32", "fp16": "f16", "bf16": "bf16", "int8": "f32", "int8-bf16": "bf16"}
+HEAVY_LAYERS = ("Convolution", "FullyConnected", "MatMul")
+MAX_STEM_CONVOLUTIONS = 10  # chosen: a model with more has a convolutional backbone
 
 
 class OpenVino:
+    """A `graphs.Engine` on OpenVINO. It reads ONNX files and OpenVINO's own."""
+
     version: str = ov.__version__[:8]
+    converted_suffix = ".xml"
 
     def __init__(self, options: detbench.RuntimeOptions) -> None:
         if options.device != "cpu":
             raise detbench.Unsupported("OpenVINO runs on the CPU only")
-        self._core, self._options = ov.Core(), options
+        self._core = ov.Core()
+        self._options = options
 
-    def reduces_to(self, stored: Stored) -> Stored:
+    def file_precision(self, stored: Stored) -> Stored:
+        """Return the precision that the files need. Only int8 needs files of its own."""
         precision = self._options.precision
         capabilities = self._core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
         if lacking := [part for part in precision.split("-") if part.upper() not in capabilities]:
@@ -33,54 +41,61 @@ class OpenVino:
             raise detbench.Unsupported(
                 f"This CPU has no {lacking[0]} arithmetic. It can run this in precision {other}"
             )
-        if stored == "int8" and not precision.startswith("int8"):
+        if precision.startswith("int8"):
+            return "int8"
+        if stored == "int8":
             raise detbench.Unsupported(f"Its file is in int8, so it cannot run in {precision}")
-        return "int8" if precision.startswith("int8") else stored
+        return stored
 
-    def suffix(self, stored: Stored) -> str:
-        return ".xml"
+    def convert(self, source: Path, inputs: Callable[[], CalibrationInputs], target: Path) -> None:
+        _quantise(self._core.read_model(source), inputs(), target)
 
-    def reduce(self, source: Path, examples: Callable[[], graphs.Examples], target: Path) -> None:
-        _quantise(self._core.read_model(source), examples(), target)
-
-    def open(self, file: Path, exact: bool = False) -> "Request":
-        return Request(
-            self._core, file, "fp32" if exact else self._options.precision, self._options
-        )
+    def open(self, file: Path, exact: bool = False) -> "OpenVinoRunner":
+        precision = "fp32" if exact else self._options.precision
+        return OpenVinoRunner(self._core, file, precision, self._options.threads)
 
 
-class Request:
-    """Compiled for the first shape that it is given, and for any once it is given a second.
+class OpenVinoRunner:
+    """A `graphs.Runner`. It compiles for its first input shape, and for any once it sees a second.
 
-    A fixed camera never gives one, and a fixed shape runs about 5% faster.
+    A fixed camera never gives a second shape, and a fixed shape runs about 5% faster.
     """
 
-    provider, plans, compiles = "OpenVINO CPU", 0, False
+    provider = "OpenVINO CPU"
+    compilations = 0
+    compiles = False
 
-    def __init__(self, core: Any, file: Path, precision: str, options: detbench.RuntimeOptions):
-        self._core, self._file, self._precision = core, file, precision
-        self._model, self.threads = core.read_model(file), options.threads
-        """As asked for, until a compiled model says what it uses."""
-        self.names: Sequence[str] = [port.any_name for port in self._model.inputs]
-        first = self._model.inputs[0].partial_shape[0]
-        self.batch: int | None = first.get_length() if first.is_static else None
-        self.fallen_back: set[str] = set()
+    def __init__(self, core: Any, file: Path, precision: str, threads: int) -> None:
+        self._core = core
+        self._file = file
+        self._precision = precision
+        self._model = core.read_model(file)
+        self.threads = threads  # as asked for, until a compiled model says what it uses
+        first_axis = self._model.inputs[0].partial_shape[0]
+        self.batch: int | None = first_axis.get_length() if first_axis.is_static else None
+        self.fallback_operators: set[str] = set()
         self._request: Any = None
-        self._shapes: list[tuple[int, ...]] | None = []
+        # Empty before the first call, and `None` once the model is compiled for any shape.
+        self._fixed_shapes: list[tuple[int, ...]] | None = []
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
-        if self._shapes is not None and self._shapes != (shapes := [a.shape for a in inputs]):
-            self._shapes = None if self._shapes else shapes
-            self._compile()
+        if self._fixed_shapes is not None:
+            shapes = [array.shape for array in inputs]
+            if shapes != self._fixed_shapes:
+                self._fixed_shapes = None if self._fixed_shapes else shapes
+                self._compile()
         self._request.infer(inputs, share_inputs=True, share_outputs=True)
         return [output.data for output in self._request.output_tensors]
 
     def _compile(self) -> None:
-        self._request = None
-        model, self._model = self._model or self._core.read_model(self._file), None
-        if self._shapes:
-            model.reshape(dict(enumerate(map(ov.PartialShape, map(list, self._shapes)))))
-        wanted = FLOAT_TYPES[self._precision]  # left alone, it picks bf16 wherever it can
+        """Compile the model, and check that OpenVINO uses the precision that was asked for."""
+        self._request = None  # frees the previous compilation first
+        model = self._model or self._core.read_model(self._file)
+        self._model = None  # reshaping changes it, so a second compilation reads the file again
+        if self._fixed_shapes:
+            shapes = [ov.PartialShape(list(shape)) for shape in self._fixed_shapes]
+            model.reshape(dict(enumerate(shapes)))
+        wanted = FLOAT_TYPES[self._precision]  # left alone, OpenVINO picks bf16 wherever it can
         settings = {
             "INFERENCE_PRECISION_HINT": wanted,
             "INFERENCE_NUM_THREADS": self.threads,
@@ -102,49 +117,56 @@ class Request:
 
 
 def _has_int8_layers(compiled: Any) -> bool:
-    layers = [op.rt_info for op in compiled.get_runtime_model().get_ops()]
-    heavy = ("Convolution", "FullyConnected", "MatMul")
-    kinds = [
-        (info["layerType"].astype(str), info["runtimePrecision"].astype(str)) for info in layers
-    ]
-    return any(layer in heavy and precision in ("i8", "u8") for layer, precision in kinds)
+    return any(
+        op.rt_info["layerType"].astype(str) in HEAVY_LAYERS
+        and op.rt_info["runtimePrecision"].astype(str) in ("i8", "u8")
+        for op in compiled.get_runtime_model().get_ops()
+    )
 
 
-def _quantise(model: Any, examples: graphs.Examples, graph: Path) -> None:
+def _quantise(model: Any, calls: CalibrationInputs, target: Path) -> None:
+    """Write a model in int8, by post-training quantisation.
+
+    A transformer that follows a convolutional backbone stays in floating point: int8 in DETR's
+    costs over 2 AP to save 5% of the time. A ViT has little else, so it is quantised as a whole.
+    """
     import nncf
 
     nncf.set_log_level(logging.ERROR)
     names = [port.any_name for port in model.inputs]
-    rest = _after_the_convolutions(model)
-    attends = any(op.get_type_name() == "MatMul" and _has_no_weights(op) for op in rest)
-    # int8 in DETR's transformer costs over 2 AP to save 5% of the time. A ViT has little else.
-    has_backbone = sum(op.get_type_name() == "Convolution" for op in model.get_ops()) > 10
-    spared = [op.get_friendly_name() for op in rest] if attends and has_backbone else []
-    overflow_fix = nncf.OverflowFix.ENABLE if graphs.int8_overflows() else nncf.OverflowFix.DISABLE
+    tail = _after_the_convolutions(model)
+    has_attention = any(map(_is_attention_product, tail))
+    convolution_count = sum(op.get_type_name() == "Convolution" for op in model.get_ops())
+    skips_tail = has_attention and convolution_count > MAX_STEM_CONVOLUTIONS
+    skipped = [op.get_friendly_name() for op in tail] if skips_tail else []
+    overflow_fix = nncf.OverflowFix.ENABLE if int8_overflows() else nncf.OverflowFix.DISABLE
     with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
         quantised = nncf.quantize(
             model,
-            nncf.Dataset(examples, lambda example: dict(zip(names, example, strict=True))),
-            subset_size=len(examples),
+            nncf.Dataset(calls, lambda inputs: dict(zip(names, inputs, strict=True))),
+            subset_size=len(calls),
             preset=nncf.QuantizationPreset.MIXED,
-            model_type=nncf.ModelType.TRANSFORMER if attends and not spared else None,
-            ignored_scope=nncf.IgnoredScope(names=spared, validate=False),
+            model_type=nncf.ModelType.TRANSFORMER if has_attention and not skips_tail else None,
+            ignored_scope=nncf.IgnoredScope(names=skipped, validate=False),
             advanced_parameters=nncf.AdvancedQuantizationParameters(overflow_fix=overflow_fix),
         )
-    ov.save_model(quantised, graph, compress_to_fp16=False)
+    ov.save_model(quantised, target, compress_to_fp16=False)
 
 
 def _after_the_convolutions(model: Any) -> list[Any]:
-    """The operations that feed no convolution."""
-    feeding: set[str] = set()
-    rest = []
+    """Return the operations whose results reach no convolution."""
+    feeds_a_convolution: set[str] = set()
+    tail = []
     for op in reversed(model.get_ordered_ops()):
-        if op.get_type_name() == "Convolution" or op.get_name() in feeding:
-            feeding.update(port.get_node().get_name() for port in op.input_values())
+        if op.get_type_name() == "Convolution" or op.get_name() in feeds_a_convolution:
+            feeds_a_convolution.update(port.get_node().get_name() for port in op.input_values())
         elif op.get_type_name() not in ("Constant", "Parameter", "Result"):
-            rest.append(op)
-    return rest
+            tail.append(op)
+    return tail
 
 
-def _has_no_weights(op: Any) -> bool:
-    return all(len(port.get_partial_shape()) > 2 for port in op.input_values())
+def _is_attention_product(op: Any) -> bool:
+    """Return whether an operation multiplies two activations. Weights would have only two axes."""
+    return op.get_type_name() == "MatMul" and all(
+        len(port.get_partial_shape()) > 2 for port in op.input_values()
+    )

@@ -105,7 +105,7 @@ def test_a_damaged_file_is_made_again(damaged):
     for cache in (refilled, untouched):
         graph = cache.get("model.xml", make)
         assert (graph.read_text(), graph.with_suffix(".bin").read_text()) == ("graph", "weights")
-    assert (refilled.filled, untouched.filled) == (True, False)
+    assert (refilled.has_written, untouched.has_written) == (True, False)
 
 
 def test_an_onnx_files_tensors_count_whatever_their_name():

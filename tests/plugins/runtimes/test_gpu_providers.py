@@ -98,9 +98,9 @@ def test_only_fp32_graphs_give_up_tensor_cores(gpu):
 def test_a_few_shapes_keep_their_plans_and_every_new_plan_is_counted(gpu):
     runner = opened("onnxruntime")
     call(runner, *[(48, 64), (64, 48)] * 5)
-    assert runner.plans == sum(session.plans for session in gpu.made) == 2
+    assert runner.compilations == sum(session.plans for session in gpu.made) == 2
     call(runner, *(np.random.default_rng(0).integers(8, 11, (60, 2))))
-    assert runner.plans == sum(session.plans for session in gpu.made) > 20
+    assert runner.compilations == sum(session.plans for session in gpu.made) > 20
     assert len(gpu.made) == 4
 
 
@@ -108,7 +108,7 @@ def test_an_engine_is_the_same_whatever_ran_before(gpu):
     call(opened("tensorrt", "fp16"), (1000, 800), (480, 640), (448, 608))
     call(runner := opened("tensorrt", "fp16"), (448, 608), (480, 640))
     _, after_larger, alone = (s.given[TENSORRT] for s in gpu.made if TENSORRT in s.given)
-    assert (after_larger, runner.plans) == (alone, 1)
+    assert (after_larger, runner.compilations) == (alone, 1)
     assert (alone["trt_profile_opt_shapes"], alone["trt_fp16_enable"]) == (
         "image:1x1x512x640",
         True,
@@ -118,7 +118,7 @@ def test_an_engine_is_the_same_whatever_ran_before(gpu):
 def test_nodes_that_fall_back_are_named_or_refused(gpu):
     gpu.left["Sign"] = CUDA
     call(runner := opened("tensorrt"), (64, 64))
-    assert graphs._notes_on("It", [runner]) == ["It left some nodes to another: Sign."]
+    assert graphs._fallback_notes("It", [runner]) == ["It left some nodes to another: Sign."]
     gpu.left["Conv"] = CUDA
     with pytest.raises(detbench.DetbenchError, match="TensorRT takes no node"):
         call(opened("tensorrt"), (64, 64))
