@@ -1,12 +1,12 @@
-from .commands.catalogue import fetch, list_plugins
 from .commands.compare import compare
 from .commands.evaluate import evaluate
 from .commands.export import export
 from .commands.functions.load_dataset import load_dataset
 from .commands.functions.load_detector import load_detector
-from .commands.functions.nms import nms
 from .commands.functions.results import read_results, slices
+from .commands.functions.standalone_nms import nms
 from .commands.inspect import inspect
+from .commands.list_and_fetch import fetch, list_plugins
 from .commands.pick import pick
 from .commands.plugin import check_plugin, new_plugin
 from .commands.predict import predict

@@ -8,13 +8,7 @@ from typer import Argument, Exit, Option
 
 import detbench
 from detbench.commands import flags
-from detbench.commands.arguments import (
-    ClassRules,
-    PathLike,
-    Texts,
-    numbers,
-    texts,
-)
+from detbench.commands.arguments import ClassRules, PathLike, Texts, numbers, texts
 from detbench.commands.exit_codes import FAILED
 from detbench.commands.functions.load_dataset import load_dataset
 from detbench.core.dataset import Dataset, Predictions

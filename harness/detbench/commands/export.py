@@ -14,12 +14,7 @@ from typer import Argument
 
 import detbench
 from detbench.commands import flags
-from detbench.commands.arguments import (
-    BudgetTerms,
-    PathLike,
-    Texts,
-    paths,
-)
+from detbench.commands.arguments import BudgetTerms, PathLike, Texts, paths
 from detbench.commands.pick import parse_budget, pick
 from detbench.core.errors import DetbenchError, Shortfall, Unsupported
 from detbench.core.files import output_folder, write_file
@@ -93,6 +88,7 @@ def export(run: Rows, *, out: PathLike, budget: BudgetTerms = None, plugin: Text
 def _measure_again(row: Row, changes: dict[str, str], plugin: Texts) -> Row:
     """Measure a row with another runtime or NMS, as a new row of its run, and return that row."""
     log(f"A bundle needs row {row.number} with {' and '.join(changes.values())}. Measuring that.")
+    # The package imports `run` on first use, and most exports never need it.
     extended = detbench.run(
         add_to=f"{row.run_folder}:{row.number}",
         runtime=changes["runtime"],

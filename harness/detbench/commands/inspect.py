@@ -5,10 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from detbench.commands import flags
-from detbench.commands.arguments import (
-    PathLike,
-    Texts,
-)
+from detbench.commands.arguments import PathLike, Texts
 from detbench.commands.functions.load_dataset import dataset_source
 from detbench.core.dataset import Dataset
 from detbench.data.similarity.groups import grouped

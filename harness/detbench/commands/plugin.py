@@ -9,10 +9,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option, Typer
 
 from detbench.commands import flags
-from detbench.commands.arguments import (
-    PathLike,
-    Texts,
-)
+from detbench.commands.arguments import PathLike, Texts
 from detbench.commands.exit_codes import DONE, FAILED
 from detbench.commands.functions.load_dataset import load_dataset
 from detbench.commands.functions.load_detector import load_detector

@@ -5,7 +5,7 @@ its NMS settings, among them the score floor below which no box is decoded.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -15,11 +15,7 @@ from msgspec.structs import replace
 from typer import Argument, Exit, Option
 
 from detbench.commands import flags
-from detbench.commands.arguments import (
-    PathLike,
-    Texts,
-    paths,
-)
+from detbench.commands.arguments import PathLike, Texts, paths
 from detbench.commands.exit_codes import FAILED
 from detbench.commands.functions.load_detector import load_detector
 from detbench.core.arrays import Pixels
@@ -31,7 +27,7 @@ from detbench.models.detector import Detector, StagedDetector
 from detbench.models.registry import Registry
 from detbench.models.wrappers import TiledDetector
 from detbench.reports.terminal import log, progress_bars, show
-from detbench.ship.predicting import Predicted, find_sources, predict_files, readable_images
+from detbench.ship.predicting import Detect, Predicted, find_sources, predict_files, readable_images
 from detbench.suppression.recipe import DEPLOY_FLOOR
 
 # The NMS methods in which a box of lower score never changes one of higher score.
@@ -117,9 +113,7 @@ def predict(
             return predict_files(detect_above_threshold, names, files, folder, on_progress, log)
 
 
-def _require_wider_scores(
-    threshold: float, detect: Callable[[Pixels], Detections], images: Iterable[Pixels]
-) -> None:
+def _require_wider_scores(threshold: float, detect: Detect, images: Iterable[Pixels]) -> None:
     """Refuse a threshold outside 0 to 1, unless the detector gives a score outside that range.
 
     A detector does not declare its range, so the first images in which it finds anything decide.

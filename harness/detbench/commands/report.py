@@ -6,11 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from detbench.commands import flags
-from detbench.commands.arguments import (
-    PathLike,
-    Texts,
-    texts,
-)
+from detbench.commands.arguments import PathLike, Texts, texts
 from detbench.commands.functions.results import slices
 from detbench.data.slicing import sliced
 from detbench.reports import outputs

@@ -15,11 +15,7 @@ from typing import Annotated, Any
 from typer import Exit, Option
 
 from detbench.commands import flags
-from detbench.commands.arguments import (
-    BudgetTerms,
-    PathLike,
-    texts,
-)
+from detbench.commands.arguments import BudgetTerms, PathLike, texts
 from detbench.commands.exit_codes import DONE, FAILED
 from detbench.commands.run import make_request, open_work, run, suggesting_resume, with_run_flags
 from detbench.core.corruptions import parse_corruptions

@@ -11,24 +11,14 @@ from typing import Annotated
 from typer import Argument, Option
 
 from detbench.commands import flags
-from detbench.commands.arguments import (
-    Numbers,
-    Texts,
-    numbers,
-    paths,
-    texts,
-)
+from detbench.commands.arguments import Numbers, Texts, numbers, paths, texts
 from detbench.decide.budget import parse_goal
 from detbench.decide.nms_sweep import Grid, Sweeps, rows_to_sweep, set_goal, sweep_row
 from detbench.models.registry import Registry
 from detbench.reports import outputs
 from detbench.reports.data_notes import data_line
 from detbench.reports.sweeps import sweep_blocks, threshold_blocks
-from detbench.reports.terminal import (
-    progress_bars,
-    show,
-    show_blocks,
-)
+from detbench.reports.terminal import progress_bars, show, show_blocks
 from detbench.runs.run import Rows, is_whole_run, open_run, select_rows
 
 

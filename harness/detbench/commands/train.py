@@ -8,12 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from detbench.commands import flags
-from detbench.commands.arguments import (
-    PathLike,
-    Texts,
-    paths,
-    texts,
-)
+from detbench.commands.arguments import PathLike, Texts, paths, texts
 from detbench.core.machine import keep_freed_memory
 from detbench.models.specs import LoadOptions
 from detbench.reports.blocks import Code, Table

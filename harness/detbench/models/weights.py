@@ -52,8 +52,8 @@ def _is_companion(weights: Path, name: str) -> bool:
         return True
     if name.startswith(f"{weights.stem}."):
         return name.endswith(CONFIG_SUFFIXES + TENSOR_SUFFIXES)
-    stem, suffix = Path(name).stem, Path(name).suffix
-    return suffix in CONFIG_SUFFIXES and stem.endswith(("config", "metadata", "classes"))
+    file = Path(name)
+    return file.suffix in CONFIG_SUFFIXES and file.stem.endswith(("config", "metadata", "classes"))
 
 
 def weights_digest(path: Path, files: Iterable[Path]) -> str:

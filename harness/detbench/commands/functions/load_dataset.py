@@ -1,13 +1,6 @@
 """`detbench.load_dataset`: read a dataset's labels in any known format."""
 
-from detbench.commands.arguments import (
-    ClassRules,
-    PathLike,
-    Texts,
-    class_groups,
-    paths,
-    texts,
-)
+from detbench.commands.arguments import ClassRules, PathLike, Texts, class_groups, paths, texts
 from detbench.core.dataset import Dataset
 from detbench.data.labels import LabelFormat
 from detbench.data.loading import Source

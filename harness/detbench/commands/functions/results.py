@@ -8,11 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from detbench.commands.arguments import (
-    PathLike,
-    Texts,
-    texts,
-)
+from detbench.commands.arguments import PathLike, Texts, texts
 from detbench.core.dataset import Dataset
 from detbench.core.errors import DetbenchError
 from detbench.data.slicing import sliced
