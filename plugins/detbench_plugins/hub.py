@@ -37,8 +37,8 @@ class HubModel:
 
     def fetch(self) -> Path:
         """Return the complete folder, downloading it if need be, or raise `Unavailable`."""
-        if folder := self.cached():
-            return folder
+        if cached := self.cached():
+            return cached
         if detbench.is_offline():
             raise self._unavailable("DETBENCH_OFFLINE is set")
         from huggingface_hub import snapshot_download

@@ -48,6 +48,7 @@ class RegionNetwork(nn.Module):
     """This is either model. It runs as `trunk`, `taps`, `sum_rows` and then `head`."""
 
     def __init__(self, info: CheckpointInfo, pretrained: bool = False) -> None:
+        """Build the layers. `pretrained` loads timm's published weights into the backbone."""
         super().__init__()
         self.is_fast = info.architecture == "fast-rcnn"
         levels = (-2,) if self.is_fast else (-1,)

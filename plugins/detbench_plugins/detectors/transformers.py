@@ -218,7 +218,7 @@ class OwlVit(OpenVocabularyDetector):
         """Encode the prompts once, where transformers would encode them again on every call."""
         model = self.model
         tokens = tokenizer(
-            [f"a photo of a {phrase}" for phrase in phrases],
+            [f"a photo of a {phrase}" for phrase in phrases],  # CLIP's usual template
             padding="max_length",
             truncation=True,
             max_length=model.config.text_config.max_position_embeddings,
