@@ -1,4 +1,4 @@
-"""What a dataset holds, and what looks wrong in it."""
+"""Count what a dataset holds and list what looks wrong in it, for `detbench inspect`."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 import msgspec
 import numpy as np
 
-from detbench.core.arrays import Bools
 from detbench.core.boxes import xywh_to_xyxy
 from detbench.core.dataset import Dataset
 from detbench.core.grid import cluster_anchors, shape_iou
@@ -19,15 +18,19 @@ from detbench.metrics.suspect_labels import Suspect
 if TYPE_CHECKING:
     import pandas as pd
 
-_JSON_NAMES = {"images": "photos"}
-SLACK_PIXELS = 1  # rounding, and VOC's counting from 1
+# Chosen: a box may leave its image by this much, which allows for rounding and for VOC's counting
+# of pixels from 1.
+SLACK_PX = 1
 
 
-class ClassCounts(msgspec.Struct, frozen=True, rename=_JSON_NAMES):
+class ClassCounts(msgspec.Struct, frozen=True):
+    """How often one class occurs. All counts but `ignored` are of objects that must be found."""
+
     name: str
     objects: int
-    images: int
+    images: int = msgspec.field(name="photos")
     small: int
+    """Objects with an area under 32² pixels. `medium` is under 96², and `large` is the rest."""
     medium: int
     large: int
     ignored: int
@@ -35,40 +38,43 @@ class ClassCounts(msgspec.Struct, frozen=True, rename=_JSON_NAMES):
 
 
 class Copy(msgspec.Struct, frozen=True):
-    """An image that is also in a split that training uses."""
+    """An image that has a copy in a split that training uses."""
 
     image: str
     split: str
+    """The split that holds the copy."""
     copy: str
+    """The copy's file name."""
 
 
-class Inspection(msgspec.Struct, Tabular, frozen=True, rename=_JSON_NAMES):
-    """The outcome of `inspect`."""
+class Inspection(msgspec.Struct, Tabular, frozen=True):
+    """The result of `detbench.inspect`."""
 
     name: str
     split: str
     format: str
     notes: tuple[str, ...]
-    """What the reader mended or passed over."""
-    images: int
+    """What was repaired or skipped while the labels were read."""
+    images: int = msgspec.field(name="photos")
     objects: int
     groups: int
-    """How many groups of images that are not independent, each lone image counting as one."""
+    """The number of groups of related images, such as videos. An unrelated image is one group."""
     group_sources: tuple[str, ...]
+    """What the groups were formed from, such as a field's name or `near-duplicates`."""
     copies: list[Copy]
     classes: list[ClassCounts]
     findings: dict[str, list[str]]
-    """For each kind of oddity, the image of every case."""
+    """For each kind of problem, the image of every case."""
     anchors: list[list[float]]
-    """Widths and heights in the images' own pixels."""
+    """The widths and heights of clustered anchor boxes, in the images' own pixels."""
     anchor_fit: float | None
-    """The mean shape IoU of an object with its best anchor."""
+    """The mean IoU between an object's shape and its best anchor."""
     suspect_labels: list[Suspect] | None = None
-    """The likeliest first. `None` unless a run was given."""
+    """Labels that may be wrong, the likeliest first. This is `None` unless a run was given."""
 
     @property
     def table(self) -> "pd.DataFrame":
-        """The counts of each class."""
+        """A table with the counts of each class."""
         import pandas as pd
 
         return pd.DataFrame(map(msgspec.structs.asdict, self.classes))
@@ -77,10 +83,18 @@ class Inspection(msgspec.Struct, Tabular, frozen=True, rename=_JSON_NAMES):
 def inspect_dataset(
     dataset: Dataset, max_detections: int, leaks: Mapping[int, Leak], suspects: list[Suspect] | None
 ) -> Inspection:
-    """Count the objects and list the oddities."""
+    """Count a dataset's objects, cluster their shapes into anchors, and list its problems.
+
+    Args:
+        dataset: The labels to inspect.
+        max_detections: An image with more objects of one class than this is reported.
+        leaks: The copies in training splits, by the position of the image in `dataset`.
+        suspects: The labels that detectors disagree with, if any were run.
+    """
     objects = dataset.objects
-    sizes = objects.xywh[objects.required, 2:]
-    anchors = cluster_anchors(sizes)
+    shapes = objects.xywh[objects.required, 2:]
+    anchors = cluster_anchors(shapes)
+    grouping = grouping_of(dataset)
     return Inspection(
         name=dataset.name,
         split=dataset.split,
@@ -88,52 +102,57 @@ def inspect_dataset(
         notes=dataset.notes,
         images=len(dataset),
         objects=len(objects),
-        groups=grouping_of(dataset).size,
-        group_sources=grouping_of(dataset).sources,
+        groups=grouping.size,
+        group_sources=grouping.sources,
         copies=[Copy(dataset.files[image], *leak) for image, leak in leaks.items()],
         classes=_class_counts(dataset),
         findings=_findings(dataset, max_detections),
         anchors=anchors.round(1).tolist(),
-        anchor_fit=float(shape_iou(sizes, anchors).max(1).mean()) if len(anchors) else None,
+        anchor_fit=float(shape_iou(shapes, anchors).max(1).mean()) if len(anchors) else None,
         suspect_labels=suspects,
     )
 
 
 def _class_counts(dataset: Dataset) -> list[ClassCounts]:
-    objects, classes = dataset.objects, len(dataset.class_names)
-    required, area = objects.required, objects.area
-
-    def count(rows: Bools) -> list[int]:
-        return list(np.bincount(objects.label[rows], minlength=classes).tolist())
-
-    columns = (
-        count(required),
-        np.bincount(dataset.class_counts()[1], minlength=classes).tolist(),
-        count(required & (area < 32**2)),
-        count(required & (area >= 32**2) & (area < 96**2)),
-        count(required & (area >= 96**2)),
-        count(~required),
+    """Count each class's objects, images, sizes and ignored objects."""
+    objects = dataset.objects
+    labels = objects.label[objects.required]
+    size = np.digitize(objects.area[objects.required], (32**2, 96**2))
+    # Each entry lists the labels to be counted for one field of `ClassCounts`, in its order.
+    labels_by_field = (
+        labels,
+        dataset.class_counts()[1],
+        *(labels[size == i] for i in range(3)),
+        objects.label[~objects.required],
     )
+    classes = len(dataset.class_names)
+    columns = (np.bincount(each, minlength=classes).tolist() for each in labels_by_field)
     return list(map(ClassCounts, dataset.class_names, *columns))
 
 
-def _findings(dataset: Dataset, cap: int) -> dict[str, list[str]]:
+def _findings(dataset: Dataset, max_detections: int) -> dict[str, list[str]]:
+    """Return, for each kind of problem, the file name or id of the image of every case."""
     objects = dataset.objects.take(~dataset.objects.crowd)
-    xyxy, bounds = xywh_to_xyxy(objects.xywh), dataset.sizes[objects.image]
-    beyond = (xyxy[:, 2:] > bounds + SLACK_PIXELS) & (bounds > 0)
-    outside = (beyond | (xyxy[:, :2] < -SLACK_PIXELS)).any(1)
+    xyxy = xywh_to_xyxy(objects.xywh)
+    image_sizes = dataset.sizes[objects.image]  # 0 where the size is unknown
+    is_past_end = (xyxy[:, 2:] > image_sizes + SLACK_PX) & (image_sizes > 0)
+    is_outside = (is_past_end | (xyxy[:, :2] < -SLACK_PX)).any(1)
+
+    # Sorting puts each duplicate right after its original.
     rows = np.column_stack([objects.image, objects.label, objects.xywh])
     rows = rows[np.lexsort(rows.T[::-1])]
-    image_of, _, counts = dataset.class_counts()
+    is_duplicate = (rows[1:] == rows[:-1]).all(1)
+
+    counted_images, _, counts = dataset.class_counts()
+    too_dense = np.unique(counted_images[counts > max_detections])
     cases = {
         "backgrounds": np.setdiff1d(np.arange(len(dataset)), objects.image),
         "zero-size boxes": objects.image[(objects.xywh[:, 2:] == 0).any(1)],
-        "duplicate boxes": rows[1:, 0][(rows[1:] == rows[:-1]).all(1)].astype(int),
-        "boxes outside the image": objects.image[outside],
-        f"images with over {cap} objects of a class": np.unique(image_of[counts > cap]),
+        "duplicate boxes": rows[1:, 0][is_duplicate].astype(int),
+        "boxes outside the image": objects.image[is_outside],
+        f"images with over {max_detections} objects of a class": too_dense,
     }
-    named = {
+    return {
         kind: [dataset.files[image] or str(dataset.image_ids[image]) for image in images]
         for kind, images in cases.items()
-    }
-    return named | {"missing or unusable images": image_faults(dataset)}
+    } | {"missing or unusable images": image_faults(dataset)}

@@ -1,4 +1,17 @@
-"""Where a detector's lost AP goes. The causes add up to all of it."""
+"""Split the AP that a detector loses, which is 1 - AP, among causes that add up to all of it.
+
+False alarms (false positives) get the five error types of TIDE (Bolya et al. 2020):
+
+- `class`: the box fits an object of another class.
+- `location`: it overlaps an object of its class, but too little.
+- `both`: it overlaps an object of another class, and too little.
+- `duplicate`: it fits an object of its class that a better box has taken.
+- `background`: it overlaps no object.
+
+Three more causes complete the sum. `missed` is for objects that no box above the score threshold
+tried to find, `never found` is for classes that the detector all but lacks, and `loose` is the gap
+between AP50 and AP. Unlike TIDE, which fixes one type at a time, `diagnose` shares out the loss.
+"""
 
 from collections import Counter
 from typing import NamedTuple
@@ -10,127 +23,176 @@ from detbench.core.compiled import kernel
 from detbench.core.sorting import best_first, group_by
 from detbench.metrics.evaluation import FALSE_ALARM, IGNORED, Evaluation
 
-ERROR_TYPES = ("class", "location", "both", "duplicate", "background")
-CLASS, LOCATION, BOTH, DUPLICATE, BACKGROUND, NO_ERROR = range(6)
-NEAR = 0.1  # a box that overlaps nothing more than this is on the background
+CAUSES = ("class", "location", "both", "duplicate", "background", "missed", "never found", "loose")
+CLASS, LOCATION, BOTH, DUPLICATE, BACKGROUND, MISSED, NEVER_FOUND, LOOSE = range(len(CAUSES))
+NO_ERROR = 5  # the error type of any other prediction, and so also the number of real types
+NO_CAUSE = -1
+BACKGROUND_IOU = 0.1  # TIDE's: a box that overlaps no object more than this is on the background
+# Chosen: a class with at least this many objects and an AP50 below this is "never found".
+NEVER_FOUND_OBJECTS = 5
+NEVER_FOUND_AP50 = 0.05
+
+
+class Diagnosis(NamedTuple):
+    """Where a detector's AP was lost."""
+
+    lost: Floats
+    """Shape (classes, causes): the lost AP. All entries together add up to 1 - AP."""
+    fate: Ints
+    """For each object, the cause that it has no hit above the score threshold: `CLASS`, `LOCATION`
+    or `MISSED`. It is `NO_CAUSE` if the object has such a hit, or need not be found."""
+    confusions: Counter[tuple[int, int]]
+    """The number of class errors above the score threshold, by true and predicted label."""
+
+    @property
+    def by_cause(self) -> dict[str, float]:
+        """The lost AP of each cause over all classes, the largest first."""
+        totals = zip(CAUSES, self.lost.sum(0).tolist(), strict=True)
+        return dict(sorted(totals, key=lambda pair: -pair[1]))
+
+
+def diagnose(evaluation: Evaluation, thresholds: Floats | float) -> Diagnosis:
+    """Attribute each class's lost AP to its causes.
+
+    AP50 is the mean, over a class's objects, of the interpolated precision at the object's hit, or
+    0 if it has none. So each object loses 1 minus that precision. If its hit is above the score
+    threshold, the loss is shared among the false alarms that outrank the hit. Otherwise it goes to
+    the best class or location error on the object above the threshold, or else to `missed`.
+
+    Args:
+        evaluation: An evaluation whose lowest IoU threshold is 0.5.
+        thresholds: The score threshold, or one for each class. A score that equals it is above it.
+    """
+    predictions = evaluation.predictions
+    objects = evaluation.dataset.objects
+    partners = evaluation.partners
+    object_counts = evaluation.matches.objects[:, 0]
+    error_type, target = classify(evaluation)
+    class_thresholds = np.broadcast_to(thresholds, len(object_counts))
+    is_above = (predictions.scores >= class_thresholds[predictions.label]) & (partners != IGNORED)
+
+    near_misses = np.flatnonzero(is_above & (error_type <= LOCATION))
+    near_misses = near_misses[best_first(predictions.scores[near_misses])]
+    nearly_found, best = np.unique(target[near_misses], return_index=True)
+    fate = np.where(objects.required, MISSED, NO_CAUSE)
+    fate[nearly_found] = error_type[near_misses[best]]
+    fate[partners[is_above & (partners >= 0)]] = NO_CAUSE
+
+    # Count the loss in objects first, starting with a whole one for each object that has a cause.
+    lost = np.zeros((len(object_counts), len(CAUSES)))
+    has_cause = fate != NO_CAUSE
+    np.add.at(lost, (objects.label[has_cause], fate[has_cause]), 1)
+    for label in np.flatnonzero(object_counts).tolist():
+        ap50 = evaluation.by_class["AP50"][label]
+        _account_for_hits(lost[label], evaluation, label, error_type, fate, is_above)
+        if ap50 < NEVER_FOUND_AP50 and object_counts[label] >= NEVER_FOUND_OBJECTS:
+            lost[label] = np.arange(len(CAUSES)) == NEVER_FOUND
+        # Scale to the reported AP50, which samples 101 recalls and so is not quite the exact area.
+        lost[label] *= (1 - ap50) / (lost[label].sum() or 1)
+        lost[label, LOOSE] = ap50 - evaluation.by_class["AP"][label]
+    lost /= np.count_nonzero(object_counts) or 1
+
+    is_confused = is_above & (error_type == CLASS)
+    true_labels = objects.label[target[is_confused]].tolist()
+    predicted_labels = predictions.label[is_confused].tolist()
+    return Diagnosis(lost, fate, Counter(zip(true_labels, predicted_labels, strict=True)))
+
+
+def _account_for_hits(
+    lost: Floats, evaluation: Evaluation, label: int, error_type: Ints, fate: Ints, is_above: Bools
+) -> None:
+    """Update one class's loss by cause, counted in objects, with the precision at its hits."""
+    matches = evaluation.matches
+    partners = evaluation.partners
+    rows = matches.ranked[matches.class_start[label] :][: matches.ranked_count[label]]
+    rows = rows[partners[rows] != IGNORED]
+    hit_ranks = np.flatnonzero(partners[rows] >= 0)
+    precision = np.arange(1, len(hit_ranks) + 1) / (hit_ranks + 1)
+    precision = np.maximum.accumulate(precision[::-1])[::-1]
+    is_hit_above = is_above[rows[hit_ranks]]
+
+    # A hit below the threshold still earns its precision, so its object is not wholly lost.
+    weakly_hit = partners[rows[hit_ranks[~is_hit_above]]]
+    np.subtract.at(lost, fate[weakly_hit], precision[~is_hit_above])
+
+    # A hit above it loses the rest of its precision to the false alarms before it, by their types.
+    one_hot_types = error_type[rows[is_above[rows]], None] == np.arange(NO_ERROR)
+    errors_before = np.cumsum(one_hot_types, 0)[hit_ranks[is_hit_above]]
+    shares = errors_before / np.maximum(1, errors_before.sum(1, keepdims=True))
+    lost[:NO_ERROR] += (1 - precision[is_hit_above]) @ shares
 
 
 def classify(evaluation: Evaluation) -> tuple[Ints, Ints]:
-    """Per prediction: its type, and the object that it hit or, if misnamed or misplaced, meant."""
-    found, objects = evaluation.predictions, evaluation.dataset.objects
+    """Return each prediction's error type and its target.
+
+    The target of a class or location error is the row of the object that it nearly found. Any other
+    prediction keeps its entry in `Evaluation.partners`.
+    """
+    predictions = evaluation.predictions
+    objects = evaluation.dataset.objects
     required = np.flatnonzero(objects.required)
-    order, starts = group_by(
+    order, image_start = group_by(
         objects.image[required], len(evaluation.dataset), np.arange(len(required), dtype=np.int32)
     )
     rows = required[order]
-    return _classify(
-        found.image, found.label, found.xywh, evaluation.partners, starts, rows,
-        objects.label[rows], objects.xywh[rows], evaluation.protocol.thresholds[0],
-    )  # fmt: skip
+    return _classify_false_alarms(
+        predictions.image,
+        predictions.label,
+        predictions.xywh,
+        evaluation.partners,
+        image_start,
+        rows,
+        objects.label[rows],
+        objects.xywh[rows],
+        evaluation.protocol.thresholds[0],
+    )
 
 
 @kernel
-def _classify(
-    image: Ints, label: Ints, xywh: Floats, partners: Ints, starts: Ints, rows: Ints,
-    object_label: Ints, object_xywh: Floats, threshold: float,
-) -> tuple[Ints, Ints]:  # fmt: skip
-    kind, target = np.full(len(image), NO_ERROR, np.int8), partners.copy()
+def _classify_false_alarms(
+    image: Ints,
+    label: Ints,
+    xywh: Floats,
+    partners: Ints,
+    image_start: Ints,
+    object_row: Ints,
+    object_label: Ints,
+    object_xywh: Floats,
+    iou_threshold: float,
+) -> tuple[Ints, Ints]:
+    """Type each false alarm by its best IoUs with objects of its own class and of other classes.
+
+    The `object_` arrays are sorted by image, and `image_start` says where each image begins.
+    """
+    error_type = np.full(len(image), NO_ERROR, np.int8)
+    target = partners.copy()
     for row in range(len(image)):
         if partners[row] != FALSE_ALARM:
             continue
         x, y, width, height = xywh[row, 0], xywh[row, 1], xywh[row, 2], xywh[row, 3]
-        same = other = 0.0
-        same_at = other_at = 0
-        for at in range(starts[image[row]], starts[image[row] + 1]):
-            left, top = object_xywh[at, 0], object_xywh[at, 1]
-            across = min(x + width, left + object_xywh[at, 2]) - max(x, left)
-            down = min(y + height, top + object_xywh[at, 3]) - max(y, top)
+        own_iou = other_iou = 0.0
+        own_object = other_object = 0
+        for i in range(image_start[image[row]], image_start[image[row] + 1]):
+            left, top = object_xywh[i, 0], object_xywh[i, 1]
+            across = min(x + width, left + object_xywh[i, 2]) - max(x, left)
+            down = min(y + height, top + object_xywh[i, 3]) - max(y, top)
             shared = max(across, 0.0) * max(down, 0.0)
-            iou = shared / (width * height + object_xywh[at, 2] * object_xywh[at, 3] - shared)
-            if object_label[at] == label[row]:
-                if iou > same:
-                    same, same_at = iou, at
-            elif iou > other:
-                other, other_at = iou, at
-        if NEAR <= same < threshold:
-            kind[row], target[row] = LOCATION, rows[same_at]
-        elif other >= threshold:
-            kind[row], target[row] = CLASS, rows[other_at]
+            iou = shared / (width * height + object_xywh[i, 2] * object_xywh[i, 3] - shared)
+            if object_label[i] == label[row]:
+                if iou > own_iou:
+                    own_iou = iou
+                    own_object = i
+            elif iou > other_iou:
+                other_iou = iou
+                other_object = i
+        if BACKGROUND_IOU <= own_iou < iou_threshold:
+            error_type[row] = LOCATION
+            target[row] = object_row[own_object]
+        elif other_iou >= iou_threshold:
+            error_type[row] = CLASS
+            target[row] = object_row[other_object]
+        elif own_iou >= iou_threshold:
+            error_type[row] = DUPLICATE
         else:
-            kind[row] = DUPLICATE if same >= threshold else BACKGROUND if other <= NEAR else BOTH
-    return kind, target
-
-
-CAUSES = (*ERROR_TYPES, "missed", "never found", "loose")
-MISSED, NEVER_FOUND, LOOSE = range(NO_ERROR, len(CAUSES))
-LEAST_AP50, FEWEST_OBJECTS = 0.05, 5  # a class below the first, with the second, is never found
-
-
-class Diagnosis(NamedTuple):
-    lost: Floats
-    """(classes, causes): the shares of AP, which add up to 1 - AP."""
-    fate: Ints
-    """Per object: the cause if it has no confident hit, and else -1."""
-    confusions: Counter[tuple[int, int]]
-    """Confident boxes that fit an object of another class, by its label and theirs."""
-
-    @property
-    def by_cause(self) -> dict[str, float]:
-        """The largest first."""
-        totals = dict(zip(CAUSES, self.lost.sum(0).tolist(), strict=True))
-        return dict(sorted(totals.items(), key=lambda pair: -pair[1]))
-
-
-def diagnose(evaluation: Evaluation, thresholds: Floats | float) -> Diagnosis:
-    """Each object is worth the precision at its hit, at IoU 0.5, and the rest of it is lost.
-
-    With a confident hit, that is for the false alarms that outrank it. Without, it is for a
-    confident box that misnames or misplaces it, or else it was missed. A box is confident if
-    its score reaches `thresholds`, which is one score or one for each class.
-    """
-    found, objects = evaluation.predictions, evaluation.dataset.objects
-    partners = evaluation.partners
-    kind, target = classify(evaluation)
-    per_class = np.broadcast_to(thresholds, len(evaluation.dataset.class_names))
-    is_confident = (found.scores >= per_class[found.label]) & (partners != IGNORED)
-    confident = np.flatnonzero(is_confident)
-    attempts = confident[kind[confident] <= LOCATION]
-    attempts = attempts[best_first(found.scores[attempts])]
-    tried, first = np.unique(target[attempts], return_index=True)
-    fate = np.where(objects.required, MISSED, -1)
-    fate[tried] = kind[attempts[first]]
-    fate[partners[confident][partners[confident] >= 0]] = -1
-
-    counts, ap50 = evaluation.matches.objects[:, 0], evaluation.by_class["AP50"]
-    lost = np.zeros((len(counts), len(CAUSES)))
-    has_fate = fate >= 0
-    np.add.at(lost, (objects.label[has_fate], fate[has_fate]), 1)
-    for label in np.flatnonzero(counts).tolist():
-        _settle_hits(lost[label], evaluation, label, kind, fate, is_confident)
-        if ap50[label] < LEAST_AP50 and counts[label] >= FEWEST_OBJECTS:
-            lost[label] = np.arange(len(CAUSES)) == NEVER_FOUND
-        lost[label] *= (1 - ap50[label]) / (lost[label].sum() or 1)  # AP samples 101 recalls
-        lost[label, LOOSE] = ap50[label] - evaluation.by_class["AP"][label]
-
-    misnamed = confident[kind[confident] == CLASS]
-    pairs = zip(
-        objects.label[target[misnamed]].tolist(), found.label[misnamed].tolist(), strict=True
-    )
-    lost /= np.count_nonzero(counts) or 1
-    return Diagnosis(lost, fate, Counter(pairs))
-
-
-def _settle_hits(
-    lost: Floats, evaluation: Evaluation, label: int, kind: Ints, fate: Ints, is_confident: Bools
-) -> None:
-    """Charge a class's confident hits to their false alarms, and credit its others."""
-    matches, partners = evaluation.matches, evaluation.partners
-    rows = matches.ranked[matches.class_start[label] :][: matches.ranked_count[label]]
-    rows = rows[partners[rows] != IGNORED]
-    places = np.flatnonzero(partners[rows] >= 0)
-    precision = np.arange(1, len(places) + 1) / (places + 1)
-    worth = np.maximum.accumulate(precision[::-1])[::-1]
-    sure = is_confident[rows[places]]
-    np.subtract.at(lost, fate[partners[rows[places[~sure]]]], worth[~sure])
-    ahead = np.cumsum(kind[rows[is_confident[rows]], None] == np.arange(NO_ERROR), 0)[places[sure]]
-    lost[:NO_ERROR] += (1 - worth[sure]) @ (ahead / np.maximum(1, ahead.sum(1, keepdims=True)))
+            error_type[row] = BACKGROUND if other_iou <= BACKGROUND_IOU else BOTH
+    return error_type, target

@@ -24,11 +24,11 @@ from detbench.metrics.evaluation import Evaluation, evaluate
 VERY_LOW = 0.25  # chosen: predictions with a higher AP50 are not suspected
 LEAST_GAIN_AP50 = 0.1  # chosen: a weak detector gained 0.07 from shifted labels that were right
 OBVIOUS_GAIN_AP50 = 0.5  # chosen: a gain that needs no interval, even on a few images
-TIMES_BETTER = 2  # chosen
-TIE_AP = 0.01  # chosen
+TIMES_BETTER = 2  # chosen: short of an obvious gain, strong evidence must double AP50
+TIE_AP = 0.01  # chosen: a later reading must beat the best so far by this much
 IOU_THRESHOLDS = (0.5, 0.7, 0.9)  # the higher two rank readings that differ by a small offset
-SAMPLE_IMAGES = 150  # chosen
-FEWEST_OBJECTS = 5  # chosen
+SAMPLE_IMAGES = 150  # chosen: the readings are compared on this many images
+FEWEST_OBJECTS = 5  # chosen: with fewer objects, no reading is tried
 LARGEST_FRACTION = 2  # a normalised box may reach somewhat beyond its image
 INPUT_SIDES_PX = (300, *range(224, 1281, 32))  # SSD300, and the multiples of the usual stride
 
@@ -36,12 +36,15 @@ BoxReading = Callable[[Floats, Ints], Floats]
 """From a detector's four numbers and each one's image width and height, to xywh in pixels."""
 
 
-class Better(NamedTuple):
+class Misreading(NamedTuple):
     """A reading that scores significantly better than the one that was used."""
 
     text: str
+    """A sentence that describes the better reading."""
     before: float
+    """AP50 as the predictions were read."""
     after: float
+    """AP50 under the better reading."""
     is_strong: bool
     """Whether the evidence is strong enough to refuse the input. If not, it is only a guess."""
 
@@ -52,7 +55,7 @@ class Better(NamedTuple):
 
 def better_reading(
     as_given: Predictions, others: Iterable[tuple[str, Predictions]], suspect_below: float = 1.0
-) -> Better | None:
+) -> Misreading | None:
     """Return the best of the other readings, if it raises AP50 by 10 points and beyond chance.
 
     The evidence is strong if the gain is 50 points, or if AP50 doubles and even the lower bound of
@@ -69,29 +72,32 @@ def better_reading(
     before = given.metrics["AP50"] or 0.0
     if before >= suspect_below:
         return None
-    text, best = "", given
+    text = ""
+    best = given
     for other_text, other in others:
         scored = _scored(other)
         if (scored.metrics["AP"] or 0.0) > (best.metrics["AP"] or 0.0) + TIE_AP:
-            text, best = other_text, scored
+            text = other_text
+            best = scored
     after = best.metrics["AP50"] or 0.0
     if after - before < LEAST_GAIN_AP50 or _is_one_confused_class(given, best):
         return None
     if after - before >= OBVIOUS_GAIN_AP50:
-        return Better(text, before, after, is_strong=True)
+        return Misreading(text, before, after, is_strong=True)
     least_gain = (best.resampled("AP50") - given.resampled("AP50")).interval().low
     is_strong = least_gain > LEAST_GAIN_AP50 and after >= TIMES_BETTER * before
-    return Better(text, before, after, is_strong) if least_gain > 0 else None
+    return Misreading(text, before, after, is_strong) if least_gain > 0 else None
 
 
 def _scored(predictions: Predictions) -> Evaluation:
+    """Evaluate with every image as its own group, which spares the search for similar images."""
     dataset = predictions.dataset
     dataset = replace(dataset, grouping=Grouping.independent(len(dataset)))
     return evaluate(dataset, predictions, iou_thresholds=IOU_THRESHOLDS)
 
 
 def _is_one_confused_class(given: Evaluation, other: Evaluation) -> bool:
-    """Whether other class numbers help only one of several predicted classes.
+    """Return whether other class numbers help only one of several predicted classes.
 
     A wrong numbering costs every class. A weak detector may well mistake one class for the next.
     """
@@ -162,6 +168,11 @@ def _from_swapped_sides(raw: Floats, sizes: Ints) -> Floats:
 
 
 def _from_input(side: int, fit: str, raw: Floats, sizes: Ints) -> Floats:
+    """Map xyxy boxes from a resized input back to xywh in the image.
+
+    `fit` says what was resized to `side`: both sides, the shorter side, or the longer side, which
+    `letterbox` also pads evenly to a square.
+    """
     fitted = {"stretch": sizes, "shorter": sizes.min(1, keepdims=True)}
     scale = np.broadcast_to(side / fitted.get(fit, sizes.max(1, keepdims=True)), sizes.shape)
     padding = (side - sizes * scale) / 2 if fit == "letterbox" else np.zeros(sizes.shape)

@@ -1,4 +1,8 @@
-"""The rules that differ between COCO and the two Pascal VOC protocols."""
+"""The evaluation rules that differ between COCO and the two Pascal VOC protocols.
+
+A *cap* is the maximum number of detections that are scored for each image and class, which
+pycocotools calls `maxDets`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,43 +12,50 @@ import numpy as np
 
 from detbench.core.errors import DetbenchError
 
-SIZE_NAMES = ("", "s", "m", "l")
-# Both ends belong to a range, so an object of exactly 32² is both small and medium.
+SIZE_SUFFIXES = ("", "s", "m", "l")  # all, small, medium and large objects, as in AP and APs
+# COCO's ranges of area in square pixels. Both ends belong to a range, so an object of exactly 32²
+# is both small and medium.
 SIZE_RANGES = np.array([[0, 1e10], [0, 32**2], [32**2, 96**2], [96**2, 1e10]])
-MAX_THRESHOLDS = 16  # 4 sizes by 16 thresholds fill one 64-bit mask
-COCO_CAP = 100
-NO_CAP = 2**31 - 1
-COCO_METRICS = (
-    *("AP", "AP50", "AP75", "APs", "APm", "APl"),
-    *("AR1", "AR10", "AR100", "ARs", "ARm", "ARl"),
-)
+MAX_THRESHOLDS = 16  # 4 sizes by 16 IoU thresholds fill the 64-bit masks of the matching
+COCO_CAP = 100  # pycocotools' default
+NO_CAP = 2**31 - 1  # the largest int32
+COCO_METRICS = tuple("AP AP50 AP75 APs APm APl AR1 AR10 AR100 ARs ARm ARl".split())
 
 
 @dataclass(frozen=True)
 class Protocol:
-    """How predictions are matched and how the curve becomes one number."""
+    """How predictions are matched, and how a precision-recall curve becomes AP."""
 
     name: str
     thresholds: tuple[float, ...]
+    """The IoU thresholds, in ascending order."""
     recall_grid: tuple[float, ...]
+    """The recalls at which precision is sampled."""
     max_detections: int
-    """Per image and class."""
+    """The cap for each image and class."""
     devkit: bool = False
-    """VOC's rules: boxes span one more pixel, and only the best overlap may be matched."""
+    """Whether the VOC devkit's rules hold: boxes span one more pixel, and a prediction may match
+    only the object that it overlaps most."""
     all_points: bool = False
+    """Whether AP is the exact area under the curve, and not the mean over `recall_grid`."""
 
 
-# linspace, not i/100: ten of these floats differ, and recall often lands exactly on them.
-_PERCENTS = tuple(np.linspace(0, 1, 101).tolist())
+# This must be linspace, as in pycocotools. Ten of its floats differ from i / 100, and recall often
+# lands exactly on them.
+_101_POINTS = tuple(np.linspace(0, 1, 101).tolist())
 PROTOCOLS = {
-    "coco": Protocol("coco", tuple(np.linspace(0.5, 0.95, 10).tolist()), _PERCENTS, COCO_CAP),
+    "coco": Protocol("coco", tuple(np.linspace(0.5, 0.95, 10).tolist()), _101_POINTS, COCO_CAP),
     "voc07": Protocol("voc07", (0.5,), tuple(np.linspace(0, 1, 11).tolist()), NO_CAP, devkit=True),
-    "voc12": Protocol("voc12", (0.5,), _PERCENTS, NO_CAP, devkit=True, all_points=True),
+    "voc12": Protocol("voc12", (0.5,), _101_POINTS, NO_CAP, devkit=True, all_points=True),
 }
 
 
 def cap_for(most_objects: int) -> int:
-    """COCO's cap, if that many objects fit under it; else a round one with room to spare."""
+    """Return the cap for images that hold up to this many objects of one class.
+
+    That is COCO's cap if they fit under it. Otherwise it is the first of 1000, 3000, 10000 and so
+    on that allows three detections for each object.
+    """
     if most_objects <= COCO_CAP:
         return COCO_CAP
     caps = (digit * 10**power for power in count(3) for digit in (1, 3))
@@ -54,17 +65,17 @@ def cap_for(most_objects: int) -> int:
 def choose_protocol(
     name: str, thresholds: Sequence[float] | None, max_detections: int | None
 ) -> Protocol:
-    """A named protocol with the user's changes."""
+    """Return the named protocol, with the user's IoU thresholds and cap where they are given."""
     if name not in PROTOCOLS:
         raise DetbenchError(f"Unknown protocol {name!r}. Choose from {', '.join(PROTOCOLS)}.")
     protocol = PROTOCOLS[name]
     if thresholds is not None:
-        chosen = tuple(sorted({float(threshold) for threshold in thresholds}))
-        if not (1 <= len(chosen) <= MAX_THRESHOLDS and all(0 < iou <= 1 for iou in chosen)):
+        ious = tuple(sorted(set(map(float, thresholds))))
+        if not (1 <= len(ious) <= MAX_THRESHOLDS and all(0 < iou <= 1 for iou in ious)):
             raise DetbenchError(
-                f"Give 1 to {MAX_THRESHOLDS} IoU thresholds above 0 and up to 1, not {chosen}"
+                f"Give 1 to {MAX_THRESHOLDS} IoU thresholds above 0 and up to 1, not {ious}"
             )
-        protocol = replace(protocol, thresholds=chosen)
+        protocol = replace(protocol, thresholds=ious)
     if max_detections is not None:
         if max_detections < 1:
             raise DetbenchError(f"The detection cap must be at least 1, not {max_detections}")

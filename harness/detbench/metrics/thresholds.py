@@ -1,4 +1,8 @@
-"""Precision and recall as functions of the score threshold. A hit has an IoU of 0.5 or more."""
+"""Precision and recall as functions of the score threshold.
+
+A *hit* is a true positive, with an IoU of 0.5 or more. A *cut* is the position in the ranking of
+the last box that a threshold keeps. A *group* is a set of related images, such as a video's frames.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any
