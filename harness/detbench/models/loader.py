@@ -92,6 +92,7 @@ class Loader:
         registry: Registry,
         shares_exports: bool = True,
     ) -> None:
+        """Look up the setting's detector and runtime. Nothing is loaded until `load`."""
         self._setting = setting
         self._fingerprint = fingerprint
         self._task = task

@@ -55,6 +55,7 @@ class Registry:
     """
 
     def __init__(self, files: Iterable[str | os.PathLike[str]] = ()) -> None:
+        """Import the plugins. A broken one in `files` raises, because the user asked for it."""
         self.problems: list[str] = []
         self._clashes: dict[tuple[str, str], str] = {}  # messages, by noun and name
         self._plugins: dict[str, Plugin] = {}  # by the name that pluggy knows
