@@ -46,7 +46,7 @@ def test_a_minimum_ap_alone_asks_for_the_fastest(seed):
 @pytest.mark.parametrize("seed", range(3))
 def test_no_budget_asks_for_the_frontier(seed):
     grid = small(seed, "peaked")
-    frontier = [(grid.ap(e), grid.true_ms(e, 50)) for e in searched(grid)[0].winners]
+    frontier = [(grid.ap(each), grid.true_ms(each, 50)) for each in searched(grid)[0].winners]
     assert [ap for ap, _ in frontier] == sorted((ap for ap, _ in frontier), reverse=True)
     for candidate in grid.candidates:
         ap, ms = grid.ap(candidate), grid.true_ms(candidate, 50)
@@ -105,7 +105,8 @@ def test_an_unproven_winner_is_kept_and_a_proven_alternative_is_measured():
         if measurer.scored(candidate) == measurer.image_count
     ]
     statuses = {
-        e: judge_ap(term, measurer.evaluation(e, measurer.image_count)).status for e in whole
+        each: judge_ap(term, measurer.evaluation(each, measurer.image_count)).status
+        for each in whole
     }
     assert statuses[found.winners[0]] == "unproven"
     assert "proven" in statuses.values()
@@ -125,7 +126,7 @@ def test_a_recall_term_alone_asks_for_the_best_precision_there():
 
 def test_int8_is_not_calibrated_for_a_network_that_is_far_behind():
     found, measurer = searched(grid := small(2), "p50<=10s")
-    behind = [e for e in grid.candidates if e.setting.size == 320 and e.setting.is_int8]
+    behind = [each for each in grid.candidates if each.setting.size == 320 and each.setting.is_int8]
     assert {found.reasons[candidate].kind for candidate in behind} == {"variant"}
     assert not any(len(measurer.timing(candidate).call_ms) for candidate in behind)
 
@@ -136,7 +137,9 @@ def test_a_runtime_that_refuses_is_asked_once_for_each_model():
     class Refuses(grids.ReplayMeasurer):
         def measure(self, give_up_ms, *others):
             asked.extend(candidate for candidate in give_up_ms if candidate.is_preferred)
-            super().measure({e: ms for e, ms in give_up_ms.items() if not e.is_preferred}, *others)
+            super().measure(
+                {each: ms for each, ms in give_up_ms.items() if not each.is_preferred}, *others
+            )
 
         def refusal(self, candidate):
             return Refusal("No", "runtime") if candidate in asked else None
@@ -166,7 +169,9 @@ def test_a_choice_among_near_ties_has_more_selection_bias_than_a_clear_one():
 
 def test_time_is_estimated_only_from_what_pins_it_down():
     by = {
-        (e.setting.size, e.setting.precision): e for e in small(0).candidates[:20] if e.is_preferred
+        (each.setting.size, each.setting.precision): each
+        for each in small(0).candidates[:20]
+        if each.is_preferred
     }
     timed = {by[320, "fp32"]: 10.0}
     assert estimated_ms(by[1024, "fp32"], timed) == 0

@@ -1,4 +1,4 @@
-"""The rows that came close to a decision's, in words."""
+"""Describe the rows (settings with their results) that came close to the chosen one."""
 
 from collections.abc import Sequence
 
@@ -40,7 +40,7 @@ def alternatives(decision: Decision) -> list[str]:
             role_of.setdefault(rows[0], role)
     role_of = role_of or dict.fromkeys(by_accuracy(others)[:1], "The runner-up")
     lines = [
-        f"{role} is {named(row)}. {_against(best, row)}"
+        f"{role} is {named(row)}. {_comparison(best, row)}"
         + ("" if decision.assess(row).fits else " It does not fit.")
         for row, role in role_of.items()
     ]
@@ -67,6 +67,7 @@ def rival_sentence(rival: Rival, decision: Decision) -> str:
 
 
 def _bundle_alternative(decision: Decision) -> list[str]:
+    """If the chosen row cannot be exported, say why, and name the best row that can."""
     row = decision.row
     if row is None or row.setting.is_file or not row.cannot_export:
         return []
@@ -74,7 +75,7 @@ def _bundle_alternative(decision: Decision) -> list[str]:
 
 
 def dropped_detectors(rows: Sequence[Row]) -> list[str]:
-    """For each that a search never finished: why it dropped the setting that got furthest."""
+    """For each detector that a search dropped entirely, say why its furthest setting lost."""
     scored = {row.label.detector for row in rows if row.can_ship}
     dropped = sorted((row for row in rows if row.status == "dropped"), key=lambda r: r.images)
     furthest = {row.label.detector: row for row in dropped if row.label.detector not in scored}
@@ -85,8 +86,9 @@ def dropped_detectors(rows: Sequence[Row]) -> list[str]:
     ]
 
 
-def _against(best: Row, row: Row) -> str:
-    text = f"It {_in_words(ap_change(best, row))}"
+def _comparison(best: Row, row: Row) -> str:
+    """Compare a row with the best: in AP and, if they ran on the same hardware, in speed."""
+    text = f"It {_ap_change_words(ap_change(best, row))}"
     if len(plotted([best, row])) == 2 and row.execution.hardware == best.execution.hardware:
         ratio = slowness(best) / slowness(row)
         quicker, slower = sorted((per_image(best), per_image(row)))
@@ -99,7 +101,8 @@ def _against(best: Row, row: Row) -> str:
     return f"{text}."
 
 
-def _in_words(change: Interval) -> str:
+def _ap_change_words(change: Interval) -> str:
+    """Describe a change in AP, with its interval if it is significant."""
     size = points(abs(change.value))
     text = f"{'loses' if change.value < 0 else 'gains'} {size} AP"
     if size == points(0):

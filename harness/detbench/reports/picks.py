@@ -108,6 +108,7 @@ def loading_code(row: Row, point: OperatingPoint) -> str:
 
 
 def _literal(value: object) -> str:
+    """Return Python source for a value. A `Recipe` leaves out most fields that are defaults."""
     if not isinstance(value, Recipe):
         return repr(value)
     defaults = msgspec.structs.asdict(Recipe())

@@ -1,4 +1,8 @@
-"""A budget's terms and a score threshold in words. Verdicts and bundles both use these."""
+"""Put a budget's terms and a score threshold into words, for verdicts and bundles.
+
+A *term* is one limit, such as `p95<=30ms`. It is *proven* when its confidence bound is within the
+limit, *unproven* when only the measured value is, and otherwise *missed*.
+"""
 
 import math
 import shlex
@@ -56,7 +60,7 @@ def term_sentences(assessment: Assessment) -> list[str]:
 
 def misses_in_words(assessment: Assessment, misses: list[TermResult]) -> str:
     """Join some missed terms into one clause, such as `its p95 is 61.3 ms, against 60.0 ms`."""
-    clauses = [_missed(result, assessment) for result in misses]
+    clauses = [_miss_clause(result, assessment) for result in misses]
     if assessment.finds_nothing:
         clauses.insert(0, "its AP is 0.0")
     return ", and ".join(clauses)
@@ -69,21 +73,23 @@ def _amount(term: Term, value: float) -> str:
 
 
 def _evidence(result: TermResult, assessment: Assessment) -> str:
+    """Give the measurement behind a term's status, with its confidence bound if it has one."""
     term = result.term
     if result.status == "missed" or term.metric.kind == "licence":
-        return f"{_missed(result, assessment)}."
+        return f"{_miss_clause(result, assessment)}."
     estimate = f"its {term.name} is {_amount(term, result.figure.value)}"
     if term.metric.kind == "memory":
         return f"{estimate}."
     if result.tail:
-        return f"{estimate}, and {_tail(result, result.tail, assessment.row)}"
+        return f"{estimate}, and {_tail_evidence(result, result.tail, assessment.row)}"
     if math.isnan(result.bound):
         return f"{estimate}, but there are too few independent images for a confidence bound."
     side = "a lower" if term.metric.is_minimum else "an upper"
     return f"{estimate}, with {side} bound of {_amount(term, result.bound)}."
 
 
-def _missed(result: TermResult, assessment: Assessment) -> str:
+def _miss_clause(result: TermResult, assessment: Assessment) -> str:
+    """Say how a row misses a term. For recall or precision, give the other of the two as well."""
     term = result.term
     if term.metric.kind == "licence":
         return f"its licence is {assessment.row.plan.licence or 'not stated'}"
@@ -102,7 +108,7 @@ def _missed(result: TermResult, assessment: Assessment) -> str:
     return f"the most {term.name} that any threshold reaches is {amount}, {cost}"
 
 
-def _tail(result: TermResult, tail: TailEvidence, row: Row) -> str:
+def _tail_evidence(result: TermResult, tail: TailEvidence, row: Row) -> str:
     """Say what the calls show of a tail latency, and what would prove it if they do not."""
     text = (
         f"{tail.calls_over} of {tail.calls:,} calls on {counted(tail.images, 'distinct image')} "

@@ -40,6 +40,7 @@ class CandidatePool:
     """
 
     def __init__(self, candidates: Sequence[Candidate], budget: Budget, measurer: Measurer) -> None:
+        """Start with every candidate, except any whose licence the budget bars."""
         self.candidates = sorted(candidates, key=lambda candidate: candidate.order)
         self.budget = budget
         self.measurer = measurer
