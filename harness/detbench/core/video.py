@@ -100,7 +100,7 @@ class Reader:
         orientations: dict[int, tuple[bool, float]] = {}
         number = 0
         start_s = None
-        previous_s = None
+        previous_s: float | None = None
         for frame in self._decode():
             if self._has_times and frame.time is not None:
                 time_s = frame.time
