@@ -103,6 +103,7 @@ def test_weights_that_cannot_be_had(run_cli, monkeypatch):
     assert np.isnan([row["AP"], row["p50_ms"], row["images_per_s"]]).all()
     assert "127.0.0.1:9/colours.txt" in row["note"]
     assert str(detbench.cache_folder()) in row["note"]
+    assert [caveat.kind for caveat in detbench.open_run("run").rows[0].caveats] == ["download"]
 
     assert run_cli("--detector", "remote,remote=untrained", "--out", "named").code == 1
     assert detbench.read_results("named")["status"].tolist() == ["failed", "untrained"]

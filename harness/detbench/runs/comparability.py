@@ -68,7 +68,10 @@ def require_same_data(rows: Sequence[Row], purpose: str) -> None:
     reference = max(rows, key=lambda row: bool(row.manifest.data.images_sha256))
     for row in rows:
         if obstacle := data_obstacle(reference, row):
-            names = {Obstacle.OTHER_LABELS: "labels or classes", Obstacle.OTHER_CAP: "caps on AP"}
+            names = {
+                Obstacle.OTHER_LABELS: "labels or classes",
+                Obstacle.OTHER_CAP: "maximum numbers of detections",
+            }
             what = names.get(obstacle, "images")
             raise DetbenchError(
                 f"{reference.run_folder} and {row.run_folder} cannot {purpose}: the {what} differ"

@@ -72,6 +72,7 @@ class Runner:
         on_scored: Callable[[Sequence[StoredRow]], None],
         names: Mapping[int, str] | None = None,
     ) -> None:
+        """Prepare to finish the rows of `work`, leaving out those that cannot run."""
         self._folder = work.folder
         self._files = work.files
         self._executor = executor

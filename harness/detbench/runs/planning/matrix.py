@@ -47,7 +47,7 @@ def requested_settings(
 def require_row_limit(row_count: int) -> None:
     """Raise if a run would have too many rows."""
     if row_count > MAX_ROWS:
-        raise DetbenchError(f"That is {row_count:,} rows; the limit is {MAX_ROWS:,}")
+        raise DetbenchError(f"These settings make {row_count:,} rows; the limit is {MAX_ROWS:,}")
 
 
 def _changes_by_axis(

@@ -154,7 +154,7 @@ class Planner:
             and self._registry.runtime(setting.runtime).default,
         )
         if (asked := self._registry.detector(request.detector)) is not spec:
-            text = f"It was given as {asked.name}, which is not what its file holds."
+            text = f"The weights were given as {asked.name}, but the file holds {spec.name}."
             row = replace(row, caveats=[Caveat("weights", text)])
         if missing := spec.missing():
             return replace(row, refusal="skipped", caveats=[Caveat("status", missing)])

@@ -266,9 +266,7 @@ class RunData:
     @cached_property
     def examples_digest(self) -> str:
         """A hash of the labels and the pixels of `examples`."""
-        summaries = summarise(self.examples.paths())
-        images = [summary.sha256 for summary in summaries if isinstance(summary, Summary)]
-        return value_digest([self.examples.labels_digest(), images])
+        return value_digest([self.examples.labels_digest(), _image_hashes(self.examples)])
 
     @cached_property
     def calibration(self) -> tuple[str, ...]:
@@ -327,5 +325,10 @@ def _images_digest(config: RunConfig, dataset: Dataset) -> str:
     if config.data in BUILT_IN and not all(map(os.path.isfile, dataset.paths())):
         read_data(config, len(dataset))
     require_images(dataset)
-    summaries = [found for found in summarise(dataset.paths()) if isinstance(found, Summary)]
-    return hashlib.sha256("".join(found.sha256 for found in summaries).encode()).hexdigest()
+    return hashlib.sha256("".join(_image_hashes(dataset)).encode()).hexdigest()
+
+
+def _image_hashes(dataset: Dataset) -> list[str]:
+    """Return the SHA-256 of each image that can be read."""
+    summaries = summarise(dataset.paths())
+    return [summary.sha256 for summary in summaries if isinstance(summary, Summary)]

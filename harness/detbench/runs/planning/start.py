@@ -7,10 +7,11 @@ run folder, stores the plan and yields the `Work` that is left to do.
 import hashlib
 import os
 import platform
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -110,7 +111,10 @@ def resumed_run(request: Request, path: Path) -> Iterator[Work]:
         budget = folder.manifest.invocations[-1].budget
         if (budget is None) != (request.budget is None):
             command = "run" if budget is None else "search"
-            raise DetbenchError(f"{error_prefix} That takes `detbench {command} --resume`.")
+            raise DetbenchError(
+                f"{error_prefix} Its latest command was a {command}, so use "
+                f"`detbench {command} --resume`."
+            )
         changed = [
             f"the setting {name}"
             for name in request.given
@@ -120,7 +124,8 @@ def resumed_run(request: Request, path: Path) -> Iterator[Work]:
             changed.append("the budget")
         if changed:
             raise DetbenchError(
-                f"{error_prefix} Changed: {some_of(changed)}. Use --add-to for that."
+                f"{error_prefix} Changed: {some_of(changed)}. To measure that as new rows, give "
+                "--add-to in place of --resume."
             )
         registry = _load_registry(config, request)
         needs_images = not all(row.setting.is_file for row in folder.manifest.rows)
@@ -239,9 +244,7 @@ def _requested(
 ) -> list[Setting]:
     """Expand the axes in `asked` into settings, starting from the inherited settings."""
 
-    def devices() -> Container[str]:
-        return request.executor.devices_to_survey(asked.plugin)
-
+    devices = partial(request.executor.devices_to_survey, asked.plugin)
     return requested_settings(asked, inherited, registry, devices)
 
 
@@ -309,8 +312,9 @@ def _clear_leak_dependent_figures(folder: RunFolder, former_copies: int) -> None
     unknown = dict.fromkeys(("ap_without_copies", "change", "kept"), Interval())
     warning = Caveat(
         "accuracy",
-        f"When it was measured, training also had {counted(former_copies, 'scored image')} that "
-        "it has lost since. If it learnt from them, its AP is too high.",
+        "When this row was measured, training also had "
+        f"{counted(former_copies, 'scored image')}, since removed from the training split. If the "
+        "model learnt from them, its AP is too high.",
     )
     for row in folder.rows():
         outcome = row.outcome()

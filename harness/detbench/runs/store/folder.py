@@ -133,6 +133,7 @@ class RunFolder:
         return self.dataset.seeded_order()
 
     def row(self, plan: PlannedRow) -> StoredRow:
+        """Return the stored row for a plan. The row may be of an older format than the folder."""
         return format_1.row_class(plan)(self, plan)
 
     def rows(self) -> list[StoredRow]:

@@ -363,5 +363,5 @@ def _verified_fingerprint(job: Job, registry: Registry) -> Fingerprint:
     fingerprint_of = Fingerprinter(registry, job.task)
     for row in job.rows:
         if changed := row.fingerprint.changes(fingerprint_of(row.setting), row.setting.detector):
-            raise DetbenchError(f"Not as when the run was planned: {some_of(changed)}")
+            raise DetbenchError(f"Changed since the run was planned: {some_of(changed)}")
     return fingerprint_of(job.setting)
