@@ -53,7 +53,7 @@ def _read(source: LabelSource) -> Labels | Dataset:
     files = _texts(sheet, image_key)
     names = _texts(sheet, class_key)
     coordinates = sheet.numbers(box_keys)
-    has_box = ~np.isnan(coordinates).all(1)
+    has_box = np.isnan(coordinates).sum(1) < 4  # false if all four cells are empty
     xywh = to_xywh(np.where(has_box[:, None], coordinates, 0), box_format)
     _check_rows(sheet, files, names, has_box, xywh)
 
