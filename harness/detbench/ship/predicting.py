@@ -35,7 +35,7 @@ PASSED_OVER_FILE = "passed-over.log"
 UNDECODABLE_SUFFIXES = (*UNSUPPORTED_IMAGE_SUFFIXES, ".braw", ".r3d", ".insv", ".mjpeg", ".mjpg")
 MAX_NAMES_SHOWN = 6  # chosen, for each suffix
 MAX_STEM_BYTES = 240  # file systems allow 255, and a copy's name gains a number and a suffix
-Find = Callable[[Pixels], Detections]
+Detect = Callable[[Pixels], Detections]
 
 
 @dataclass
@@ -145,7 +145,7 @@ def copy_paths(names: Iterable[str]) -> dict[str, Path]:
 
 
 def predict_files(
-    detect: Find,
+    detect: Detect,
     class_names: Sequence[str],
     sources: Sources,
     out: Path,
@@ -202,7 +202,7 @@ def _report_passed_over(outcome: Predicted, log: Callable[[str], None]) -> None:
 
 
 def _predict_file(
-    detect: Find,
+    detect: Detect,
     class_names: Sequence[str],
     name: str,
     file: Path,
