@@ -5,7 +5,7 @@ its NMS settings, among them the score floor below which no box is decoded.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -27,7 +27,7 @@ from detbench.models.detector import Detector, StagedDetector
 from detbench.models.registry import Registry
 from detbench.models.wrappers import TiledDetector
 from detbench.reports.terminal import log, progress_bars, show
-from detbench.ship.predicting import Detect, Predicted, find_sources, predict_files, readable_images
+from detbench.ship.predicting import Predicted, find_sources, predict_files, readable_images
 from detbench.suppression.recipe import DEPLOY_FLOOR
 
 # The NMS methods in which a box of lower score never changes one of higher score.
@@ -113,7 +113,9 @@ def predict(
             return predict_files(detect_above_threshold, names, files, folder, on_progress, log)
 
 
-def _require_wider_scores(threshold: float, detect: Detect, images: Iterable[Pixels]) -> None:
+def _require_wider_scores(
+    threshold: float, detect: Callable[[Pixels], Detections], images: Iterable[Pixels]
+) -> None:
     """Refuse a threshold outside 0 to 1, unless the detector gives a score outside that range.
 
     A detector does not declare its range, so the first images in which it finds anything decide.
