@@ -14,10 +14,9 @@ import pytest
 
 import detbench
 from detbench.core.errors import summary_of
-from detbench.models.fingerprint import Fingerprinter
-from detbench.models.registry import Plugin, Registry
+from detbench.models.fingerprint import _code_digest
+from detbench.models.registry import Plugin
 from detbench.models.secrets import redacted
-from detbench.models.setting import Task
 from detbench.runs.planning.config_file import read_settings
 from helpers import worlds
 from helpers.graphs import write_graph
@@ -83,7 +82,7 @@ def test_a_plugin_packages_data_files_are_in_its_fingerprint_but_its_runs_are_no
 
     def digest_after(file, text):
         (package / file).write_text(text)
-        return Fingerprinter(Registry(), Task())._hash_code(Plugin("package", (package,)))
+        return _code_digest(Plugin("package", (package,)))
 
     assert digest_after("anchors.json", "[1]") != digest_after("anchors.json", "[2]")
     assert digest_after("run/.detbench-lock", "") == digest_after("run/manifest.json", "{}")
