@@ -13,8 +13,6 @@ from detbench_plugins.pytorch.checkpoints import (
     read_checkpoint,
     require_names,
     save_checkpoint,
-    start_network,
-    take_what_fits,
     timm_backbone,
 )
 from detbench_plugins.pytorch.detector import (
@@ -31,7 +29,7 @@ from detbench_plugins.pytorch.detector import (
 )
 from detbench_plugins.pytorch.examples import Example, TrainingBatch, collate
 from detbench_plugins.pytorch.roi_align import region_taps, sum_rows
-from detbench_plugins.pytorch.training_loop import Trainee, fit
+from detbench_plugins.pytorch.training_loop import Trainee, fit, start_network, take_what_fits
 
 __all__ = [
     "Checkpoint",

@@ -1,6 +1,7 @@
 """Fold batch norms into convolutions, freeze them, or estimate their statistics."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -58,6 +59,6 @@ def settle_batch_norms(model: nn.Module, run: Callable[[torch.Tensor], object]) 
     # `update_bn` puts what it is given in training mode, in which detectors ask for targets. It is
     # therefore given only the norms.
     norms = nn.ModuleList(m for m in model.eval().modules() if isinstance(m, nn.BatchNorm2d))
-    norms.forward = run
+    norms.forward = partial(run)  # a bare module would be registered as a child instead
     images = nn.functional.interpolate(torch.rand(2, 3, 24, 24), size=192, mode="bilinear")
     update_bn([images + 0.2 * torch.rand_like(images)], norms.eval())

@@ -118,23 +118,6 @@ def load_network(
     return network, info
 
 
-def start_network(
-    name: str, build: Callable[[int], nn.Module], job: detbench.TrainingJob
-) -> tuple[nn.Module, CheckpointInfo]:
-    """Build a network for a job's classes, and return it with the info to save beside it.
-
-    If the job starts from a checkpoint, every tensor whose shape still fits is copied from there.
-    """
-    if job.backbone:
-        raise detbench.DetbenchError(f"{name} takes no timm backbone. Give {name}=scratch.")
-    with seeded(job.seed):
-        network = build(len(job.start.class_names))
-    start, start_info = load_network(name, build, job.start)
-    if job.start.weights:
-        take_what_fits(network, start, [])
-    return network, CheckpointInfo(list(job.start.class_names), name, start_info.size)
-
-
 def require_names(path: Path, slots: int | None, names: Sequence[str]) -> None:
     """Refuse a checkpoint that lacks a name for each class slot. `None` accepts any but zero."""
     if len(names) != slots and not (slots is None and names):
@@ -154,22 +137,6 @@ def load_state(model: nn.Module, state: State, source: object, architecture: str
     except RuntimeError as error:
         cause = first_line(str(error).partition("\n")[2])
         raise detbench.DetbenchError(f"{source}: does not fit {architecture}. {cause}") from None
-
-
-def take_what_fits(model: nn.Module, source: nn.Module, fresh: Sequence[str]) -> None:
-    """Copy the tensors of `source` that match by name and shape into `model`.
-
-    A tensor whose name contains a word of `fresh`, such as a class head's, is not copied.
-    """
-    target = model.state_dict()
-    matching = {
-        name: tensor
-        for name, tensor in source.state_dict().items()
-        if name in target
-        and target[name].shape == tensor.shape
-        and not any(word in name for word in fresh)
-    }
-    model.load_state_dict(matching, strict=False)
 
 
 def first_line(message: str) -> str:

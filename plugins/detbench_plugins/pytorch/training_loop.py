@@ -24,8 +24,8 @@ from torch.utils._pytree import tree_map_only
 
 import detbench
 from detbench_plugins.cpu import has_bf16
-from detbench_plugins.pytorch.checkpoints import take_what_fits as take_what_fits
-from detbench_plugins.pytorch.detector import require_device
+from detbench_plugins.pytorch.checkpoints import CheckpointInfo, load_network
+from detbench_plugins.pytorch.detector import require_device, seeded
 from detbench_plugins.pytorch.examples import Example, Examples, check_box_sizes
 
 WARM_UP_BUDGET_SHARE = 0.05  # chosen
@@ -77,6 +77,39 @@ class Progress:
     """Negative until the first validation."""
     losses: list[float] = field(default_factory=list)
     """The losses of the last 20 steps."""
+
+
+def start_network(
+    name: str, build: Callable[[int], nn.Module], job: detbench.TrainingJob
+) -> tuple[nn.Module, CheckpointInfo]:
+    """Build a network for a job's classes, and return it with the info to save beside it.
+
+    If the job starts from a checkpoint, every tensor whose shape still fits is copied from there.
+    """
+    if job.backbone:
+        raise detbench.DetbenchError(f"{name} takes no timm backbone. Give {name}=scratch.")
+    with seeded(job.seed):
+        network = build(len(job.start.class_names))
+    start, start_info = load_network(name, build, job.start)
+    if job.start.weights:
+        take_what_fits(network, start, [])
+    return network, CheckpointInfo(list(job.start.class_names), name, start_info.size)
+
+
+def take_what_fits(model: nn.Module, source: nn.Module, fresh: Sequence[str]) -> None:
+    """Copy the tensors of `source` that match by name and shape into `model`.
+
+    A tensor whose name contains a word of `fresh`, such as a class head's, is not copied.
+    """
+    target = model.state_dict()
+    matching = {
+        name: tensor
+        for name, tensor in source.state_dict().items()
+        if name in target
+        and target[name].shape == tensor.shape
+        and not any(word in name for word in fresh)
+    }
+    model.load_state_dict(matching, strict=False)
 
 
 def fit(job: detbench.TrainingJob, trainee: Trainee) -> Path:
