@@ -49,9 +49,10 @@ class GridNetwork(nn.Module):
         )
         self.mix = nn.ModuleList(_conv_block(NECK_CHANNELS, 3) for _ in STRIDES)
         head_channels = ANCHORS_PER_CELL * (5 + len(info.class_names))
-        self.heads: Any = nn.ModuleList(nn.Conv2d(NECK_CHANNELS, head_channels, 1) for _ in STRIDES)
-        for head in self.heads:
+        heads: list[Any] = [nn.Conv2d(NECK_CHANNELS, head_channels, 1) for _ in STRIDES]
+        for head in heads:
             head.bias.data.view(ANCHORS_PER_CELL, -1)[:, 4] = -5  # few cells hold an object
+        self.heads = nn.ModuleList(heads)
         self.normalise = nn.BatchNorm2d(3, affine=False)
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
