@@ -90,7 +90,7 @@ def test_a_limit_takes_a_seeded_sample_and_names_the_classes_that_it_lacks(cli):
 
 
 def test_a_gate_against_the_first_images_gives_the_command_for_a_new_baseline(cli):
-    shutil.copytree(Path(__file__).parents[1] / "store/format-1", ".", dirs_exist_ok=True)
+    shutil.copytree(Path(__file__).with_name("format-1"), ".", dirs_exist_ok=True)
     shutil.copy(COLOUR_PLUGIN, ".")
     manifest = json.loads(Path("repeats/manifest.json").read_text())
     manifest["config"]["limit"] = 12
