@@ -24,6 +24,7 @@ from common import show
 from detbench.core.dataset import Grouping, Objects
 from detbench.decide import comparison as compare
 from detbench.decide.budget import Budget
+from detbench.decide.gate import Gate
 from detbench.decide.judging import judge_ap, judge_timing
 from detbench.decide.operating_point import Goal, ThresholdFitter
 from detbench.metrics.evaluation import evaluate
@@ -234,7 +235,7 @@ def as_row(predictions, budget=()):
 
 
 def verdict(before, after, if_unsure, budget=()):
-    gate = compare.Gate(max_ap_drop=0.5, if_unsure=if_unsure)
+    gate = Gate(max_ap_drop=0.5, if_unsure=if_unsure)
     rows = [as_row(before, budget)], [as_row(after)]
     return compare.compare(*rows, gate, lambda dataset: dataset).verdict
 

@@ -161,7 +161,7 @@ def test_coco_comes_image_by_image_or_as_its_archive(host, monkeypatch):
         made = Path(shutil.make_archive(archive, "zip", *content))
         monkeypatch.setattr(built_in, constant, hashlib.sha256(made.read_bytes()).hexdigest())
     monkeypatch.setattr(built_in, "COCO_HOST", host.address)
-    monkeypatch.setattr(built_in, "WORTH_THE_ARCHIVE", 3)
+    monkeypatch.setattr(built_in, "MAX_SINGLE_IMAGE_DOWNLOADS", 3)
     assert len(detbench.load_dataset("coco-val2017", limit=2)) == 2
     dataset = detbench.load_dataset("coco-val2017")
     assert [Path(path).suffix for path in host.asked] == [".zip", ".png", ".png", ".zip"]

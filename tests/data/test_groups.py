@@ -154,7 +154,7 @@ def test_too_few_groups_are_said_plainly_and_pass_no_gate(cli):
 
 
 def test_a_sample_keeps_its_videos_and_a_sweep_holds_them_out_whole():
-    from detbench.decide.nms_sweep import Replay
+    from detbench.decide.nms_trials import Replay
     from detbench.models.registry import Registry
 
     shots = videos(np.random.default_rng(0), 8, 30)

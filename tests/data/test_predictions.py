@@ -7,7 +7,7 @@ import pytest
 
 import detbench
 from detbench.data.predictions import coco_results
-from detbench.data.predictions.frames import to_frame
+from detbench.data.predictions.data_frames import to_frame
 from helpers.label_writers import NAMES, WRITERS, put, put_csv, put_json, random_pictures
 from helpers.runs import write_plugin
 from helpers.scenes import awkward_scene, loaded

@@ -77,7 +77,7 @@ def test_too_few_objects_give_the_best_estimate_and_no_proof():
 def test_the_gate_fails_a_class_that_is_lost_though_the_mean_is_within_its_limit():
     _, (found, _), _ = promises.SPARSE_WORLD.sample(np.random.default_rng(0), 600, models=2)
     worse = found.take((found.label != 0) | (found.image % 4 > 0))
-    gate = promises.compare.Gate(max_ap_drop=2)
+    gate = promises.Gate(max_ap_drop=2)
     rows = [promises.as_row(found)], [promises.as_row(worse)]
     [pair] = promises.compare.compare(*rows, gate, lambda dataset: dataset).pairs
     assert (pair.findings[0].verdict, pair.verdict) == ("pass", "regression")

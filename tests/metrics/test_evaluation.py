@@ -14,7 +14,7 @@ from pycocotools.cocoeval import COCOeval
 
 import detbench
 from detbench.core.sorting import best_first
-from detbench.metrics.cross_check import check_sample
+from detbench.metrics.cross_check import cross_check_sample
 from helpers.scenes import awkward_scene, loaded, one_image
 
 
@@ -149,7 +149,7 @@ def test_the_quick_cross_check_bounds_what_pycocotools_is_given(images, classes,
         "annotations": [{key: row[key] for key in row if key != "score"} for row in rows],
     }
     ours = detbench.evaluate(*loaded(truth, rows))
-    sample = check_sample(ours.predictions, seconds=1)
+    sample = cross_check_sample(ours.predictions, seconds=1)
     assert len(sample.dataset) * len(sample.dataset.class_names) <= 24_000
     assert 0 < (sample.dataset.class_counts()[2] ** 2).sum() <= 200_000
     assert detbench.evaluate(sample.dataset, sample).metrics["AP"] > 0.3

@@ -35,7 +35,7 @@ def judge(dataset, recalls):
     )
     others = partial(detector_readings, found, ["background", *NAMES])
     as_given = found.renumbered(labels=np.array([-1, 0, 1]))
-    require_right_reading(replace(as_given, other_readings=others))
+    require_right_reading(replace(as_given, other_interpretations=others))
 
 
 @pytest.mark.parametrize("recalls", [(0.07, 0.07, 0.07), (0, 0.21, 0), (0, 0.9, 0)])

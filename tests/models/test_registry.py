@@ -54,7 +54,7 @@ def test_a_name_offered_twice_is_refused(cli):
 
 def test_listing_imports_no_framework():
     script = (
-        "import sys, detbench.commands.flags_catalogue as c; c.list_plugins(); print(*sys.modules)"
+        "import sys, detbench.commands.list_and_fetch as c; c.list_command(); print(*sys.modules)"
     )
     imported = (
         subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()[-1].split()

@@ -191,7 +191,9 @@ def test_scored_images_may_not_calibrate(run_cli, painted):
 
 
 def test_a_gap_to_pycocotools_fails_the_row(run_cli, monkeypatch):
-    monkeypatch.setattr(scoring, "checked_within", lambda evaluation, seconds: CrossCheck(1e-8, 2))
+    monkeypatch.setattr(
+        scoring, "cross_check_within", lambda evaluation, seconds: CrossCheck(1e-8, 2)
+    )
     assert run_cli("--detector", "plain", "--limit", 2).code == 1
     assert "Differs from pycocotools" in detbench.read_results("run")["note"][0]
 

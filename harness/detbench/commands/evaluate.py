@@ -17,7 +17,7 @@ from detbench.data.predictions.sources import load_predictions
 from detbench.data.similarity.groups import grouped
 from detbench.data.slicing import sliced
 from detbench.metrics import evaluation
-from detbench.metrics.misreading import VERY_LOW, require_right_reading
+from detbench.metrics.misreading import SUSPECT_BELOW_AP50, require_right_reading
 from detbench.reports.evaluations import evaluation_blocks, evaluation_json
 from detbench.reports.terminal import show_blocks, show_json
 
@@ -98,7 +98,7 @@ def evaluate(
         max_detections=max_detections,
         masks=masks,
     )
-    if (result.metrics.get("AP50") or 0) < VERY_LOW:
+    if (result.metrics.get("AP50") or 0) < SUSPECT_BELOW_AP50:
         require_right_reading(result.predictions)
     return result
 

@@ -33,8 +33,8 @@ from detbench.commands.exit_codes import FAILED
 from detbench.core.errors import DetbenchError
 from detbench.models.setting import AXES, parse_options, require_axes
 from detbench.reports import outputs
+from detbench.reports.row_tables import plan_lines
 from detbench.reports.run_summary import terminal_blocks
-from detbench.reports.tables import plan_lines
 from detbench.reports.terminal import log, progress_bars, show_blocks
 from detbench.runs import runner
 from detbench.runs.planning.config_file import read_settings
@@ -150,7 +150,11 @@ def run(
         with suggesting_resume("run", work):
             tables.update()
             with progress_bars() as show_progress:
-                runner.Runner(work, request.executor, show_progress, tables.update).run()
+
+                def show_job(job: runner.JobProgress) -> None:
+                    show_progress(f"[{job.place}] {job.name}", job.share_done, job.status)
+
+                runner.Runner(work, request.executor, show_job, tables.update).run()
             finished = Run(work.folder)
             outputs.write_all(finished)
         return finished

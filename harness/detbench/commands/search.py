@@ -37,8 +37,8 @@ from detbench.decide.search.strategy import Findings, find
 from detbench.metrics.evaluation import evaluate
 from detbench.models.registry import Registry
 from detbench.reports import outputs
+from detbench.reports.row_tables import plan_lines
 from detbench.reports.searches import SearchProgress, reason_text, search_blocks, search_json
-from detbench.reports.tables import plan_lines
 from detbench.reports.terminal import log, progress_bars, show_blocks, show_json
 from detbench.runs.planning.start import Work
 from detbench.runs.run import Run, open_run, select_rows

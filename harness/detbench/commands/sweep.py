@@ -13,7 +13,8 @@ from typer import Argument, Option
 from detbench.commands import flags
 from detbench.commands.arguments import Numbers, Texts, numbers, paths, texts
 from detbench.decide.budget import parse_goal
-from detbench.decide.nms_sweep import Grid, Sweeps, rows_to_sweep, set_goal, sweep_row
+from detbench.decide.nms_sweep import Sweeps, rows_to_sweep, set_goal, sweep_row
+from detbench.decide.nms_trials import Grid
 from detbench.models.registry import Registry
 from detbench.reports import outputs
 from detbench.reports.data_notes import data_line

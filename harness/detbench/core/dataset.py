@@ -275,7 +275,7 @@ class Predictions(Boxes):
     notes: tuple[str, ...] = ()
     reading: str = ""
     """A description of the file's format, and of how its numbers were interpreted."""
-    other_readings: Callable[[Dataset], Iterable[tuple[str, Predictions]]] | None = None
+    other_interpretations: Callable[[Dataset], Iterable[tuple[str, Predictions]]] | None = None
     """Given a subset of the images, yields the predictions under other interpretations of the file.
 
     Each comes with the advice to give the user if it turns out to be the right one.

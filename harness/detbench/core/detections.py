@@ -126,7 +126,7 @@ class Transform(NamedTuple):
         moved: Floats = xyxy * ((self.scale_x, self.scale_y) * 2) + (self.pad_x, self.pad_y) * 2
         return moved
 
-    def to_photo(self, xyxy: Floats) -> Floats:
+    def to_image(self, xyxy: Floats) -> Floats:
         """Convert (n, 4) xyxy boxes from network pixels to image pixels."""
         return restore_boxes(xyxy, np.array([self], xyxy.dtype))
 

@@ -20,9 +20,11 @@ COCO_LABELS_SHA256 = "113a836d90195ee1f884e704da6304dfaaecff1f023f49b6ca93c4aaae
 COCO_IMAGES_SHA256 = "4f7e2ccb2866ec5041993c9cf2a952bbed69647b115d0f74da7ce8f4bef82f05"
 COCO_FOLDER = "datasets/coco-val2017"  # inside the download cache
 MEAN_IMAGE_MB = 0.163  # val2017's size divided by its 5,000 images
-WORTH_THE_ARCHIVE = 1500  # chosen: if more images are missing, one archive is downloaded instead
+MAX_SINGLE_IMAGE_DOWNLOADS = 1500  # chosen: beyond this, one archive is downloaded instead
 DOWNLOAD_THREADS = 8  # chosen
-SMOKE_TEST = "sample is a smoke test: a few model-labelled images, too few to choose a detector by."
+SAMPLE_DATASET_NOTE = (
+    "sample is a smoke test: a few model-labelled images, too few to choose a detector by."
+)
 
 
 class _CocoFile(Download):
@@ -49,7 +51,7 @@ def _load_coco_val(limit: int | None, download: bool) -> Dataset:
         )
     dataset = read_coco(folder / labels, folder / "val2017").sample(limit)
     missing = [file for file in dataset.files if not (dataset.image_root / file).is_file()]
-    if download and len(missing) > WORTH_THE_ARCHIVE:
+    if download and len(missing) > MAX_SINGLE_IMAGE_DOWNLOADS:
         _download_and_extract(
             "zips/val2017.zip", COCO_IMAGES_SHA256, [f"val2017/{file}" for file in missing]
         )

@@ -102,7 +102,7 @@ def require_common_class(names: Sequence[str], dataset: Dataset, owner: str) -> 
     return labels
 
 
-def unpredictable_note(names: Sequence[str], labels: Ints, dataset: Dataset) -> str:
+def unpredictable_classes_note(names: Sequence[str], labels: Ints, dataset: Dataset) -> str:
     """Return a note on the classes that have objects but that a detector cannot predict, or "".
 
     `names` are the detector's classes, and `labels` is what `match_classes` returned for them.

@@ -18,7 +18,7 @@ from detbench.data.discovery import FORMATS, find_labels
 from detbench.data.image_files import image_sizes
 from detbench.data.image_search import PROBED_IMAGES
 from detbench.data.labels import LabelFormat, Labels, LabelSource
-from detbench.data.records import collection_paused
+from detbench.data.records import garbage_collection_paused
 from detbench.data.split_names import only_split, split_kind, split_of
 
 BUILT_IN = ("coco-val2017", "sample")
@@ -63,7 +63,7 @@ class Source(NamedTuple):
 
             dataset = load_built_in(self.place, split, limit, download)
         else:
-            with collection_paused():
+            with garbage_collection_paused():
                 dataset = self._read(Path(self.place).expanduser(), split, image_root).sample(limit)
         if class_map:
             dataset = merge_classes(dataset, class_map)
@@ -135,7 +135,7 @@ def _fix_corner_boxes(dataset: Dataset) -> Dataset:
     return replace(dataset, objects=objects, notes=(*dataset.notes, note))
 
 
-def splits_learnt_from(source: Source, scored: Dataset) -> list[Dataset]:
+def splits_seen_in_training(source: Source, scored: Dataset) -> list[Dataset]:
     """Return the splits that a model scored on `scored` has probably seen, where they can be found.
 
     These are the training split and, if `scored` is a test split, also the validation split.

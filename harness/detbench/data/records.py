@@ -52,7 +52,7 @@ class Codes:
 
 
 @contextmanager
-def collection_paused() -> Iterator[None]:
+def garbage_collection_paused() -> Iterator[None]:
     """Pause Python's cyclic garbage collector.
 
     Decoded rows form no cycles, and the collector's scans get ever slower among millions of them.
@@ -102,7 +102,7 @@ def box_column(rows: Sequence[Any]) -> Floats:
     return boxes["sides"]["value"].astype(np.float64)
 
 
-def whole_id(value: Any, source: object) -> int | str:
+def integer_or_text_id(value: Any, source: object) -> int | str:
     """Return an id as an integer or as text. A float must be a whole number below 2**53."""
     if isinstance(value, str):
         return value
@@ -119,11 +119,11 @@ def read_json(path: Path | str, kind: type[Record], expected: str) -> Record:
     try:
         return msgspec.json.decode(content, type=kind, strict=False)
     except (ValueError, RecursionError) as error:
-        parse_slowly(content, path)  # raises a more exact error if the JSON itself is invalid
-        blame_file(path, expected, error)
+        parse_with_stdlib(content, path)  # raises a more exact error if the JSON itself is invalid
+        raise_for_bad_file(path, expected, error)
 
 
-def parse_slowly(content: bytes, path: Path | str) -> Any:
+def parse_with_stdlib(content: bytes, path: Path | str) -> Any:
     """Parse JSON with the standard library, which reports lines and columns and accepts NaN."""
     try:
         return json.loads(decode_text(content, path))
@@ -139,7 +139,7 @@ def parse_slowly(content: bytes, path: Path | str) -> Any:
         raise DetbenchError(f"{path}: {error}") from None
 
 
-def blame_row(rows: Any, kind: type, noun: str, path: Path) -> None:
+def raise_for_bad_row(rows: Any, kind: type, noun: str, path: Path) -> None:
     """Raise an error for the first row that is not a valid `kind`. The message calls it `noun`."""
     for position, row in enumerate(rows if isinstance(rows, list) else []):
         try:
@@ -160,7 +160,7 @@ def _require_finite(row: dict[str, Any]) -> None:
                 raise ValueError(f"{key} is {value}; NaN and infinity are not allowed")
 
 
-def blame_file(path: Path | str, expected: str, error: Exception) -> NoReturn:
+def raise_for_bad_file(path: Path | str, expected: str, error: Exception) -> NoReturn:
     """Raise an error that says the file as a whole does not have the `expected` structure."""
     raise DetbenchError(f"{path}: not {expected}: {error}") from None
 

@@ -12,11 +12,11 @@ import pandas as pd
 from detbench.core.dataset import Dataset
 from detbench.core.tables import Tabular
 from detbench.decide.decision import decide, stored_budget
-from detbench.decide.gate import Gate as Gate, judge_pair, worst_verdict
+from detbench.decide.gate import Gate, judge_pair, worst_verdict
 from detbench.decide.harm import allowing_for_rare_failures, threshold_change
 from detbench.decide.judging import terms_known_to
 from detbench.decide.pairing import Partners, differences, pair_up
-from detbench.decide.row_pair import Finding as Finding, Pair as Pair, Standing as Standing, Verdict
+from detbench.decide.row_pair import Pair, Standing, Verdict
 from detbench.metrics import latency
 from detbench.metrics.slice_scores import change_on, resampled_slices, slices_of
 from detbench.runs.comparability import (

@@ -19,7 +19,7 @@ from detbench.core.tables import Tabular
 from detbench.decide.assessment import Assessment, thresholds_by_detector_class
 from detbench.decide.budget import Budget
 from detbench.decide.decision import decide, stored_budget
-from detbench.decide.nms_trials import Grid as Grid, Replay as Replay
+from detbench.decide.nms_trials import Grid, Replay
 from detbench.decide.operating_point import OperatingPoint, ThresholdFitter, interval_of
 from detbench.models.registry import Registry
 from detbench.models.setting import DEPLOY

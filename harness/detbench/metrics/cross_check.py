@@ -56,15 +56,17 @@ def cross_check(evaluation: Evaluation, *, quick: bool = False) -> CrossCheck:
         >>> detbench.cross_check(detbench.evaluate("labels.json", "found.json")).gap
         0.0
     """
-    return checked_within(evaluation, 1.0 if quick else None)
+    return cross_check_within(evaluation, 1.0 if quick else None)
 
 
-def checked_within(evaluation: Evaluation, seconds: float | None) -> CrossCheck:
+def cross_check_within(evaluation: Evaluation, seconds: float | None) -> CrossCheck:
     """Cross-check a sample that takes pycocotools about this long, or everything for `None`."""
     protocol = evaluation.protocol
     if protocol.devkit:
         raise DetbenchError("pycocotools has no VOC protocol; cross-check with --protocol coco")
-    sample = check_sample(evaluation.predictions, seconds) if seconds else evaluation.predictions
+    sample = (
+        cross_check_sample(evaluation.predictions, seconds) if seconds else evaluation.predictions
+    )
     if sample is not evaluation.predictions:
         evaluation = evaluate(
             sample.dataset,
@@ -141,7 +143,7 @@ def _as_coco(dataset: Dataset, boxes: Boxes, extra_columns: dict[str, Any]) -> C
     return coco
 
 
-def check_sample(predictions: Predictions, seconds: float) -> Predictions:
+def cross_check_sample(predictions: Predictions, seconds: float) -> Predictions:
     """Return a seeded sample, with its own dataset, that takes pycocotools about this long.
 
     The sample has a limited number of classes and images. Of a dense image it keeps the leftmost

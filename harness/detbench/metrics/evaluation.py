@@ -223,11 +223,11 @@ def evaluate(
         predictions: The detections to score.
         protocol: `coco`, `voc07` or `voc12`.
         iou_thresholds: Replaces the protocol's own thresholds.
-        max_detections: The cap. By default it is `usual_cap` for COCO, and VOC has none.
-        masks: Whether to score segmentation masks in place of boxes.
+        max_detections: The cap. By default it is `default_max_detections` for COCO, and VOC has
+        none. masks: Whether to score segmentation masks in place of boxes.
     """
     if max_detections is None and protocol == "coco":
-        max_detections = usual_cap(dataset)
+        max_detections = default_max_detections(dataset)
     chosen = choose_protocol(protocol, iou_thresholds, max_detections)
     if chosen.devkit and (difficult := dataset.objects.difficult_in_voc) is not None:
         dataset = replace(dataset, objects=replace(dataset.objects, difficult=difficult))
@@ -259,7 +259,7 @@ def defined(metrics: Mapping[str, float | None]) -> dict[str, float]:
     return {name: np.nan if value is None else value for name, value in metrics.items()}
 
 
-def usual_cap(dataset: Dataset) -> int:
+def default_max_detections(dataset: Dataset) -> int:
     """Return the default cap: COCO's 100, or more if an image has more objects of one class."""
     # Counting by image alone is quicker, and settles the question for most datasets.
     if np.bincount(dataset.objects.image).max(initial=0) <= COCO_CAP:

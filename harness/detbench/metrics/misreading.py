@@ -21,7 +21,7 @@ from detbench.data.classes import match_classes
 from detbench.data.image_files import image_sizes
 from detbench.metrics.evaluation import Evaluation, evaluate
 
-VERY_LOW = 0.25  # chosen: predictions with a higher AP50 are not suspected
+SUSPECT_BELOW_AP50 = 0.25  # chosen: predictions with a higher AP50 are not suspected
 LEAST_GAIN_AP50 = 0.1  # chosen: a weak detector gained 0.07 from shifted labels that were right
 OBVIOUS_GAIN_AP50 = 0.5  # chosen: a gain that needs no interval, even on a few images
 TIMES_BETTER = 2  # chosen: short of an obvious gain, strong evidence must double AP50
@@ -110,13 +110,13 @@ def _is_one_confused_class(given: Evaluation, other: Evaluation) -> bool:
 
 
 def require_right_reading(predictions: Predictions, advice: str = "") -> None:
-    """Raise if there is strong evidence for one of the predictions' `other_readings`."""
-    if predictions.other_readings is None or not len(predictions):
+    """Raise if there is strong evidence for one of the predictions' `other_interpretations`."""
+    if predictions.other_interpretations is None or not len(predictions):
         return
     order = predictions.dataset.seeded_order()
     sample = predictions.dataset.select(order[np.isin(order, predictions.image)][:SAMPLE_IMAGES])
-    others = predictions.other_readings(sample)
-    better = better_reading(predictions.within(sample), others, suspect_below=VERY_LOW)
+    others = predictions.other_interpretations(sample)
+    better = better_reading(predictions.within(sample), others, suspect_below=SUSPECT_BELOW_AP50)
     if better and better.is_strong:
         raise DetbenchError(f"{better} {advice}".strip())
 

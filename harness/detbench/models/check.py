@@ -257,7 +257,7 @@ def _judge_box_format(
     if better and better.is_strong:
         return better.text, True
     ap50 = evaluate(as_given.dataset, as_given).metrics["AP50"] or 0.0
-    return "", ap50 >= misreading.VERY_LOW
+    return "", ap50 >= misreading.SUSPECT_BELOW_AP50
 
 
 def _moved_copy(image: Pixels) -> tuple[Pixels, Floats]:

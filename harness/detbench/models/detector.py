@@ -94,7 +94,7 @@ class StagedDetector(Detector):
 
         By default, this maps the boxes from the network's input back to the image's pixels.
         """
-        xyxy = batch.transforms[index].to_photo(kept.xyxy)
+        xyxy = batch.transforms[index].to_image(kept.xyxy)
         return Detections.unchecked(xyxy, kept.scores, kept.labels, kept.masks)
 
     def synchronize(self) -> None:

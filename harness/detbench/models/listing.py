@@ -25,6 +25,8 @@ class Entry(NamedTuple):
     published_ap: float | None
     published_by: str
     weights_licence: str
+    needs: str
+    """What must be installed first. It is empty if nothing."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class Catalogue(Tabular):
                     spec.published_ap,
                     spec.published_by,
                     spec.weights_licence,
+                    _needs(spec),
                 )
                 for spec in registry.detectors.values()
             ],

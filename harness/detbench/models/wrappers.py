@@ -16,7 +16,7 @@ from detbench.core.detections import Detections
 from detbench.core.errors import DetbenchError
 from detbench.data.classes import ClassMap, merged_labels, merged_names
 from detbench.models.detector import Detector, StagedDetector, require_detections, require_pixels
-from detbench.suppression.suppressor import without_twins
+from detbench.suppression.suppressor import drop_merged_duplicates
 from detbench.suppression.tiles import merge_views
 
 OVERLAP = 0.2  # chosen: the least overlap between neighbours, as a fraction of a tile's side
@@ -149,7 +149,8 @@ class MergedDetector(_Wrapper):
         classes = len(self.class_names)
         # Faulty boxes pass unchanged, so that the caller can report the fault.
         return [
-            boxes if boxes.fault(classes) else without_twins(boxes, self._merged) for boxes in found
+            boxes if boxes.fault(classes) else drop_merged_duplicates(boxes, self._merged)
+            for boxes in found
         ]
 
     def count_flops(self, image: Pixels) -> int | None:

@@ -6,7 +6,7 @@ from detbench.core.interval import Interval
 from detbench.decide.decision import Decision, Rival
 from detbench.decide.ranking import ap_change, by_accuracy, per_image, plotted, slowness
 from detbench.reports.figures import bounds, change, points, roughly
-from detbench.reports.tables import named
+from detbench.reports.row_tables import named
 from detbench.runs.row import Row
 
 NOTABLY_FASTER = 1.1  # chosen: a smaller speedup is not worth a word

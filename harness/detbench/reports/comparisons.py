@@ -9,16 +9,17 @@ from collections.abc import Callable
 from typing import Any
 
 from detbench.core.interval import Interval
-from detbench.decide.comparison import Comparison, Finding, Pair, Standing
+from detbench.decide.comparison import Comparison
 from detbench.decide.harm import ThresholdChange
 from detbench.decide.pairing import Difference
+from detbench.decide.row_pair import Finding, Pair, Standing
 from detbench.metrics.latency import FEWEST_CALLS, FEWEST_REPEATS
 from detbench.reports.blocks import Block, Code, Table
 from detbench.reports.data_notes import data_line, data_notes
 from detbench.reports.figures import change, figure, points, roughly
 from detbench.reports.picks import threshold_json
 from detbench.reports.repeating import measuring_commands, split_off_flag
-from detbench.reports.tables import row_notes
+from detbench.reports.row_tables import row_notes
 from detbench.reports.terms import score_text
 from detbench.runs.comparability import Obstacle
 from detbench.runs.row import Row

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from detbench.core.errors import counted, some_of
-from detbench.data.built_in import SMOKE_TEST
+from detbench.data.built_in import SAMPLE_DATASET_NOTE
 from detbench.metrics.protocols import COCO_CAP
 from detbench.reports.figures import in_groups, too_few_groups
 from detbench.runs.row import Row
@@ -23,7 +23,7 @@ def data_line(manifest: Manifest) -> str:
     line += "."
     if data.max_detections != COCO_CAP:
         line += f" AP counts up to {data.max_detections:,} boxes per image and class."
-    return f"{line} {SMOKE_TEST}" if manifest.config.data == "sample" else line
+    return f"{line} {SAMPLE_DATASET_NOTE}" if manifest.config.data == "sample" else line
 
 
 def data_notes(rows: Sequence[Row]) -> list[str]:

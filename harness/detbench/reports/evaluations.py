@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from detbench.core.errors import counted, some_of
-from detbench.data.built_in import SMOKE_TEST
+from detbench.data.built_in import SAMPLE_DATASET_NOTE
 from detbench.metrics.cross_check import CrossCheck
 from detbench.metrics.evaluation import Evaluation
 from detbench.metrics.inspection import Inspection
@@ -85,7 +85,7 @@ def _notes(result: Evaluation) -> list[str]:
     if not protocol.devkit and protocol.max_detections != COCO_CAP:
         notes.append(f"AP counts up to {protocol.max_detections:,} boxes per image and class.")
     if result.dataset.name == "sample":
-        notes.append(SMOKE_TEST)
+        notes.append(SAMPLE_DATASET_NOTE)
     return notes
 
 

@@ -18,7 +18,7 @@ from detbench.core.files import write_file
 from detbench.decide.decision import Decision, decide
 from detbench.decide.label_review import suspects_in
 from detbench.decide.ranking import TIE, per_image, plotted, slowness
-from detbench.reports import charts, page_data, tables
+from detbench.reports import charts, page_data, row_tables
 from detbench.reports.blocks import Table
 from detbench.reports.data_notes import data_line, data_notes
 from detbench.reports.diagnoses import RowDiagnosis
@@ -48,7 +48,7 @@ def write_page(rows: Sequence[Row], page: Path, picture: Path, with_images: bool
     require_same_data(rows, "share a report")
     decision = decide(rows)
     all_rows = decision.rows if decision else on_common_images(rows)
-    shown = sorted(tables.listed(all_rows) or all_rows, key=_best_first)
+    shown = sorted(row_tables.listed(all_rows) or all_rows, key=_best_first)
     if decision:
         shown = list(dict.fromkeys([decision.nearest, *shown]))
     best = shown[0]
@@ -64,15 +64,15 @@ def write_page(rows: Sequence[Row], page: Path, picture: Path, with_images: bool
         runs.setdefault(row.run_folder, []).append(row)
     context: dict[str, Any] = {
         "title": rows[0].manifest.data.name,
-        "about": tables.opening(rows),
+        "about": row_tables.opening(rows),
         "verdict": verdict_on(all_rows, decision),
         "caveats": caveats_of(best, footnote_mark="") if decision else data_notes(rows),
         "rows": shown,
         "table": _figures_table(shown),
         "folded": _folded_rows(shown, decision.shortlist if decision else ()),
-        "legend": tables.legend(shown),
-        "notes": tables.notes_by_row(shown),
-        "left_out": tables.left_out_table(all_rows),
+        "legend": row_tables.legend(shown),
+        "notes": row_tables.notes_by_row(shown),
+        "left_out": row_tables.left_out_table(all_rows),
         "has_frontier": chart is not None,
         "runs": [
             (commands_to_repeat(run), run[0].manifest.invocations[-1]) for run in runs.values()
@@ -99,7 +99,7 @@ def write_page(rows: Sequence[Row], page: Path, picture: Path, with_images: bool
     data = msgspec.json.encode(script_data).decode().replace("<", "\\u003c")
     write_file(page, _template().render(context, data=data))
     if chart:
-        title = f"{data_line(rows[0].manifest)} {tables.hardware_of(plotted(shown))}"
+        title = f"{data_line(rows[0].manifest)} {row_tables.hardware_of(plotted(shown))}"
         charts.write_picture(chart, title, picture)
 
 
@@ -126,7 +126,7 @@ def _best_first(row: Row) -> tuple[float, float]:
 
 def _figures_table(rows: Sequence[Row]) -> Table:
     """Return the numeric columns of the results table, starting with `FIRST_COLUMNS`."""
-    headers, lines, text_columns = tables.results_table(rows, wide=True)
+    headers, lines, text_columns = row_tables.results_table(rows, wide=True)
     order = sorted(range(text_columns, len(headers)), key=lambda i: headers[i] not in FIRST_COLUMNS)
     # "±" no longer follows "AP", so it needs a fuller name.
     names = ["AP ±" if headers[i] == "±" else headers[i] for i in order]

@@ -11,7 +11,7 @@ from detbench.models.setting import LOADING_AXES
 from detbench.reports.alternatives import rival_sentence
 from detbench.reports.blocks import Block, Code
 from detbench.reports.data_notes import data_line
-from detbench.reports.tables import results_table
+from detbench.reports.row_tables import results_table
 from detbench.reports.verdict import caveats_of, verdict_on
 from detbench.runs.row import Row
 from detbench.runs.table import columns_of

@@ -29,8 +29,8 @@ def catalogue_blocks(catalogue: Catalogue) -> list[Block]:
     """Lay out a table with one line per detector family, then the runtimes and NMS methods."""
     families: dict[tuple[str, str, bool, str], list[Entry]] = defaultdict(list)
     for entry in catalogue.detectors:
-        needs = entry.weights if entry.weights.startswith("needs") else ""
-        families[entry.family or entry.detector, entry.licence, entry.trains, needs].append(entry)
+        family_name = entry.family or entry.detector
+        families[family_name, entry.licence, entry.trains, entry.needs].append(entry)
     lines = []
     for (*_, trains, needs), family in families.items():
         names = ", ".join(map(_name_with_ap, family))

@@ -14,12 +14,13 @@ from detbench.reports.blocks import Block
 from detbench.reports.diagnoses import RowDiagnosis
 from detbench.reports.figures import change, figure, with_bounds
 from detbench.reports.picks import pick_json
+from detbench.reports.row_tables import named, notes_by_row, numbered, opening, results_table
 from detbench.reports.slices import failure_blocks
-from detbench.reports.tables import named, notes_by_row, numbered, opening, results_table
 from detbench.reports.terminal import log
 from detbench.reports.terms import unit_of
 from detbench.reports.verdict import caveats_of, verdict_on
 from detbench.runs.row import Row
+from detbench.runs.runner import JobProgress
 from detbench.runs.table import columns_of
 
 MAX_RIVALS_NAMED = 2  # chosen
@@ -36,20 +37,19 @@ class SearchProgress:
         self._leader = ""
         self._announced = ""
 
-    def on_job(self, task: str, share: float, status: str) -> None:
+    def on_job(self, job: JobProgress) -> None:
         """Show a worker's progress. The bar is the share of settings that have dropped out."""
         minutes, seconds = divmod(int(time.monotonic() - self._started), 60)
         heading = f"{minutes}:{seconds:02}, {counted(self._left, 'setting')} left"
-        name = task.partition("] ")[2]
-        if status.startswith("failed"):
-            log(f"{name}: {status}")
+        if job.has_failed:
+            log(f"{job.name}: {job.status}")
         # This is not in `on_leader`, because a restarted race passes many leaders in an instant.
         if self._leader != self._announced:
             log(f"Leader: {self._leader}, with {counted(self._left, 'setting')} left.")
             self._announced = self._leader
         leader = f"; leader: {self._leader}" if self._leader else ""
         done = min(0.999, 1 - self._left / len(self._names))  # A share of 1 would end the bar.
-        self._show("search", done, f"{heading}{leader}; now: {name}, {status}")
+        self._show("search", done, f"{heading}{leader}; now: {job.name}, {job.status}")
 
     def on_leader(self, leader: Candidate | None, left: int) -> None:
         """Record the best candidate so far, and how many candidates are left."""

@@ -17,7 +17,7 @@ from detbench.reports.alternatives import alternatives, dropped_detectors
 from detbench.reports.blocks import Block, Code
 from detbench.reports.data_notes import data_notes
 from detbench.reports.figures import bounds, figure, points
-from detbench.reports.tables import named, numbered, row_notes
+from detbench.reports.row_tables import named, numbered, row_notes
 from detbench.reports.terms import misses_in_words, term_sentences, threshold_sentence
 from detbench.runs.comparability import replaced_rows
 from detbench.runs.row import Row

@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -48,8 +49,20 @@ from detbench.runs.workers.messages import (
 CALL_TARGETS = ((500, 3.0), (200, 10.0), (100, 20.0))
 RETIMINGS = 2  # chosen: how many more times a disturbed repeat is timed
 MAX_RETIMED_S = 300  # chosen: a longer repeat is not timed again
-ShowProgress = Callable[[str, float, str], None]
-"""A callback that takes a task's name, the share of it that is done, and its status."""
+
+
+class JobProgress(NamedTuple):
+    """How far one job has got."""
+
+    place: str
+    """Its place among the run's jobs, such as `2/5, repeat 1`."""
+    name: str
+    share_done: float
+    status: str
+    has_failed: bool
+
+
+ShowProgress = Callable[[JobProgress], None]
 
 
 class _TimeIsUp(Exception):
@@ -140,7 +153,7 @@ class Runner:
         for job in jobs:
             for _ in range(RETIMINGS):
                 if again := self._retiming_job(job, passes[job.network_pass]):
-                    self._show_progress(self._task_name(job), 1, "disturbed, so timing it again")
+                    self._report(job, 1, "disturbed, so timing it again")
                     self._execute([again], passes)
 
     def _execute(self, jobs: Sequence[Job], passes: Mapping[int, Sequence[StoredRow]]) -> None:
@@ -274,7 +287,7 @@ class Runner:
             case Progress(images, text):
                 share = min(images / job.image_count, 0.999)
                 status = text or f"{images} of {job.image_count} images"
-                self._show_progress(self._task_name(job), share, status)
+                self._report(job, share, status)
             case Printed(text):
                 self._folder.append_log(job.network_pass, text)
             case Refused(number, status, reason) if number in rows:
@@ -298,12 +311,12 @@ class Runner:
         if ending.status == "done":
             if job.repeat != SAMPLING:
                 self._save_outcomes(rows, job.repeat, job.keeps_boxes)
-            self._show_progress(self._task_name(job), 1, "done")
+            self._report(job, 1, "done")
             return
         for row in rows:
             self._stop(row, ending)
         self._on_scored(rows)
-        self._show_progress(self._task_name(job), 1, f"{ending.status}: {ending.reason}")
+        self._report(job, 1, f"{ending.status}: {ending.reason}", ending.status == "failed")
 
     def _save_outcomes(self, rows: Sequence[StoredRow], repeat: int, has_new_boxes: bool) -> None:
         """Compute and store each row's outcome. An error fails only its own row."""
@@ -341,12 +354,13 @@ class Runner:
             text += f" See {log.relative_to(self._folder.path)}."
         row.save_outcome(replace(row.outcome(), status=status, caveats=(Caveat("status", text),)))
 
-    def _task_name(self, job: Job) -> str:
-        """Return a job's name in the progress display, such as `[2/5, repeat 1] detr-r50`."""
+    def _report(self, job: Job, share_done: float, status: str, has_failed: bool = False) -> None:
+        """Pass a job's progress to the display."""
         place = f"{list(self._names).index(job.network_pass) + 1}/{len(self._names)}"
         if self._most_repeats > 1:
             place += f", repeat {job.repeat}"
-        return f"[{place}] {self._names[job.network_pass]}"
+        name = self._names[job.network_pass]
+        self._show_progress(JobProgress(place, name, share_done, status, has_failed))
 
 
 def pass_names(rows: Sequence[StoredRow]) -> dict[int, str]:

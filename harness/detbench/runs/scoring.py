@@ -14,8 +14,8 @@ from detbench.core.arrays import Ints
 from detbench.core.dataset import Dataset, Predictions
 from detbench.core.errors import counted
 from detbench.core.interval import Interval
-from detbench.data.classes import match_classes, require_common_class, unpredictable_note
-from detbench.metrics.cross_check import checked_within
+from detbench.data.classes import match_classes, require_common_class, unpredictable_classes_note
+from detbench.metrics.cross_check import cross_check_within
 from detbench.metrics.evaluation import Evaluation, defined, evaluate
 from detbench.metrics.masks import has_masks
 from detbench.metrics.misreading import detector_readings, require_right_reading
@@ -60,13 +60,14 @@ def measured_predictions(row: StoredRow) -> Predictions:
     with_own_labels = found.predictions(dataset, np.arange(len(class_names)), images)
     require_right_reading(
         replace(
-            predictions, other_readings=partial(detector_readings, with_own_labels, class_names)
+            predictions,
+            other_interpretations=partial(detector_readings, with_own_labels, class_names),
         ),
         advice="Check its class names, and try `detbench plugin check`",
     )
     notes = (
         "" if len(predictions) else _no_boxes_note(row, len(with_own_labels)),
-        unpredictable_note(class_names, lookup, dataset),
+        unpredictable_classes_note(class_names, lookup, dataset),
         _box_limit_note(found, images, dataset),
     )
     return replace(predictions, notes=tuple(filter(None, notes)))
@@ -125,7 +126,7 @@ def score(row: StoredRow, predictions: Predictions) -> Outcome:
         if manifest.config.cross_check_all
         else max(MIN_ROW_CHECK_S, PASS_CHECK_S / rows_in_pass)
     )
-    check = max(checked_within(scored, seconds) for scored in (boxes, masks) if scored)
+    check = max(cross_check_within(scored, seconds) for scored in (boxes, masks) if scored)
 
     caveats = [Caveat("accuracy", note) for note in predictions.notes]
     most_objects = dataset.class_counts()[2].max()

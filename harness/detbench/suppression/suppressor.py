@@ -53,7 +53,7 @@ class Suppressor:
     def _suppress_merged(self, candidates: Detections, merged: Ints) -> Detections:
         """Run NMS with each group of merged classes treated as one class."""
         if self.recipe.method == "none":
-            return self._method(without_twins(candidates, merged), self.recipe)
+            return self._method(drop_merged_duplicates(candidates, merged), self.recipe)
         grouped = Detections.unchecked(
             candidates.xyxy, candidates.scores, merged[candidates.labels], candidates.masks
         )
@@ -62,7 +62,7 @@ class Suppressor:
         return kept
 
 
-def without_twins(detections: Detections, merged: Ints) -> Detections:
+def drop_merged_duplicates(detections: Detections, merged: Ints) -> Detections:
     """Drop each box that overlaps a better kept box of another class in the same merged group.
 
     A detector without NMS may report one object as both `car` and `truck`. If those classes are

@@ -117,7 +117,7 @@ def _starting_point(
     if spec.train is None:
         raise DetbenchError(f"{spec.name} cannot be trained here. See `detbench list`.")
     alternatives = (
-        f"{spec.name}={TIMM_PREFIX}resnet18.a1_in1k, {spec.name}={SCRATCH} or {spec.name}=WEIGHTS"
+        f"{spec.name}={SCRATCH}, {spec.name}={TIMM_PREFIX}resnet18.a1_in1k or {spec.name}=WEIGHTS"
     )
     if requested_start == SCRATCH:
         return None, None

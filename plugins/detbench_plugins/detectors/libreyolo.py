@@ -30,7 +30,7 @@ from detbench_plugins.pytorch.detector import (
     seeded,
 )
 from detbench_plugins.pytorch.examples import Example
-from detbench_plugins.pytorch.pickles import WHICH
+from detbench_plugins.pytorch.pickles import WEIGHTS_OPTION
 from detbench_plugins.pytorch.training_loop import Trainee, fit, take_what_fits
 
 # For each detector, this has its wrapper's class, its variant, and a tensor in its checkpoints.
@@ -66,7 +66,7 @@ def restore(name: str, options: detbench.LoadOptions) -> tuple[Any, CheckpointIn
             if not voc_names:  # YOLOv1's fully connected layers take only one input size
                 settle_batch_norms(wrapper.model, wrapper.model)
         return wrapper, CheckpointInfo(published_names), []
-    which = options.options.get(WHICH)
+    which = options.options.get(WEIGHTS_OPTION)
     state, info, _, notes = checkpoints.read_checkpoint(path, known_tensor, which)
     variant = wrapper_class.detect_size(state)
     classes = wrapper_class.detect_nb_classes(state)

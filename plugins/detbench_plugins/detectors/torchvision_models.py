@@ -28,7 +28,7 @@ from detbench_plugins.pytorch.checkpoints import (
     timm_backbone,
 )
 from detbench_plugins.pytorch.detector import seeded
-from detbench_plugins.pytorch.pickles import WHICH
+from detbench_plugins.pytorch.pickles import WEIGHTS_OPTION
 
 PYRAMID_CHANNELS = 256  # as in the FPN paper (Lin et al. 2017)
 PROPOSALS_PER_DETECTION = 2  # chosen
@@ -118,7 +118,7 @@ def restore(builder: str, options: detbench.LoadOptions) -> tuple[Any, Checkpoin
     classifier, anchors_per_cell = next(
         value for prefixes, value in CLASSIFIERS.items() if builder.startswith(prefixes)
     )
-    checkpoint = read_checkpoint(path, classifier, options.options.get(WHICH))
+    checkpoint = read_checkpoint(path, classifier, options.options.get(WEIGHTS_OPTION))
     state, info, _, notes = checkpoint
     if info.architecture not in ("", builder):
         raise detbench.DetbenchError(f"{path}: is a {info.architecture}, not {builder}")

@@ -58,7 +58,7 @@ class RegionDetector(TorchvisionDetector):
     """This adapter runs Faster R-CNN."""
 
     dynamic_axes = {"trunk": [[2, 3]], "head": [[0]], "masks": [[0]]}
-    any_rows = (*PROPOSAL_TENSORS, "rows", "weights", "pooled", "logits", "codes")
+    variable_row_tensors = (*PROPOSAL_TENSORS, "rows", "weights", "pooled", "logits", "codes")
 
     def pipeline(self) -> Pipeline:
         """Return the five graphs, after adapting the box head to channels-last regions."""

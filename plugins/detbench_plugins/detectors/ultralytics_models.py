@@ -14,7 +14,7 @@ from detbench_plugins.lazy import overridden
 from detbench_plugins.pytorch.batch_norm import settle_batch_norms
 from detbench_plugins.pytorch.checkpoints import CheckpointInfo, load_state, read_checkpoint
 from detbench_plugins.pytorch.detector import seeded
-from detbench_plugins.pytorch.pickles import WHICH, choose_copy
+from detbench_plugins.pytorch.pickles import WEIGHTS_OPTION, choose_copy
 
 
 def _import_ultralytics(module: str) -> Any:
@@ -71,7 +71,7 @@ def restore(name: str, options: detbench.LoadOptions) -> tuple[Any, CheckpointIn
             settle_batch_norms(model, model)
         return model, info, []
     if path.suffix == ".pt":
-        return _load_pt(path, name, options.options.get(WHICH))
+        return _load_pt(path, name, options.options.get(WEIGHTS_OPTION))
     state, info, *_ = read_checkpoint(path)
     if not info.architecture.startswith("yolo"):
         raise detbench.DetbenchError(f"{path}: not an ultralytics .pt, nor from `detbench train`")

@@ -62,7 +62,7 @@ class TorchDetector(CardDetector):
     it, folds its batch norms and moves it to the device. `use` then attaches the card.
     """
 
-    any_rows: Sequence[str] = ()
+    variable_row_tensors: Sequence[str] = ()
     """The names of the tensors whose first axis depends on what an image shows, as regions do."""
 
     def __init__(self, model: nn.Module, options: detbench.LoadOptions) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 import detbench
 
 MAX_NESTING_DEPTH = 4  # chosen: how many levels of dictionaries are searched for tensors
-WHICH = "weights"  # the key of the `--option` that chooses among a file's copies of a model
+WEIGHTS_OPTION = "weights"  # the `--option` that chooses among a file's copies of a model
 AVERAGED_WORDS = ("ema", "averag", "swa")  # what training scripts call their averaged weights
 
 
@@ -83,7 +83,7 @@ def choose_copy(names: list[str], wanted: str | None, path: Path) -> tuple[str, 
     if len(matches) != 1:
         listed = " and ".join(name.rstrip(".") or "model" for name in names)
         raise detbench.DetbenchError(
-            f"{path}: holds the weights {listed}. Name one with --option {WHICH}=NAME."
+            f"{path}: holds the weights {listed}. Name one with --option {WEIGHTS_OPTION}=NAME."
         )
-    note = f"The averaged weights were taken. For the others, give --option {WHICH}=model."
+    note = f"The averaged weights were taken. For the others, give --option {WEIGHTS_OPTION}=model."
     return matches[0], [note] if averaged and plain and not wanted else []

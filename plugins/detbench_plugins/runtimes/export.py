@@ -99,7 +99,7 @@ def _from_card(detector: Any, batch: int) -> dict[str, Traceable]:
 
     def varying_axes(name: str) -> list[int]:
         varies = np.not_equal(traced[name].shape, other[name].shape)
-        varies[0] |= name in detector.any_rows
+        varies[0] |= name in detector.variable_row_tensors
         return [int(axis) for axis in np.flatnonzero(varies)]
 
     return {

@@ -23,7 +23,7 @@ from detbench.data.formats import coco_dialects
 from detbench.data.ids import UNKNOWN, find_ids
 from detbench.data.image_search import PROBED_IMAGES, image_folder
 from detbench.data.labels import LabelFormat, LabelSource
-from detbench.data.records import NO_MASK, Box, Codes, RawId, column, whole_id
+from detbench.data.records import NO_MASK, Box, Codes, RawId, column, integer_or_text_id
 from detbench.data.shapes import box_of_mask
 from detbench.data.sniffing import has_keys, has_scores, peek
 from detbench.data.split_names import split_of
@@ -145,21 +145,21 @@ def _decode(path: Path) -> tuple[CocoFile, list[Image]]:
         decoded = msgspec.json.decode(content, type=CocoFile, strict=False)
         return decoded, msgspec.convert(decoded.images, list[Image], strict=False)
     except (ValueError, RecursionError) as error:
-        parsed = records.parse_slowly(content, path)
+        parsed = records.parse_with_stdlib(content, path)
         if isinstance(parsed, list):
             raise DetbenchError(
                 f"{path}: holds a list, as predictions do. The dataset comes first, and is an "
                 "object with images, annotations and categories."
             ) from None
         if isinstance(parsed, dict):
-            records.blame_row(parsed.get("images"), Image, "image", path)
-            records.blame_row(parsed.get("annotations"), Annotation, "annotation", path)
-        records.blame_file(path, "a COCO annotation file", error)
+            records.raise_for_bad_row(parsed.get("images"), Image, "image", path)
+            records.raise_for_bad_row(parsed.get("annotations"), Annotation, "annotation", path)
+        records.raise_for_bad_file(path, "a COCO annotation file", error)
 
 
 def _distinct_ids(rows: Sequence[Any], section: str, path: Path) -> list[Id]:
     """Return the rows' ids, which must be unique. `section` is "images" or "categories"."""
-    ids = [row.id if type(row.id) is int else whole_id(row.id, path) for row in rows]
+    ids = [row.id if type(row.id) is int else integer_or_text_id(row.id, path) for row in rows]
     if len(set(ids)) < len(ids):
         seen: dict[Id, Any] = {}
         for row_id, row in zip(ids, rows, strict=True):
@@ -187,7 +187,9 @@ def _objects(
         """Return the index in `known` of each row's `field`, looking up each distinct id once."""
         codes = Codes()
         coded = codes.of(map(attrgetter(field), rows), len(rows))
-        found = find_ids([whole_id(row_id, path) for row_id in codes.values], known)[coded]
+        found = find_ids([integer_or_text_id(row_id, path) for row_id in codes.values], known)[
+            coded
+        ]
         if UNKNOWN in found:
             row = int(np.argmax(found == UNKNOWN))
             raise error_at(row, f"{field} {getattr(rows[row], field)!r} is not among the {section}")

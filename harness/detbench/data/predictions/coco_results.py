@@ -53,10 +53,12 @@ def parse_results(content: bytes, path: Path) -> RawTable:
         return _to_table(_parse_in_pieces(content), path, has_rare_fields)
     except (ValueError, RecursionError) as error:
         # Parse again with a slower parser, to tell the user which row is at fault.
-        parsed = records.parse_slowly(content, path)
+        parsed = records.parse_with_stdlib(content, path)
         rows = parsed.get("annotations") if isinstance(parsed, dict) else parsed
-        records.blame_row(rows, Result, "prediction", path)
-        records.blame_file(path, "a COCO results list of image_id, category_id, bbox, score", error)
+        records.raise_for_bad_row(rows, Result, "prediction", path)
+        records.raise_for_bad_file(
+            path, "a COCO results list of image_id, category_id, bbox, score", error
+        )
 
 
 def _parse_whole_file(content: bytes, path: Path) -> RawTable:

@@ -10,7 +10,7 @@ from detbench.core.detections import Detections
 from detbench.core.errors import DetbenchError
 from detbench.data.classes import require_common_class
 from detbench.data.predictions.raw_table import CodedColumn, RawTable, to_predictions
-from detbench.data.records import whole_id
+from detbench.data.records import integer_or_text_id
 
 
 class Collector:
@@ -44,7 +44,7 @@ class Collector:
         if len(ids) != len(batch):
             raise DetbenchError(f"Got {len(ids)} image ids for {len(batch)} Detections")
         for raw_id, detections in zip(ids, batch, strict=True):
-            image_id = whole_id(raw_id, "Collector")
+            image_id = integer_or_text_id(raw_id, "Collector")
             if image_id in self._by_image:
                 raise DetbenchError(f"Image {image_id!r}: it was added before")
             if fault := detections.fault(len(self._class_names)):

@@ -24,7 +24,7 @@ from detbench.data.predictions.read_as import (
     numbering_flags,
 )
 from detbench.data.predictions.video_frames import find_frames
-from detbench.data.records import first_bad_box, whole_id
+from detbench.data.records import first_bad_box, integer_or_text_id
 
 
 class CodedColumn(NamedTuple):
@@ -89,7 +89,7 @@ class Resolver:
         self.image = self._image_positions(subset)
         self.names = ["" if name is None else str(name) for name in table.category_name.values]
         self.numbers: list[Id] = [
-            "" if number is None else whole_id(number, source)
+            "" if number is None else integer_or_text_id(number, source)
             for number in table.category_id.values
         ]
 
@@ -168,7 +168,7 @@ class Resolver:
                 if frames is not None:
                     return files, frames[find_ids(files.values, listed)]
         column = self.table.image_id
-        ids = [whole_id(value, self._source) for value in column.values]
+        ids = [integer_or_text_id(value, self._source) for value in column.values]
         return column, find_images(ids, dataset.image_ids, dataset.files, self._source)
 
     def _labels(self, numbering: str, rows: Any) -> Ints:

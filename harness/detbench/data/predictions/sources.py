@@ -33,7 +33,7 @@ from detbench.data.predictions.read_as import (
     ultralytics_numbering,
     yolo_numbering,
 )
-from detbench.data.records import collection_paused
+from detbench.data.records import garbage_collection_paused
 
 # The formats, as the user is told of them.
 COCO_RESULTS = "COCO results"
@@ -58,7 +58,7 @@ def load_predictions(
     """
     words = read_as.split(",") if isinstance(read_as, str) else read_as
     asked = parse_words(word.strip().lower() for word in words if word.strip())
-    with collection_paused():
+    with garbage_collection_paused():
         name, source_format, tables = _parse(source, dataset, asked)
     resolvers = {word: Resolver(table, dataset, name, subset) for word, table in tables.items()}
     row_format, resolver = next(iter(resolvers.items()))
@@ -68,7 +68,9 @@ def load_predictions(
     return replace(
         resolver.predictions(used),
         reading=f"{source_format}, with {describe(used)}",
-        other_readings=partial(_other_interpretations, resolvers, dataset, used, asked, name),
+        other_interpretations=partial(
+            _other_interpretations, resolvers, dataset, used, asked, name
+        ),
     )
 
 
@@ -93,7 +95,7 @@ def _parse(
         if source.suffix.lower() not in (".csv", ".tsv", ".parquet"):
             table = parse_results(read_bytes(source, MAX_JSON_BYTES), source)
             return source, COCO_RESULTS, {"": table}
-    from detbench.data.predictions.frames import frame_table, sheet_of  # imports pandas
+    from detbench.data.predictions.data_frames import frame_table, sheet_of  # imports pandas
 
     sheet = sheet_of(source)
     return sheet.source, TABLE, {"": frame_table(sheet)}

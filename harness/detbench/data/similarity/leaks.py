@@ -4,7 +4,7 @@ from collections.abc import Callable, Container
 from typing import NamedTuple
 
 from detbench.core.dataset import Dataset
-from detbench.data.loading import Source, splits_learnt_from
+from detbench.data.loading import Source, splits_seen_in_training
 from detbench.data.similarity.copies import find_copies
 
 SLOW_SPLIT_IMAGES = 5000  # measured: so many take seconds to read the first time, so that is logged
@@ -28,7 +28,7 @@ def find_leaks(
     If the scored images are a sample, `whole` is the split that they were taken from.
     """
     leaks: dict[int, Leak] = {}
-    for other in reversed(splits_learnt_from(source, whole or scored)):
+    for other in reversed(splits_seen_in_training(source, whole or scored)):
         if len(other) >= SLOW_SPLIT_IMAGES:
             log(f"Looking for scored images among the {len(other):,} of {other.split}.")
         copies = find_copies(scored, other).items()

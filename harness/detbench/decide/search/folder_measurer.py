@@ -15,7 +15,8 @@ from msgspec.structs import replace
 
 from detbench.core.errors import DetbenchError
 from detbench.data.ids import UNKNOWN, find_ids
-from detbench.decide.nms_sweep import Grid, sweep_row
+from detbench.decide.nms_sweep import sweep_row
+from detbench.decide.nms_trials import Grid
 from detbench.decide.search.measurer import Candidate, Refusal
 from detbench.metrics.evaluation import Evaluation, evaluate
 from detbench.metrics.latency import FEWEST_REPEATS, Timing

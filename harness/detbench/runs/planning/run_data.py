@@ -24,13 +24,13 @@ from detbench.data.classes import merge_classes
 from detbench.data.ids import UNKNOWN, find_ids
 from detbench.data.image_files import require_images
 from detbench.data.image_summaries import Summary, summarise
-from detbench.data.loading import BUILT_IN, Source, other_split, splits_learnt_from
+from detbench.data.loading import BUILT_IN, Source, other_split, splits_seen_in_training
 from detbench.data.predictions.sources import load_predictions
 from detbench.data.similarity.copies import find_copies
 from detbench.data.similarity.groups import find_groups
 from detbench.data.similarity.leaks import Leak, find_leaks, without
 from detbench.data.slicing import sliced
-from detbench.metrics.evaluation import usual_cap
+from detbench.metrics.evaluation import default_max_detections
 from detbench.metrics.misreading import require_right_reading
 from detbench.metrics.protocols import COCO_CAP, cap_for
 from detbench.models.registry import Registry
@@ -115,7 +115,7 @@ class RunData:
             images_sha256=_images_digest(config, dataset) if needs_images else "",
             sampled_from=None if dataset is whole else len(whole),
             unsampled_classes=dataset.unsampled_classes(),
-            max_detections=config.max_detections or usual_cap(dataset),
+            max_detections=config.max_detections or default_max_detections(dataset),
             boxes_per_image=box_limit if box_limit > COCO_CAP else None,
             format=dataset.format,
             notes=dataset.notes,
@@ -167,7 +167,7 @@ class RunData:
         dataset = dataclasses.replace(dataset, grouping=folder.dataset.grouping)
         # The scored images are as they were, but the training split may have changed since.
         leaks = folder.relations.leaks
-        if os.path.isfile(dataset.path_of(0)) and splits_learnt_from(source_of(config), whole):
+        if os.path.isfile(dataset.path_of(0)) and splits_seen_in_training(source_of(config), whole):
             leaks = find_leaks(source_of(config), dataset, log, whole)
         record = replace(record, leaks=_count_by_split(leaks))
         return cls(config, dataset, whole, record, replace(folder.relations, leaks=leaks))

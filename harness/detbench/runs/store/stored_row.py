@@ -15,7 +15,7 @@ from detbench.core.arrays import Ints
 from detbench.core.dataset import Predictions, numbered_categories
 from detbench.core.errors import DetbenchError
 from detbench.core.files import read_record, replacing, write_record
-from detbench.data.predictions.frames import frame_table, read_parquet, to_frame
+from detbench.data.predictions.data_frames import frame_table, read_parquet, to_frame
 from detbench.data.predictions.raw_table import to_predictions
 from detbench.data.spreadsheets import Sheet
 from detbench.models.imports import Import
