@@ -14,7 +14,8 @@ from typing import Any
 import detbench
 from detbench_plugins.hub import model_type
 
-MAX_HEADER_BYTES = 64 << 20  # chosen: a damaged safetensors file may claim any header length
+# Set by judgement: a damaged safetensors file may claim any header length.
+MAX_HEADER_BYTES = 64 << 20
 # A checkpoint is for the first of these detectors whose fragments all occur in its tensors' names.
 TENSOR_NAME_FRAGMENTS = {
     ("mask-rcnn-r50-v2",): ("roi_heads.mask_head", "rpn.head.conv.1."),

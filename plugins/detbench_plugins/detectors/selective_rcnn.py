@@ -31,16 +31,18 @@ from detbench_plugins.pytorch.examples import Example
 from detbench_plugins.pytorch.roi_align import region_taps, sum_rows
 from detbench_plugins.pytorch.training_loop import Trainee, fit, take_what_fits
 
-DEFAULT_SIZE_PX = 512  # chosen
-PROPOSALS_PER_IMAGE = 300  # chosen; the papers use about 2,000
-WARPED_SIDE_PX = 64  # chosen; R-CNN's paper uses 227
+# Set by judgement: the input's longer side, if neither the user nor the checkpoint gives one.
+DEFAULT_SIZE_PX = 512
+PROPOSALS_PER_IMAGE = 300  # Set by judgement: the papers use about 2,000 proposals.
+# Set by judgement: R-CNN warps each region to a square of this side, where its paper uses 227.
+WARPED_SIDE_PX = 64
 POOLED_SIDE_CELLS = 7  # as in Fast R-CNN
-HIDDEN_UNITS = 512  # chosen
-CONTEXT_FRACTION = 0.15  # chosen: a region grows by this much of its size on each side
+HIDDEN_UNITS = 512  # Set by judgement: the width of the head's hidden layer.
+CONTEXT_FRACTION = 0.15  # Set by judgement: a region grows by this much of its size on each side.
 IMAGENET_MEAN_AND_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 BOX_CODER = BoxCoder((10.0, 10.0, 5.0, 5.0))  # the weights of torchvision's Faster R-CNN
 FOREGROUND_IOU = 0.5  # as in Fast R-CNN
-# These are chosen. R-CNN gets fewer, because each region costs it a pass of the backbone.
+# Set by judgement: R-CNN gets fewer, because each region costs it a pass of the backbone.
 TRAINING_REGIONS_PER_IMAGE = {"r-cnn": 32, "fast-rcnn": 128}
 
 

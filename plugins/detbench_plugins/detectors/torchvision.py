@@ -6,7 +6,7 @@ graph, such as box decoding, stays in fp32. The graphs call the model's own laye
 before the final NMS, which the harness does.
 
 The canvas is the padded batch that the network sees. A level is one map of the feature pyramid.
-Deltas are a box's regression values, relative to its anchor.
+Deltas are a box's regression values, relative to its anchor. Their tensors are named `codes`.
 """
 
 from collections.abc import Sequence
@@ -88,11 +88,14 @@ class TorchvisionDetector(TorchDetector):
         `pixels.draw` gives the same pixels, but only on the CPU. These models resize in float32, so
         on a GPU it would upload a float canvas, where this uploads bytes and resizes them there.
         """
+        # The transforms need not clip boxes, because the decode graph does.
         placed = pixels.place(self.card.resize, images, clip=False)
+        # `Normalise` holds its mean and std as (3, 1, 1) tensors, already scaled to 0-255 pixels.
         scale = 1 / self.normalise.std
         offset = -self.normalise.mean * scale
         channels_last = torch.zeros((len(images), *placed.canvas, 3), device=self.device)
         canvas = channels_last.permute(0, 3, 1, 2)
+        # A span is (top, left, height, width). Images are not centred, so top and left are 0.
         for target, image, (_, _, height, width) in zip(canvas, images, placed.spans, strict=True):
             original = as_planes(image, self.device).unsqueeze(0).float()
             [resized] = torch.nn.functional.interpolate(original, (height, width), mode="bilinear")
@@ -118,9 +121,9 @@ def _resize_rule(transform: Any) -> Resize:
         shorter=transform.min_size[-1],
         rounding="down",
         interpolation="float",
-        multiple=transform.size_divisible,
+        multiple=transform.size_divisible,  # the canvas is padded up to a multiple of this
         padding=(red, green, blue),
-        size_step=1,
+        size_step=1,  # so any input size may be asked for
     )
 
 
@@ -157,6 +160,9 @@ def foreground_scores(logits: Tensor) -> Tensor:
 class DenseDetector(TorchvisionDetector):
     """This adapter runs RetinaNet and FCOS, which score every anchor of every level."""
 
+    # For each network and each of its inputs, this lists the axes whose length varies: here, the
+    # image's height and width. `decode` needs no entry, because an exact graph is not in
+    # `networks`.
     dynamic_axes = {"model": [[2, 3]]}
 
     def pipeline(self) -> Pipeline:
@@ -190,8 +196,12 @@ def _dense_network(model: Any, image: Tensor) -> list[Tensor]:
 
 
 def _dense_scores(deltas: Tensor, logits: Tensor, indices: Tensor | None) -> Tensor:
-    """Score the anchors at `indices`. FCOS takes the geometric mean with its centre-ness."""
-    if deltas.shape[2] == 4:
+    """Turn class logits into scores. FCOS takes the geometric mean with its centre-ness.
+
+    `best_pairs` calls this with `logits` already gathered at the anchors `indices` (`None` for
+    all). `deltas` is (images, anchors, 4 or 5) for every anchor, so it is gathered here.
+    """
+    if deltas.shape[2] == 4:  # RetinaNet has no centre-ness
         return logits.sigmoid()
     return (logits.sigmoid() * rows_of(deltas, indices)[..., 4:].sigmoid()).sqrt()
 

@@ -31,8 +31,10 @@ from detbench_plugins.pytorch.detector import seeded
 from detbench_plugins.pytorch.pickles import WEIGHTS_OPTION
 
 PYRAMID_CHANNELS = 256  # as in the FPN paper (Lin et al. 2017)
-PROPOSALS_PER_DETECTION = 2  # chosen
-CANDIDATES_PER_DETECTION = 5  # chosen
+# Set by judgement: the RPN's limits are at least this many times the maximum detections.
+PROPOSALS_PER_DETECTION = 2
+# Set by judgement: a one-stage model's top-k is at least this many times the maximum detections.
+CANDIDATES_PER_DETECTION = 5
 DEFAULT_EPS = 1e-5  # PyTorch's default for batch norm
 # torchvision sets eps to 0 for these three when it loads their published weights, and only then.
 ZERO_EPS_BUILDERS = ("fasterrcnn_resnet50_fpn", "maskrcnn_resnet50_fpn", "retinanet_resnet50_fpn")
@@ -160,7 +162,7 @@ def _likely_eps(checkpoint: Checkpoint) -> float:
         return 0.0 if training_arguments["weights"] else DEFAULT_EPS
     kernels = [t.float() for name, t in state.items() if "layer_blocks" in name and t.ndim == 4]
     # Scaled by the root of their fan-in, new weights have a variance of 1 and a kurtosis of 1.8.
-    # A normal distribution's kurtosis is 3. The two thresholds between these are chosen.
+    # A normal distribution's kurtosis is 3. The two thresholds below are set by judgement.
     weights = torch.cat([kernel.flatten() * kernel[0].numel() ** 0.5 for kernel in kernels])
     kurtosis = (weights**4).mean() / weights.var() ** 2
     is_from_coco = weights.var() < 0.8 and kurtosis > 2.6

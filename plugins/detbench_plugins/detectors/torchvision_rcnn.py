@@ -5,7 +5,8 @@ A graph is a function from named tensors to named tensors. These run in order:
 1. `trunk` runs the backbone, the feature pyramid and the region proposal network (RPN).
 2. `regions` selects proposals, and works out which features RoIAlign reads for each.
 3. `pool` does RoIAlign, as weighted sums of the rows of one table of features.
-4. `head` classifies each region and predicts its deltas, the regression values of its box.
+4. `head` classifies each region and predicts its deltas, the regression values of its box. Tensors
+   of deltas are named `codes`.
 5. `decode` turns those into boxes and scores, for the harness's NMS.
 
 All images' proposals lie in one tensor. `owner` gives each proposal's image, and `is_real` is 0 for
@@ -39,7 +40,8 @@ from detbench_plugins.pytorch.roi_align import region_taps, sum_rows
 
 MIN_BOX_SIDE_PX = 0.01  # as in torchvision's RoIHeads
 MIN_PROPOSALS = 2  # some runtimes refuse 0 rows, and torch exports a length of 1 as a constant
-MASK_BATCH_MULTIPLE = 32  # chosen: on a GPU, the mask head's input is padded to a multiple of this
+# Set by judgement: on a GPU, the mask head's input is padded to a multiple of this.
+MASK_BATCH_MULTIPLE = 32
 PROPOSAL_TENSORS = ("proposals", "owner", "is_real")
 
 
@@ -57,6 +59,7 @@ def load(builder: str, options: detbench.LoadOptions) -> TorchDetector:
 class RegionDetector(TorchvisionDetector):
     """This adapter runs Faster R-CNN."""
 
+    # For each network's input, these axes vary: the image's height and width, or the region count.
     dynamic_axes = {"trunk": [[2, 3]], "head": [[0]], "masks": [[0]]}
     variable_row_tensors = (*PROPOSAL_TENSORS, "rows", "weights", "pooled", "logits", "codes")
 
@@ -72,6 +75,7 @@ class RegionDetector(TorchvisionDetector):
         # The last level only proposes regions, and none is pooled from it.
         self.log2_strides = [round(math.log2(64 / level.shape[2])) for level in levels[:-1]]
         rpn_maps = [f"{name}_{n}" for name in ("objectness", "codes") for n in range(len(levels))]
+        # RoIAlign's taps are the table rows that each output cell reads, and their weights.
         taps = ("rows", "weights")
         predictions = ("logits", "codes")
         fp32_graph = partial(Graph, exact=True)

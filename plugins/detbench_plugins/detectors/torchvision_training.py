@@ -17,10 +17,11 @@ from detbench_plugins.pytorch.detector import as_planes, seeded
 from detbench_plugins.pytorch.examples import Example
 from detbench_plugins.pytorch.training_loop import Trainee, fit, take_what_fits
 
-REGIONS_PER_IMAGE = 128  # chosen: torchvision's 512 would take most of each step's time
-FULL_ANCHOR_SIZE_PX = 640  # chosen: RetinaNet's anchors shrink in proportion for smaller inputs
-# This is FCOS's first prediction of the distance from a cell to its box's sides. It is chosen:
-# at torchvision's own 0, the ReLU after it passes no gradient half of the time.
+REGIONS_PER_IMAGE = 128  # Set by judgement: torchvision's 512 would take most of each step's time.
+# Set by judgement: RetinaNet's anchors shrink in proportion for smaller inputs.
+FULL_ANCHOR_SIZE_PX = 640
+# This is FCOS's first prediction of the distance from a cell to its box's sides. It is set by
+# judgement: at torchvision's own 0, the ReLU after it passes no gradient half of the time.
 INITIAL_DISTANCE_STRIDES = 3.0
 CLASS_LAYERS = ("box_predictor", "cls_logits", "classification_head.module_list")
 

@@ -33,9 +33,14 @@ from detbench_plugins.portable.processors import resize_rule, scaling
 from detbench_plugins.pytorch.detector import Normalise, TorchDetector
 
 BASE_LAYOUT = Layout(boxes="boxes", scores="logits", box_format="cxcywh", units="image")
-SMALL_PROBE_SHAPES_PX = ((45, 70), (61, 33))  # chosen: both are enlarged, and a batch needs padding
-PROBE_QUERIES = 1000  # chosen: more than any processor keeps
-OPEN_VOCABULARY_MAX_DETECTIONS = 300  # chosen
+# Set by judgement: images of these shapes test the card against the processor. Both are enlarged,
+# and a batch of them needs padding.
+SMALL_PROBE_SHAPES_PX = ((45, 70), (61, 33))
+# Set by judgement: the query count to probe a processor with if the config has none. It is more
+# than any processor keeps.
+PROBE_QUERIES = 1000
+# Set by judgement: an open-vocabulary model keeps this many boxes per image by default.
+OPEN_VOCABULARY_MAX_DETECTIONS = 300
 GraphFunction = Callable[..., Sequence[Tensor]]
 
 

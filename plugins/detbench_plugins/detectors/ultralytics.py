@@ -140,6 +140,7 @@ class Yolo(TorchDetector):
             notes=tuple(notes),
         )
         self.use(card, _normaliser(model), model=_raw_outputs)
+        # The height and width (axes 2 and 3) of the network's only input vary between images.
         self.dynamic_axes = {"model": [[2, 3]]}
 
 

@@ -24,11 +24,13 @@ from detbench_plugins.torch_kit import CheckpointInfo
 
 STRIDES = (8, 16, 32)  # pixels per cell at each level, as in YOLOv3
 ANCHORS_PER_CELL = 3  # as in YOLOv3
-NECK_CHANNELS = 96  # chosen
+NECK_CHANNELS = 96  # Set by judgement: the width of every level of the feature pyramid.
 DEFAULT_BACKBONE = "resnet18.a1_in1k"
 DEFAULT_SIZE_PIXELS = 416  # as in YOLOv3
-MATCH_SHAPE_IOU = 0.5  # chosen: besides its best anchor, a box trains all that fit it this well
-BOX_LOSS_WEIGHT = 3  # chosen
+# Set by judgement: besides its best anchor, a box trains all that fit it this well.
+MATCH_SHAPE_IOU = 0.5
+# Set by judgement: the CIoU loss has this weight, and the objectness and class losses have 1.
+BOX_LOSS_WEIGHT = 3
 
 
 def _conv_block(channels: int, kernel: int) -> nn.Module:
@@ -131,9 +133,11 @@ def load(name: str, options: detbench.LoadOptions) -> torch_kit.TorchDetector:
     )
     detector = torch_kit.TorchDetector(model, options)
     anchors = torch.tensor(info.layout["anchors"], device=detector.device)
+    # This limits each level's candidates before NMS.
     limit = max(1000, 5 * (options.max_detections or 0))
     decode = partial(_decode, anchors.view(-1, ANCHORS_PER_CELL, 2), limit)
     detector.use(card, torch_kit.Normalise(), model=GridNetwork.forward, decode=decode)
+    # The height and width (axes 2 and 3) of the network's only input vary between images.
     detector.dynamic_axes = {"model": [[2, 3]]}
     return detector
 

@@ -31,10 +31,13 @@ from detbench_plugins.lazy import lazy
 from detbench_plugins.portable import decoding
 from detbench_plugins.portable.detector import CardDetector
 
-MAX_NORMALISED_COORDINATE = 3  # chosen: boxes with larger values are taken to be in pixels
-MAX_YOLOX_RAW_VALUE = 25  # chosen: YOLOX's undecoded offsets and log sizes stay below this
-MAX_PROBABILITY = 1.001  # chosen: 1, with room for rounding
-MIN_ANCHORS_BEYOND_CLASSES = 16  # chosen: with fewer, the two axes are probably the other way round
+# Set by judgement: boxes with larger values are taken to be in pixels.
+MAX_NORMALISED_COORDINATE = 3
+# Set by judgement: YOLOX's undecoded offsets and log sizes stay below this.
+MAX_YOLOX_RAW_VALUE = 25
+MAX_PROBABILITY = 1.001  # Set by judgement: 1, with room for rounding.
+# Set by judgement: with fewer, the two axes are probably the other way round.
+MIN_ANCHORS_BEYOND_CLASSES = 16
 
 
 def default_runtime(graph: GraphFile) -> str:

@@ -40,9 +40,10 @@ from detbench_plugins.foreign.guesses import (
 from detbench_plugins.foreign.metadata import from_metadata
 from detbench_plugins.portable.detector import CardDetector, with_options
 
-MIN_PLAUSIBLE_AP50 = 0.05  # chosen: if the best guess scores less, none of them is right
-MIN_AP_GAIN = 0.02  # chosen: a smaller gain never displaces the usual guess
-DECISIVE_AP_RATIO = 3  # chosen: a guess that is this many times better needs no significance test
+MIN_PLAUSIBLE_AP50 = 0.05  # Set by judgement: if the best guess scores less, none of them is right.
+MIN_AP_GAIN = 0.02  # Set by judgement: a smaller gain never displaces the usual guess.
+# Set by judgement: a guess that is this many times better needs no significance test.
+DECISIVE_AP_RATIO = 3
 # This returns labelled images to try guesses on. It is called only if they are needed.
 LoadExamples = Callable[[], detbench.Dataset | None]
 

@@ -17,8 +17,8 @@ from detbench_plugins.foreign.description import PADDING_GREY_LEVEL, Description
 from detbench_plugins.foreign.graph_files import GraphFile
 from detbench_plugins.portable.processors import resize_rule, scaling
 
-MAX_CONFIG_BYTES = 2 << 20  # chosen: a larger file is not an exporter's config
-MAX_CLASSES = 100_000  # chosen: one huge class id must not make a huge list
+MAX_CONFIG_BYTES = 2 << 20  # Set by judgement: a larger file is not an exporter's config.
+MAX_CLASSES = 100_000  # Set by judgement: one huge class id must not make a huge list.
 SOFTMAX_MODEL_TYPES = ("detr", "yolos", "table-transformer")  # transformers' others use a sigmoid
 Fields = dict[str, Any]
 

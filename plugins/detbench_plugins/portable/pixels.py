@@ -108,9 +108,8 @@ def _taps(length: int, resized: int, is_fixed_point: bool, is_horizontal: bool) 
     """
     centres: Any = (np.arange(resized) + 0.5).astype(np.float64 if is_fixed_point else np.float32)
     places = (centres * (length / resized) - 0.5).astype(np.float32)
-    if (
-        is_horizontal or not is_fixed_point
-    ):  # OpenCV blends a row beyond the padding_row with itself instead
+    # OpenCV does not clamp vertical positions. It blends an edge row with itself instead.
+    if is_horizontal or not is_fixed_point:
         places = places.clip(0, length - 1)
     below = np.floor(places)
     weights = np.stack([1 - (places - below), places - below], 1)

@@ -14,13 +14,15 @@ from scipy import ndimage
 import detbench
 from detbench_plugins.portable.kernels import kernel
 
-WORKING_SIDE = 256  # pixels; chosen: images are shrunk to this, for speed
+WORKING_SIDE = 256  # Set by judgement: images are shrunk to this longer side in pixels, for speed.
 SMOOTHING_SIGMA = 0.8  # pixels; as in Felzenszwalb and Huttenlocher
 BINS = 25  # per colour channel; as in Uijlings et al.
-SCALES = (40, 120)  # chosen: Felzenszwalb and Huttenlocher's k, where more gives larger segments
-SMALLEST_SEGMENT = 20  # pixels; chosen
-DUPLICATE_IOU = 0.7  # chosen: a proposal that overlaps a better one by more is dropped
-SHORTEST_SIDE = 6  # pixels at the working size; chosen
+# Set by judgement: Felzenszwalb and Huttenlocher's k, where more gives larger segments.
+SCALES = (40, 120)
+SMALLEST_SEGMENT = 20  # Set by judgement: a segment of fewer pixels is joined to a neighbour.
+DUPLICATE_IOU = 0.7  # Set by judgement: a proposal that overlaps a better one by more is dropped.
+# Set by judgement: a thinner proposal, in pixels at the working size, is dropped.
+SHORTEST_SIDE = 6
 
 
 def selective_search(image: detbench.Pixels, count: int) -> Any:
@@ -126,9 +128,8 @@ def _merge(segments: Any, pixels: Any, neighbours: Any) -> Any:
             colour += min(colours[one, at] / sizes[one], colours[other, at] / sizes[other])
         width = max(boxes[one, 2], boxes[other, 2]) - min(boxes[one, 0], boxes[other, 0])
         height = max(boxes[one, 3], boxes[other, 3]) - min(boxes[one, 1], boxes[other, 1])
-        return float(
-            colour - width * height / segments.size
-        )  # size and fill similarity add up to this term
+        # Size and fill similarity add up to a constant minus the joint box's share of the image.
+        return float(colour - width * height / segments.size)
 
     apart = neighbours[neighbours[:, 0] != neighbours[:, 1]]
     edges = np.unique(

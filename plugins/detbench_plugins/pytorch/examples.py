@@ -18,15 +18,15 @@ import detbench
 from detbench.models.card import Resize
 from detbench_plugins.pytorch.detector import letterboxed
 
-LOG_SCALE_JITTER = 0.25  # chosen: the logarithm of the scale varies this far either way
-MOSAIC_SHARE = 0.5  # chosen: the share of the examples that are mosaics
-MOSAIC_BUDGET_SHARE = 0.7  # chosen: mosaics stop once this share of the budget is spent
-MIN_VISIBLE_AREA_SHARE = 0.3  # chosen: a box that is cropped to less is left out
-MIN_BOX_SIDE_PIXELS = 2  # chosen: a thinner box is left out of its batch
-ADVISED_SHARE_KEPT = 0.95  # chosen: a few slivers must not set the size that is advised
+LOG_SCALE_JITTER = 0.25  # Set by judgement: the logarithm of the scale varies this far either way.
+MOSAIC_SHARE = 0.5  # Set by judgement: the share of the examples that are mosaics.
+MOSAIC_BUDGET_SHARE = 0.7  # Set by judgement: mosaics stop once this share of the budget is spent.
+MIN_VISIBLE_AREA_SHARE = 0.3  # Set by judgement: a box that is cropped to less is left out.
+MIN_BOX_SIDE_PIXELS = 2  # Set by judgement: a thinner box is left out of its batch.
+ADVISED_SHARE_KEPT = 0.95  # Set by judgement: a few slivers must not set the size that is advised.
 SIZE_STEP_PIXELS = 32  # the coarsest stride of most families
 MAX_DEFAULT_SIDE_PIXELS = 1333  # torchvision's default limit on the longer side
-IMAGE_CACHE_BYTES = 2 << 30  # chosen
+IMAGE_CACHE_BYTES = 2 << 30  # Set by judgement: the memory for decoded training images.
 PADDING_RGB = (114, 114, 114)  # the grey that YOLO models pad with
 
 

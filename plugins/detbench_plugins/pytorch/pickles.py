@@ -11,7 +11,7 @@ from torch import Tensor
 
 import detbench
 
-MAX_NESTING_DEPTH = 4  # chosen: how many levels of dictionaries are searched for tensors
+MAX_NESTING_DEPTH = 4  # Set by judgement: how many levels of dictionaries are searched for tensors.
 WEIGHTS_OPTION = "weights"  # the `--option` that chooses among a file's copies of a model
 AVERAGED_WORDS = ("ema", "averag", "swa")  # what training scripts call their averaged weights
 

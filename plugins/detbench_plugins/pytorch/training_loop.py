@@ -28,14 +28,22 @@ from detbench_plugins.pytorch.checkpoints import CheckpointInfo, load_network
 from detbench_plugins.pytorch.detector import require_device, seeded
 from detbench_plugins.pytorch.examples import Example, Examples, check_box_sizes
 
-WARM_UP_BUDGET_SHARE = 0.05  # chosen
-FIRST_RATE_SHARE = 0.05  # chosen: the warm-up starts at this share of the peak learning rate
-LAST_RATE_SHARE = 0.02  # chosen: the decay ends at this share of the peak learning rate
-VALIDATION_BUDGET_SHARES = (0.4, 0.6, 0.8, 1.0)  # chosen
-AVERAGED_STEP_SHARE = 0.1  # chosen: the average mostly comes from this last share of the steps
-ADAM_BETAS = (0.8, 0.95)  # chosen: a fine-tuning ends before the usual 0.999 forgets its start
+# Set by judgement: the learning rate warms up over about this first share of the budget.
+WARM_UP_BUDGET_SHARE = 0.05
+# Set by judgement: the warm-up starts at this share of the peak learning rate.
+FIRST_RATE_SHARE = 0.05
+LAST_RATE_SHARE = 0.02  # Set by judgement: the decay ends at this share of the peak learning rate.
+# Set by judgement: the model is validated when these shares of the budget are spent.
+VALIDATION_BUDGET_SHARES = (0.4, 0.6, 0.8, 1.0)
+# Set by judgement: the average mostly comes from this last share of the steps.
+AVERAGED_STEP_SHARE = 0.1
+# Set by judgement: a fine-tuning ends before the usual 0.999 forgets its start.
+ADAM_BETAS = (0.8, 0.95)
+# Set by judgement: `Trainee.slower` parameters learn at this share of the rate.
+SLOWER_RATE_SHARE = 0.1
 WEIGHT_DECAY = 0.01  # AdamW's default in torch
-SAVE_INTERVAL_SECONDS = 60  # chosen
+# Set by judgement: `resume.pt` is written after this much training, and after each validation.
+SAVE_INTERVAL_SECONDS = 60
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,11 +93,14 @@ def start_network(
     """Build a network for a job's classes, and return it with the info to save beside it.
 
     If the job starts from a checkpoint, every tensor whose shape still fits is copied from there.
+    That includes the class head if the number of classes is the same, even if their names differ,
+    because this function does not know which layers of a plugin's network are its head.
     """
     if job.backbone:
         raise detbench.DetbenchError(f"{name} takes no timm backbone. Give {name}=scratch.")
     with seeded(job.seed):
         network = build(len(job.start.class_names))
+    # The info has the input size, with or without weights: the job's, or else the checkpoint's.
     start, start_info = load_network(name, build, job.start)
     if job.start.weights:
         take_what_fits(network, start, [])
@@ -146,6 +157,7 @@ def fit(job: detbench.TrainingJob, trainee: Trainee) -> Path:
         return max(by_epochs, by_minutes)
 
     def prepare_batch(step: int, spent: float) -> Any:
+        """Augment and prepare a step's examples. Mosaics stop late in the budget, by `spent`."""
         return trainee.prepare(examples.batch(step, spent))
 
     best_path = job.folder / f"best{trainee.suffix}"
@@ -162,8 +174,11 @@ def fit(job: detbench.TrainingJob, trainee: Trainee) -> Path:
             torch.manual_seed(job.seed * 1_000_003 + progress.steps)
             loss = _step(trainee, batch, optimizer, scaler)
             progress.steps += 1
+            # The average's window is a fixed share of the steps so far, so the total need not be
+            # known. While that window is under one step, the average just copies the weights.
             average.update(min(1.0, 1 / (AVERAGED_STEP_SHARE * progress.steps)))
             loss_value = loss.item()  # this waits for the GPU, so it comes before the clock is read
+            # The status line shows the mean of the last 20 losses.
             progress.losses = [*progress.losses[-19:], loss_value]
             progress.seconds += time.perf_counter() - started
             if not math.isfinite(loss_value):
@@ -244,6 +259,8 @@ class _WeightAverage:
     """
 
     def __init__(self, model: nn.Module) -> None:
+        # A tensor that is both a parameter and a buffer is listed once. `.data` shares the model's
+        # memory, and can be overwritten without autograd.
         distinct = {id(tensor): tensor.data for tensor in (*model.parameters(), *model.buffers())}
         self._live = [t for t in distinct.values() if t.is_floating_point() and t.isfinite().all()]
         self._mean = [tensor.clone() for tensor in self._live]
@@ -274,7 +291,7 @@ def _make_optimizer(trainee: Trainee) -> torch.optim.Optimizer:
     groups: dict[tuple[float, float], list[nn.Parameter]] = {}
     for parameter in trainee.model.parameters():
         if parameter.requires_grad:
-            peak = trainee.learning_rate * (0.1 if id(parameter) in slower else 1)
+            peak = trainee.learning_rate * (SLOWER_RATE_SHARE if id(parameter) in slower else 1)
             decay = WEIGHT_DECAY if parameter.ndim > 1 else 0.0
             groups.setdefault((peak, decay), []).append(parameter)
     parameter_groups = [
@@ -298,6 +315,8 @@ def _keep_if_best(job: detbench.TrainingJob, trainee: Trainee, best: Path, best_
     """
     latest = job.folder / f"latest{trainee.suffix}"
     trainee.save(latest)
+    # These are not the published weights, for which a loader may use special settings, as
+    # torchvision's does for batch norm's eps.
     ap = job.validate(trainee.load(replace(job.start, weights=latest, published=False)))
     if latest.is_dir():
         if ap >= best_ap:

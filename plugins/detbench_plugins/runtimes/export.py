@@ -1,7 +1,7 @@
 """Export a detector's torch networks to ONNX, once, for every runtime that reads ONNX.
 
-All networks go through `export_networks`. A detector with a model card and one without differ only
-in where the example inputs for tracing come from: the card, or a recorded call of `predict`.
+All networks go through `export_networks`. The example inputs for tracing come from the detector's
+model card or, if no card describes it fully, from a recorded call of `predict`.
 """
 
 import contextlib
@@ -29,9 +29,10 @@ from detbench_plugins.runtimes.cache import Cache
 
 # Input sizes that share an export are traced at one image shape, so that the export is the same
 # whichever size comes first.
-TRACED_IMAGE_SHAPE = (384, 512)  # chosen: height and width in pixels
-OTHER_IMAGE_SHAPE = (160, 192)  # chosen: comparing the two shapes shows which axes vary
-PREDICTED_IMAGE_SHAPE = (360, 500)  # chosen: the image that a detector without a card is run on
+TRACED_IMAGE_SHAPE = (384, 512)  # Set by judgement: the height and width in pixels.
+OTHER_IMAGE_SHAPE = (160, 192)  # Set by judgement: comparing the two shapes shows which axes vary.
+# Set by judgement: the image that a detector without a card is run on.
+PREDICTED_IMAGE_SHAPE = (360, 500)
 SKIP_CHECKS_VARIABLE = "TRANSFORMERS_DISABLE_TORCH_CHECK"
 
 
@@ -45,13 +46,21 @@ class Traceable(NamedTuple):
     input_names: Sequence[str] | None = None
     output_names: Sequence[str] | None = None
     length_step: int = 1
-    """What the varying lengths are multiples of. Only this shows that YOLOv9's levels fit."""
+    """Every varying length is a multiple of this.
+
+    The exporter needs it to prove that the sizes of YOLOv9's feature pyramid levels fit together.
+    """
 
 
 def export_networks(detector: detbench.StagedDetector, batch: int, store: Cache) -> dict[str, Path]:
     """Return an ONNX file for each network, by name, exporting those that are not cached.
 
     A network that is a path is a file already.
+
+    If the card describes the whole detector, all of its graphs (`modules`) are exported, so that
+    the files run without torch. Otherwise only its `networks` are, which leave out the fp32-only
+    graphs, and its own code still runs around them. `cannot_export` selects this second route: it
+    rules out a bundle (a standalone folder of the card and its graphs), but not ONNX files.
     """
     if isinstance(detector, TorchDetector) and not detector.cannot_export:
         networks: dict[str, Any] = detector.modules
@@ -121,6 +130,8 @@ def _normalise_first(parts: Any, canvas: Tensor, *masks: Tensor) -> Any:
     planes = normalise(canvas)
     for mask in masks:
         planes = planes * mask.float()[:, None]
+    # A mask is uint8, which TensorRT can cast only to a float type, so it goes to int64 in two
+    # steps.
     return network(planes, *(mask.float().long() for mask in masks))
 
 
@@ -130,12 +141,14 @@ def _from_predict(detector: Any, batch: int) -> dict[str, Traceable]:
     traceables: dict[str, Traceable] = {}
 
     def record(name: str, *inputs: Tensor) -> Any:
+        # Each input gets one list of varying axes, which is empty if the detector declares none.
         axes = [*detector.dynamic_axes.get(name, ()), *[()] * len(inputs)][: len(inputs)]
         # The exporter takes a length of 1 for a constant, so a single row is traced as two.
         has_one_row = len(inputs[0]) == 1 and any(0 in varying for varying in axes)
         examples = [torch.cat([t, t]) if has_one_row else t.contiguous() for t in inputs]
         if detector.networks_ignore_size:
             examples = list(map(_at_traced_shape, examples, axes))
+        # The wrapper gives every module the signature `forward(*inputs)`, which `_export` needs.
         module = Network(networks[name], nn.Module.__call__)
         traceables.setdefault(name, Traceable(module, examples, axes))
         return networks[name](*inputs)
@@ -169,6 +182,9 @@ def _export(traceable: Traceable, path: Path) -> None:
         step = traceable.length_step
         return step * Dim(f"steps_{axis}", min=2) if step > 1 else Dim.DYNAMIC
 
+    # The module is a `Network`, whose `forward` has the single parameter `*inputs`.
+    # `dynamic_shapes` takes an entry per parameter, so it gets these shapes nested in another
+    # tuple.
     shapes = tuple({axis: free_length(axis) for axis in axes} for axes in traceable.varying_axes)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     users_value = os.environ.get(SKIP_CHECKS_VARIABLE, "0")
@@ -189,7 +205,8 @@ def _export(traceable: Traceable, path: Path) -> None:
     finally:
         os.environ[SKIP_CHECKS_VARIABLE] = users_value
     assert program is not None
-    # A bundle keeps no annotations. A file that has none can be linked there, not rewritten.
+    # The exporter's metadata may hold local paths, so `CardDetector.save` rewrites any file that
+    # has some. Clearing it here lets `save` hard-link or copy the file instead.
     graph = program.model.graph
     nodes = list(graph.all_nodes())
     values = [value for node in nodes for value in node.outputs]

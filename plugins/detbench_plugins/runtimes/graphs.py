@@ -21,7 +21,8 @@ from detbench_plugins.portable.decoding import on_host
 from detbench_plugins.portable.detector import CardDetector
 from detbench_plugins.runtimes.cache import Cache
 
-CALIBRATION_ROWS = 64  # chosen: the rows kept per call where their number varies, as in a box head
+# Set by judgement: the rows kept per call where their number varies, as in a box head.
+CALIBRATION_ROWS = 64
 CalibrationInputs = Sequence[Sequence[Any]]
 """The input arrays of each call of one graph."""
 

@@ -17,7 +17,7 @@ from detbench_plugins.runtimes.graphs import CalibrationInputs, int8_overflows
 # For each precision, OpenVINO's name for the type of the layers that are not quantised.
 FLOAT_TYPES = {"fp32": "f32", "fp16": "f16", "bf16": "bf16", "int8": "f32", "int8-bf16": "bf16"}
 HEAVY_LAYERS = ("Convolution", "FullyConnected", "MatMul")
-MAX_STEM_CONVOLUTIONS = 10  # chosen: a model with more has a convolutional backbone
+MAX_STEM_CONVOLUTIONS = 10  # Set by judgement: a model with more has a convolutional backbone.
 
 
 class OpenVino:

@@ -20,9 +20,13 @@ CUDA = "CUDAExecutionProvider"
 TENSORRT = "TensorrtExecutionProvider"
 # If one of these operators falls back to the CPU, the timing is not a GPU's.
 HEAVY_OPERATORS = {"Conv", "FusedConv", "Gemm", "FusedGemm", "MatMul", "FusedMatMul"}
-MAX_CUDA_SESSIONS = 4  # chosen
-BUCKET_STEP_PIXELS = 128  # chosen: a multiple of every stride
-SHORTEST_BUCKETED_PIXELS = 32  # chosen: it also suits every stride
+# Set by judgement: this many of the most recent input shapes keep a session each.
+MAX_CUDA_SESSIONS = 4
+# Set by judgement: one TensorRT engine covers a range of lengths this wide. It is a multiple of
+# every stride.
+BUCKET_STEP_PIXELS = 128
+# Set by judgement: a shorter axis gets an engine for its exact length. This too suits every stride.
+SHORTEST_BUCKETED_PIXELS = 32
 Shapes = tuple[tuple[int, ...], ...]
 
 

@@ -14,7 +14,8 @@ from detbench_plugins.cpu import cpu_flags, has_bf16
 
 FP16_CPU_FLAGS = ("avx512_fp16", "amx_fp16", "asimdhp")  # as /proc/cpuinfo names them
 HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
-MAX_RECOMPILATIONS = 64  # chosen
+# Set by judgement: torch.compile may recompile this often before it raises an error.
+MAX_RECOMPILATIONS = 64
 
 
 def prepare(
