@@ -3,6 +3,9 @@
 This is the work that the formats share: finding the image files, naming the images, listing the
 classes and checking the boxes. A background is an image without objects. Functions that take
 `notes` append messages for the user to it.
+
+An image's `size` is (0, 0) while it is unknown. A box's `label` is its class as the file wrote it,
+a name or a number, whereas a category's `label` is an index into the dataset's class names.
 """
 
 import os
@@ -36,7 +39,7 @@ def assemble(labels: Labels, source: LabelSource, split: str) -> Dataset:
         root, images = _locate_images(labels, source, split, notes)
     if labels.in_fractions:
         images = [
-            image if all(image.size) else image._replace(size=photo_size(f"{root}/{image.file}"))
+            image if _has_size(image) else image._replace(size=photo_size(f"{root}/{image.file}"))
             for image in images
         ]
     image_by_id = _images_by_id(images, source.path)
@@ -66,6 +69,10 @@ def assemble(labels: Labels, source: LabelSource, split: str) -> Dataset:
     )
 
 
+def _has_size(image: LabelledImage) -> bool:
+    return all(image.size)
+
+
 def _locate_images(
     labels: Labels, source: LabelSource, split: str, notes: list[str]
 ) -> tuple[Path, list[LabelledImage]]:
@@ -82,7 +89,7 @@ def _locate_images(
     for image, file, (likeliest_name, *_) in zip(labels.images, files, names, strict=True):
         if file is None:
             missing.append(os.path.basename(image.label_file or image.file))
-            if labels.in_fractions and not all(image.size):
+            if labels.in_fractions and not _has_size(image):
                 continue
         images.append(image._replace(file=file or _guess_missing_file(image, likeliest_name)))
     if not images:
@@ -91,15 +98,18 @@ def _locate_images(
             "found. Give --images."
         )
     if len(missing) == len(files):
+        # Labels without any images are not a fault: they can still score a file of predictions.
         return folder.path, images
     if missing:
         outcome = "left out" if len(images) < len(files) else "kept"
         notes.append(f"Labels without an image, {outcome}: {some_of(missing)}.")
+    # `Labels.unlisted` says whether the folder's other files are backgrounds, belong to other
+    # splits, or were never labelled.
     if labels.unlisted == "other splits":
         return folder.path, images
-    unlisted = set(folder.files).difference(files)
-    backgrounds = _backgrounds(unlisted, images) if labels.unlisted == "backgrounds" else []
-    skipped = sorted(unlisted.difference(backgrounds))
+    unlisted_files = set(folder.files).difference(files)
+    backgrounds = _backgrounds(unlisted_files, images) if labels.unlisted == "backgrounds" else []
+    skipped = sorted(unlisted_files.difference(backgrounds))
     for outcome, affected in [("Taken as backgrounds,", backgrounds), ("Passed over", skipped)]:
         if affected:
             count = counted(len(affected), "image")
@@ -160,7 +170,8 @@ def _categories(
     """Return a category for each spelling of each class, ordered by class index (`label`).
 
     If no classes are declared, names that differ only in case or spaces are one class. Its most
-    frequent spelling comes first, and becomes the name of the class.
+    frequent spelling comes first, and becomes the name of the class. If the labelling tool wrote a
+    list of classes into its export, that is `declared`, and such names stay apart.
     """
     counts = Counter(box.label for image in images for box in image.boxes if box.label is not None)
     numbers: list[Any] = list(counts)
@@ -169,7 +180,10 @@ def _categories(
         declared = {number: str(number) for number in numbers}
     if isinstance(declared, Mapping):
         numbered = sorted(declared.items())
-        return [Category(number, name, label) for label, (number, name) in enumerate(numbered)]
+        return [
+            Category(id=number, name=name, label=label)
+            for label, (number, name) in enumerate(numbered)
+        ]
     spellings_by_key = defaultdict(list)
     for name in sorted(counts, key=lambda name: (-counts[name], str(name))):
         key = "".join(unicodedata.normalize("NFC", str(name)).casefold().split())
@@ -184,13 +198,18 @@ def _categories(
         classes = [[name] for name in dict.fromkeys([*declared, *sorted(map(str, counts))])]
     # These categories get no id: the labels have no class numbers, so a prediction's number could
     # only match one by chance.
-    return [Category(None, name, label) for label, names in enumerate(classes) for name in names]
+    return [
+        Category(id=None, name=name, label=label)
+        for label, names in enumerate(classes)
+        for name in names
+    ]
 
 
 def _objects(
     images: Sequence[LabelledImage], categories: Sequence[Category], label_path: Path
 ) -> Objects:
     """Check the boxes of all images, and gather them into arrays in the order of `images`."""
+    # A box may give its class by name or by number, so both are keys of this lookup.
     class_index_of: dict[object, int] = {category.name: category.label for category in categories}
     class_index_of |= {
         category.id: category.label for category in categories if category.id is not None

@@ -20,7 +20,8 @@ COCO_LABELS_SHA256 = "113a836d90195ee1f884e704da6304dfaaecff1f023f49b6ca93c4aaae
 COCO_IMAGES_SHA256 = "4f7e2ccb2866ec5041993c9cf2a952bbed69647b115d0f74da7ce8f4bef82f05"
 COCO_FOLDER = "datasets/coco-val2017"  # inside the download cache
 MEAN_IMAGE_MB = 0.163  # val2017's size divided by its 5,000 images
-MAX_SINGLE_IMAGE_DOWNLOADS = 1500  # chosen: beyond this, one archive is downloaded instead
+# Set by judgement: beyond this, one archive is downloaded instead.
+MAX_SINGLE_IMAGE_DOWNLOADS = 1500
 DOWNLOAD_THREADS = 8  # chosen
 SAMPLE_DATASET_NOTE = (
     "sample is a smoke test: a few model-labelled images, too few to choose a detector by."

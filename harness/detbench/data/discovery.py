@@ -48,8 +48,8 @@ FALLBACK_READERS = {".json": coco, ".yaml": yolo_config, ".yml": yolo_config, ".
 # Label files and folders with these conventional names are preferred to others.
 USUAL_PREFIXES = ("instances", "data.")
 USUAL_NAMES = ("annotations", "labels", "label_2")
-MAX_FILES_PER_SUFFIX = 50  # chosen: how many are examined in each folder
-MAX_SUBFOLDERS = 100  # chosen: how many are examined in each folder
+MAX_FILES_PER_SUFFIX = 50  # Set by judgement: how many are examined in each folder.
+MAX_SUBFOLDERS = 100  # Set by judgement: how many are examined in each folder.
 
 
 class Found(NamedTuple):

@@ -14,7 +14,7 @@ from detbench.core.errors import DetbenchError
 from detbench.data.image_search import loose_names, name_key
 
 UNKNOWN = -2  # the index of an id that matches nothing, or that matches several things
-MAX_ID_DIGITS = 29  # chosen: a longer string of digits is not converted to a number
+MAX_ID_DIGITS = 29  # Set by judgement: a longer string of digits is not converted to a number.
 
 
 def find_ids(wanted: Sequence[Id], known: Sequence[Id]) -> Ints:

@@ -20,7 +20,8 @@ from detbench.data.labels import LabelSource
 IMAGE_FOLDERS = ("images", "jpegimages", "image_2", "imgs", "img", "image", "data")
 # The names of folders whose images are meant to have no objects.
 BACKGROUND_FOLDERS = ("background", "backgrounds", "negative", "negatives")
-PROBED_IMAGES = 5  # chosen: about this many are looked up to test whether a folder is the right one
+# Set by judgement: about this many are looked up to test whether a folder is the right one.
+PROBED_IMAGES = 5
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")  # Label Studio adds this to an uploaded file's name
 
 

@@ -20,7 +20,7 @@ from detbench.core.files import file_digest, value_digest, write_file
 from detbench.core.images import read_small
 from detbench.core.threads import in_blocks
 
-SIDE = 32  # chosen: a thumbnail's width and height in pixels
+SIDE = 32  # Set by judgement: a thumbnail's width and height in pixels.
 VERSION = 1  # raise this when summaries are computed differently, to invalidate the caches
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # the RGB weights of grey, from ITU-R BT.601
 

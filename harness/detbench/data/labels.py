@@ -29,7 +29,7 @@ class LabelledImage(NamedTuple):
     """The name in the labels. detbench searches for it, so a stale folder or a bare stem works."""
     boxes: Sequence[LabelledBox]
     size: tuple[int, int] = (0, 0)
-    """Width and height, if the labels give them."""
+    """Width and height, or (0, 0) if the labels do not give them."""
     fields: Mapping[str, Any] = MappingProxyType({})
     """Any other metadata about the image, such as its camera."""
     label_file: str = ""

@@ -25,10 +25,10 @@ BUILT_IN = ("coco-val2017", "sample")
 # A folder with one of these names is a part of a dataset, so the dataset is not named after it.
 LABEL_FOLDERS = ("annotations", "labels", "label_2", "main", "imagesets")
 
-# These limits decide when boxes were written as corners by mistake.
-MIN_BOXES = 5  # chosen
-PROBED_BOXES = 200  # chosen: about this many are compared with the sizes of their images
-MIN_SHARE_OUTSIDE = 0.2  # chosen
+# These limits decide when boxes were written as corners by mistake. They are set by judgement.
+MIN_BOXES = 5  # a dataset with fewer boxes is not tested
+PROBED_BOXES = 200  # about this many are compared with the sizes of their images
+MIN_SHARE_OUTSIDE = 0.2  # at least this share of those must overflow their image, read as xywh
 
 
 class Source(NamedTuple):

@@ -23,26 +23,27 @@ from detbench.data.ids import UNKNOWN, find_images
 from detbench.data.image_summaries import LUMA, summarise
 from detbench.data.spreadsheets import FILE, Sheet, column_key
 
-MAX_SLICES = 1000  # chosen
+# The limits and sizes in this module are set by judgement, not measured.
+MAX_SLICES = 1000  # a field with more values is refused
 NO_VALUE = "(none)"  # the slice of the images that lack the field
 
 # A numeric field gets a slice per value if it has few values, and quantile bins otherwise.
 # Whole numbers that each cover many images are taken for codes, such as camera numbers.
-QUANTILE_BINS = 5  # chosen
-MAX_DISTINCT_NUMBERS = 12  # chosen
-MAX_DISTINCT_CODES = 100  # chosen
-MIN_IMAGES_PER_CODE = 20  # chosen: on average
+QUANTILE_BINS = 5  # the most bins that a numeric field is cut into
+MAX_DISTINCT_NUMBERS = 12  # up to this many distinct numbers get a slice each
+MAX_DISTINCT_CODES = 100  # the same limit for codes
+MIN_IMAGES_PER_CODE = 20  # whole numbers are codes if each covers this many images on average
 
-# Each of these tables gives the inclusive lower edge of each slice. All edges are chosen.
+# Each of these tables gives the inclusive lower edge of each slice.
 BRIGHTNESS = {"dark": 0, "dim": 50, "normal": 90, "bright": 170}  # mean grey level, 0 to 255
 CROWDING = {"0-1": 0, "2-4": 2, "5-9": 5, "10-19": 10, "20-49": 20, "50+": 50}  # objects
 SHARPNESS = {"blurry": 0, "usual": 0.2, "sharp": 0.8}  # quantile within the dataset
-SHARPNESS_SIDE_PIXELS = 256  # chosen: images are resized to this square to measure sharpness
+SHARPNESS_SIDE_PIXELS = 256  # images are resized to this square to measure sharpness
 
 # A metadata CSV names its images in the first of these columns that it has.
 IMAGE_COLUMNS = (*FILE, "imageid", "id", "name")
 MISSING_NUMBER_WORDS = ("n/a", "#n/a", "na", "nan", "null", "none", "-")
-NUMBERS_PER_TYPO = 20  # chosen: with more distinct numbers per distinct word, the words are typos
+NUMBERS_PER_TYPO = 20  # with more distinct numbers per distinct word, the words are typos
 
 
 def folders(dataset: Dataset) -> list[str]:

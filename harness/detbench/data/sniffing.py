@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-PEEK_BYTES = 1 << 16  # chosen: read from each end of a file
-PEEKED_FILES = 5  # chosen: read from each folder
+PEEK_BYTES = 1 << 16  # Set by judgement: this much is read from each end of a file.
+PEEKED_FILES = 5  # Set by judgement: this many files are read from each folder.
 # This matches a JSON score such as 0.87 or 5e-3. It skips 0 and 1, which true labels may have too.
 _SCORE = re.compile(rb'"(score|confidence)"\s*:\s*"?(0?\.\d*[1-9]|\d(\.\d+)?e-)')
 

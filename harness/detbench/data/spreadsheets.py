@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 SEPARATORS = ",;\t|"
-HEADER_LINES = 30  # chosen: the header must be within this many lines of the start
-HEADER_BYTES = 1 << 16  # chosen: and within this many bytes
+HEADER_LINES = 30  # Set by judgement: the header must be within this many lines of the start.
+HEADER_BYTES = 1 << 16  # Set by judgement: the header must also be within this many bytes.
 
 # The keys of the columns for the image, class name, class number and score, in order of preference.
 FILE = "filename imagename imagefile imagepath filepath image file path".split()

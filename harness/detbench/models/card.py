@@ -30,7 +30,10 @@ class Resize(Part, frozen=True, kw_only=True):
     """How an image is scaled and placed on the canvas. All lengths are in pixels."""
 
     mode: Literal["stretch", "fit", "none"]
-    """`stretch` scales to `width` x `height`; `fit` keeps the aspect ratio within them."""
+    """`stretch` scales to `width` x `height`; `fit` keeps the aspect ratio within them.
+
+    `none` does not scale the image, so `width` and `height` can only set the size of the canvas.
+    """
     width: Side
     height: Side
     shorter: Side | None = None
@@ -45,6 +48,7 @@ class Resize(Part, frozen=True, kw_only=True):
     With 0, the canvas is always `width` x `height`.
     """
     spare: int = 0
+    """Extra padding on the height and width, such as the half stride that ultralytics can add."""
     centred: bool = False
     """Whether the image is centred on the canvas. Otherwise it is at the top left."""
     padding: Triple = (0, 0, 0)
@@ -59,7 +63,11 @@ class Resize(Part, frozen=True, kw_only=True):
         return longer if self.mode != "none" and self.shorter in (None, longer) else None
 
     def at_size(self, size: int | None) -> "Resize":
-        """Return this rule for another longer side, rounded up to `size_step`. `None` keeps it."""
+        """Return this rule for another longer side, rounded up to `size_step`. `None` keeps it.
+
+        A changed rule is square, and `shorter` rises to the same side, so that the new size is the
+        only limit on the image. For example, a rule of 1333 with `shorter` 800 loses the 800.
+        """
         if size is None or size == self.size:
             return self
         if not self.size_step:
@@ -87,8 +95,14 @@ class ExtraInput(Part, frozen=True, kw_only=True):
 
     name: str
     role: Role
-    """The canvas's size, the resized image's size, (1, 1), a mask that is 0 on the padding, or
-    region proposals from selective search."""
+    """What the input holds for each image.
+
+    - `canvas_wh`, `canvas_hw`: the canvas's width and height, in the order of the name.
+    - `resized_wh`: the width and height of the resized image, without padding.
+    - `ones`: the two values 1 and 1.
+    - `mask`: a mask of the canvas that is 0 on the padding.
+    - `proposals`: region proposals from selective search.
+    """
     dtype: Literal["uint8", "int32", "int64", "float16", "float32"] = "float32"
     rows: Side | None = None
     """For `proposals`, their number per image."""
@@ -107,7 +121,11 @@ class Graph(Part, frozen=True, kw_only=True):
     exact: bool = False
     """Whether it must always run in fp32, as arithmetic on coordinates must."""
     sums_rows: bool = False
-    """Whether it only sums weighted rows of a table, which a reader can do faster itself."""
+    """Whether it only sums weighted rows of a matrix, as the RoI pooling of an R-CNN does here.
+
+    Its inputs are then `table`, `rows` and `weights`, and its output is the sum over k of
+    `weights[..., k] * table[rows[..., k]]`. On a CPU, detbench runs its own faster loop instead.
+    """
 
 
 class Layout(Part, frozen=True, kw_only=True):

@@ -23,13 +23,14 @@ from detbench.metrics import misreading
 from detbench.metrics.evaluation import evaluate
 from detbench.models.detector import Detector, require_detections
 
-IMAGE_COUNT = 8  # chosen
-COMPARED_BOXES = 5  # chosen: how many of an image's best boxes must be found again
-SAME_BOX_TOLERANCE = 0.005  # chosen: corner shift over the longer side, plus change in score
+# Except for `GREY`, these values are set by judgement.
+IMAGE_COUNT = 8  # the most images that a detector is checked on
+COMPARED_BOXES = 5  # how many of an image's best boxes must be found again
+SAME_BOX_TOLERANCE = 0.005  # corner shift over the longer side, plus change in score
 GREY = 114  # the level that YOLO pads with
-BLANK_SHAPE = (360, 480, 3)  # chosen
-MOVED_SCALE = 0.75  # chosen: the scale of the moved copy of an image
-MOVED_MARGINS = (0.4, 0.1)  # chosen: its left and top margins, as fractions of its width and height
+BLANK_SHAPE = (360, 480, 3)  # the height, width and channels of the empty grey test image
+MOVED_SCALE = 0.75  # the scale of the moved copy of an image
+MOVED_MARGINS = (0.4, 0.1)  # its left and top margins, as fractions of its width and height
 
 Reinterpret = Callable[[misreading.BoxReading], Predictions]
 """Returns a detector's boxes as read in one format, with the objects to score them against."""

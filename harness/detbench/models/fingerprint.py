@@ -47,8 +47,8 @@ class Fingerprint(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def key(self) -> str:
-        # Empty fields are left out, so that stored keys stay valid when a release adds a field.
         """One hash of all the fields."""
+        # Empty fields are left out, so that stored keys stay valid when a release adds a field.
         return value_digest({name: part for name, part in asdict(self).items() if part})
 
     @property

@@ -4,6 +4,8 @@ A plain detector has only `predict`, and brings its own runtime and NMS. A stage
 its networks, so a runtime can export and replace them. Exports are cached at two levels: a graph
 folder holds graphs that several runtimes can share, and a saved folder holds a whole exported
 detector that opens without its framework.
+
+A bundle is a model that is exported already: the folder that `detbench export` writes.
 """
 
 import dataclasses
@@ -108,10 +110,13 @@ class Loader:
         with _unsupported_because("runtime"):
             loaded = self._load_untiled()
         setting = self._setting
+        # A detector with random weights is only timed, and is never tiled.
         if not setting.tile or setting.is_untrained:
             return loaded
         detector = loaded.detector
         if self._task.class_map and isinstance(detector, StagedDetector):
+            # `_prepared` merged the classes only within NMS. Tiles are merged by class name, so
+            # the names must be merged too. A plain detector was wrapped in `_plain`.
             detector = MergedDetector(detector, self._task.class_map)
         tiled = TiledDetector(detector, setting.tile, setting.batch)
         return dataclasses.replace(loaded, detector=tiled, in_each_tile=loaded.detector)
@@ -131,6 +136,7 @@ class Loader:
         if not isinstance(detector, StagedDetector):
             with _unsupported_because("plain"):
                 return self._plain(detector)
+        # Without weights, `os.devnull` stands in, as an empty path would mean the current folder.
         is_bundle = bundle_in(Path(setting.weights_path or os.devnull)) is not None
         if is_bundle:  # Do not advise the runtime's pip extra, which would install torch too.
             runtime = dataclasses.replace(runtime, extra="")
@@ -138,6 +144,8 @@ class Loader:
             raise Unsupported(missing)
         options = self._runtime_options(detector)
         exported = runtime.export(detector, options) if runtime.export else None
+        # There is nothing to save if the runtime cannot export the detector as a whole (`None`),
+        # or if it returns a bundle unchanged, because a bundle's files can run where they are.
         if exported is None or (exported is detector and is_bundle):
             return self._prepared(detector, options, lambda: detector)
         loaded = self._prepared(self._save(exported), self._runtime_options(), self.source)
@@ -160,6 +168,8 @@ class Loader:
         setting = self._setting
         return LoadOptions(
             weights=Path(weights) if weights else None,
+            # `weights` is what the user asked for, and `weights_path` is the file on disk. A file
+            # that the user did not name holds the detector's published weights.
             published=bool(setting.weights_path) and not setting.weights,
             device=setting.device,
             threads=setting.threads,
@@ -260,6 +270,9 @@ class Loader:
         """Return the cache folder for the saved export, keyed by what is known before loading."""
         setting = self._setting
         graph_values = setting.values_on(GRAPH_AXES) | {"size": size, "card": setting.card}
+        # Settings that differ only in how the export is run, such as in NMS or threads, share it.
+        # So the setting's hash gives way to the detector's name and `graph_values`. `revision` only
+        # numbers a run's measurements, and `_find_saved` checks the imports that it stands for.
         contents = replace(self._fingerprint, setting=setting.detector, recipe="", revision=0).key
         key = [
             contents,
@@ -290,6 +303,7 @@ class Loader:
     def _save(self, exported: StagedDetector) -> StagedDetector:
         """Save an exported detector to the cache atomically, and return the saved copy, opened."""
         size = self._setting.size
+        # int8 is calibrated on images at one input size, so its export serves only that size.
         takes_any_size = size and exported.networks_ignore_size and not self._setting.is_int8
         folder = self._saved_folder(ANY_SIZE if takes_any_size else size)
         folder.parent.mkdir(parents=True, exist_ok=True)

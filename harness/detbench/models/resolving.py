@@ -25,7 +25,7 @@ from detbench.models.specs import DetectorSpec, ModelFile
 from detbench.models.weights import weight_files, weights_digest
 from detbench.suppression.recipe import Recipe
 
-CALIBRATION_IMAGES = 32  # chosen
+CALIBRATION_IMAGES = 32  # Set by judgement: the most images that int8 is calibrated on.
 LATEST = "latest"  # the trial key under which a model's newest card is also stored
 
 

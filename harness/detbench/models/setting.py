@@ -22,7 +22,7 @@ UNTRAINED = "untrained"  # as weights: random ones
 NATIVE = "native"  # as NMS: the detector's own recipe
 DEPLOY = "deploy"  # as NMS: the same, with a score floor of at least `DEPLOY_FLOOR`
 
-# The limits below are chosen.
+# The limits below are set by judgement, to refuse implausible values. They are not measured.
 Count = Annotated[int, Meta(ge=1, le=1024)]
 InputSide = Annotated[int, Meta(ge=32, le=8192)]
 TileSide = Annotated[int, Meta(ge=0)]
@@ -42,7 +42,10 @@ class Axis:
     shown: str = "{}"
     """How a value is written in a row's name."""
     changes_model: bool = False
-    """Whether other values count as another model, and not as another way to run the same one."""
+    """Whether other values count as another model, and not as another way to run the same one.
+
+    This is so for the size and the tiling, which are meant to change the boxes of the same weights.
+    """
     changes_graph: bool = False
     """Whether each value needs an export of its own."""
     must_match: bool = True
@@ -78,11 +81,15 @@ class Setting(msgspec.Struct, frozen=True, kw_only=True):
     """For a model that another tool exported: how to feed it and read its outputs, as TOML."""
     device: Annotated[str, Axis("cpu, cuda or cuda:N.")] = "cpu"
     runtime: Annotated[str, Axis("See `detbench list`.", changes_graph=True)] = ""
+    """In a request, an empty string stands for the model file's runtime, or else the detector's."""
     precision: Annotated[
         str,
         Axis("fp32, fp16, bf16, int8 or int8-bf16. Default: the file's own.", changes_graph=True),
     ] = "fp32"
-    """In a request, an empty string stands for the model file's own precision."""
+    """In a request, an empty string stands for the model file's own precision, or else fp32.
+
+    `int8-bf16` is int8 in which whatever is not quantised runs in bf16 instead of fp32.
+    """
     threads: Annotated[
         int | None, Axis("Default: one per physical core.", Count, "{} threads", must_match=False)
     ] = None
@@ -149,7 +156,8 @@ class Setting(msgspec.Struct, frozen=True, kw_only=True):
     def without_nms(self) -> "Setting":
         """This setting with the default NMS, to find settings that can share one network pass.
 
-        A tiled setting is left as it is, because it cannot share a pass.
+        A tiled setting is left as it is, because its NMS runs inside each tile, before the tiles
+        are merged, so there is no single set of candidates to share.
         """
         return self if self.tile else replace(self, nms=NATIVE, recipe=None)
 
@@ -185,6 +193,7 @@ AXES = _declared_axes()
 MODEL_AXES = [axis for axis in AXES if axis.changes_model]
 GRAPH_AXES = [axis for axis in AXES if axis.changes_graph]
 # The axes that are fixed by loading a detector. The other two act on its input and on its output.
+# Tiling is among them because `Loader` wraps the detector in a `TiledDetector`.
 LOADING_AXES = [axis for axis in AXES if axis.name not in ("corruption", "nms")]
 # The axes that change how one model is run, such as the device or the threads.
 EXECUTION_AXES = [axis for axis in LOADING_AXES if not axis.changes_model]
@@ -203,6 +212,7 @@ class Task(msgspec.Struct, frozen=True):
 
     class_names: tuple[str, ...] = ()
     class_map: dict[str, list[str]] = {}
+    """Maps the name of a merged class to the names of all the classes that count as it."""
     max_detections: int | None = None
     """How many boxes an image may need, if that is more than detectors usually allow."""
 

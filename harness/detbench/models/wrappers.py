@@ -19,11 +19,12 @@ from detbench.models.detector import Detector, StagedDetector, require_detection
 from detbench.suppression.suppressor import drop_merged_duplicates
 from detbench.suppression.tiles import merge_views
 
-OVERLAP = 0.2  # chosen: the least overlap between neighbours, as a fraction of a tile's side
-MIN_TILE_PX = 64  # chosen
-MAX_TILES = 2500  # chosen: per image
-MAX_WHOLE_SIDE_PX = 4096  # chosen: a detector may copy its image several times, as floats
-STRIP_HEIGHT_PX = 64  # chosen: counted in the shrunken image
+# These values are set by judgement, not measured.
+OVERLAP = 0.2  # the least overlap between neighbours, as a fraction of a tile's side
+MIN_TILE_PX = 64  # the smallest side that --tile accepts
+MAX_TILES = 2500  # the most tiles that one image may be cut into
+MAX_WHOLE_SIDE_PX = 4096  # larger views are shrunk, as a detector may copy them as floats
+STRIP_HEIGHT_PX = 64  # how many rows of the shrunken image `_shrunk` makes at a time
 
 
 def views_of(width: int, height: int, tile: int) -> Floats:
@@ -107,9 +108,8 @@ class TiledDetector(_Wrapper):
             for boxes in found:
                 if fault := boxes.fault(len(self.class_names)):
                     raise DetbenchError(f"In a tile, {fault}. Try `detbench plugin check`.")
-                yield Detections.concatenate(
-                    [boxes]
-                )  # This copies them, in case the detector reuses arrays.
+                # This copies the boxes, in case the detector reuses its arrays.
+                yield Detections.concatenate([boxes])
 
 
 def _shrunk(image: Pixels) -> tuple[Pixels, int]:

@@ -19,8 +19,8 @@ from detbench.core.errors import DetbenchError, counted
 from detbench.data.ids import UNKNOWN, find_ids
 from detbench.data.shapes import box_of_mask, box_of_rotated
 
-BEYOND_ANY_IMAGE_PIXELS = 1e6  # chosen
-PROBED_ROWS = 100  # chosen: about this many annotations are checked for a score
+BEYOND_ANY_IMAGE_PIXELS = 1e6  # Set by judgement: a box that reaches this far covers any image.
+PROBED_ROWS = 100  # Set by judgement: about this many annotations are checked for a score.
 
 
 class Attributes(msgspec.Struct):

@@ -20,7 +20,7 @@ from detbench.data.records import Box
 from detbench.data.sniffing import peek
 from detbench.data.split_names import choose_split, only_split
 
-MAX_FRAMES = 5_000_000  # chosen: so that a wrong <size> cannot exhaust the memory
+MAX_FRAMES = 5_000_000  # Set by judgement: it stops a wrong <size> from exhausting the memory.
 SHAPES_WITH_AREA = ("box", "polygon", "ellipse", "mask")
 
 

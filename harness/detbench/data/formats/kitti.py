@@ -11,7 +11,8 @@ from detbench.data.labels import LabelFormat, LabelledBox, LabelledImage, Labels
 from detbench.data.shapes import box_of_corners
 from detbench.data.sniffing import peek_folder
 
-MAX_ROW_CHARACTERS = 1000  # chosen: it bounds the time that `_ROW` can take on other text
+# Set by judgement: it bounds the time that `_ROW` can take on other text.
+MAX_ROW_CHARACTERS = 1000
 NUMBERS_WITH_SCORE = 15
 
 # A name, truncation, occlusion, angle, the four corners, seven numbers in 3D, and perhaps a score.

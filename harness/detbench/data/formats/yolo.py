@@ -24,7 +24,7 @@ from detbench.data.shapes import box_of_centre
 from detbench.data.sniffing import peek_folder
 
 # Labelling tools leave fractions a little outside 0 to 1. Pixels are far outside.
-FRACTION_LIMIT = 1.5  # chosen
+FRACTION_LIMIT = 1.5  # Set by judgement: a larger coordinate is taken to be in pixels.
 # This matches a file's first row: a class number, then four or more numbers, which it captures.
 _ROW = re.compile(rb"(?:\xef\xbb\xbf)?\s*\d+(?:\.0*)?((?:[ \t]+[-+\d.,e]+){4,})[ \t]*(?:[\r\n#]|$)")
 

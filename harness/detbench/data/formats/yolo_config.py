@@ -37,8 +37,10 @@ def _read(source: LabelSource) -> Labels:
     config = _read_darknet(path) if path.suffix.lower() == ".data" else _read_yaml(path)
     classes = _classes(config, path)
     offered = [key for key, value in config.items() if value and key not in NOT_SPLITS]
-    # With --images, a config that only has class names is enough.
-    split = choose_split(split, offered, path) if offered or not images else split or ""
+    # With --images, a config that only has class names is enough, and "" means no named split.
+    # Without --images, `choose_split` raises an error if the config offers no split.
+    must_choose = bool(offered) or not images
+    split = choose_split(split, offered, path) if must_choose else (split or "")
     files = list_files(images.absolute()) if images else _image_files(config, split, path)
     if not files:
         raise DetbenchError(f"{path}: found no images for the split {split!r}")
@@ -50,7 +52,8 @@ def _read(source: LabelSource) -> Labels:
             _match_separate_images(config, split, offered, path, ImageFolder(images), notes)
             or folders
         )
-    labels = read_labels(folders, classes, "kpt_shape" in config)
+    # Only a pose dataset has `kpt_shape`. Its rows have keypoints after the box.
+    labels = read_labels(folders, classes, is_pose="kpt_shape" in config)
     return replace(labels, split=split, notes=[*notes, *labels.notes])
 
 
@@ -77,6 +80,7 @@ def _match_separate_images(
     """
     folders = {}
     expected = list(_expected_images(config, split, path))
+    # `find_all` takes each image's alternative names, and gives its file or `None`.
     found = images.find_all([(image.name,) for image in expected])
     for image, file in zip(expected, found, strict=True):
         if file:
@@ -87,6 +91,7 @@ def _match_separate_images(
         return folders
     # Only a list says which split an image without a label file belongs to.
     unmatched = set(images.files).difference(found)
+    # Only train, val and test splits are consulted. Any other key may not hold paths at all.
     other_splits = [
         other for other in splits if other != split and split_kind(other) in USUAL_SPLITS
     ]
@@ -95,6 +100,8 @@ def _match_separate_images(
         for other in other_splits
         for image in _expected_images(config, other, path)
     }
+    # Splits may reuse file names such as 0001.jpg, so shared names alone prove nothing. If images
+    # are missing as well, the folder is probably another split's.
     if None in found and claimed_by_others.intersection(found):
         raise DetbenchError(
             f"{images.path}: lacks some images of the split {split!r}, and its file names fit "
@@ -118,6 +125,10 @@ class ExpectedImage(NamedTuple):
     """An image that a split's list or label files call for."""
 
     name: str
+    """A list's line, or a label file's path without its suffix.
+
+    `ImageFolder.find` matches either by the end of the path, with or without an image suffix.
+    """
     label_folder: str
     listed_at: str = ""
     """The list file and line that name it, if any do."""

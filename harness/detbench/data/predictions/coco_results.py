@@ -16,7 +16,8 @@ from detbench.data.predictions.raw_table import CodedColumn, RawTable
 from detbench.data.records import NO_BOX, NO_MASK, Box, Codes, RawId
 from detbench.data.shapes import box_around, box_of_mask
 
-PIECE_BYTES = 1 << 17  # chosen: the rows parsed from this much JSON stay in the processor's cache
+# Set by judgement: the rows parsed from this much JSON stay in the processor's cache.
+PIECE_BYTES = 1 << 17
 
 
 class Result(msgspec.Struct, gc=False):

@@ -33,8 +33,8 @@ from detbench.data.image_files import by_name, list_files
 from detbench.data.predictions.raw_table import CodedColumn, RawTable
 from detbench.data.records import Codes
 
-# Chosen: a row format is implausible if it puts over this share of the boxes outside their image,
-# by more than this fraction of the image's side.
+# Set by judgement: a row format is implausible if it puts over this share of the boxes outside
+# their image, by more than this fraction of the image's side.
 MOST_OUTSIDE_SHARE = 0.15
 OUTSIDE_SLACK_FRACTION = 0.02
 # A class name, which may hold spaces, and then four or five numbers.

@@ -29,8 +29,10 @@ SAME_LAYOUT_DISTANCE = 0.75  # the boxes of two images agree up to here; unrelat
 FIXED_LAYOUT_DISTANCE = 0.25  # boxes that move less than this may be a form's fields
 TEMPLATE_SHARE = 0.12  # an appearance that more of the set has may be a template,
 TEMPLATE_IMAGES = 8  # if more than this many images have it
-BRANCH_SHARE = 0.14  # of a video's spanning tree, at most; independent images give 0.2 to 0.5
-PROBED_PAIRS = 5  # of a cluster, whose images are read again
+# A video's spanning tree has at most this many side branches per image. Independent images give
+# 0.2 to 0.5.
+BRANCH_SHARE = 0.14
+PROBED_PAIRS = 5  # this many pairs of a cluster's images are read again and compared
 
 
 def duplicate_pairs(
@@ -38,7 +40,8 @@ def duplicate_pairs(
 ) -> Ints:
     """Return (2, pairs) images that show the same objects, beyond the `groups` found so far.
 
-    `paths` is empty if the images are not at hand.
+    `groups` has a group number per image, from earlier evidence such as consecutive video frames
+    (see `groups.find_groups`). `paths` is empty if the image files are not available.
     """
     pairs = spanning_pairs(appearances)
     lengths = turned_distances(appearances, pairs)[0]
@@ -50,11 +53,13 @@ def duplicate_pairs(
     gap *= (1 + FEW_IMAGES / len(appearances)) * (1 if paths else 2)
     links = np.zeros(len(lengths), bool)
     for tree, isolation in _clusters_apart(pairs, lengths, gap):
-        if not isolation and is_known[tree].mean() > MOST_LINKS_SHARE:
-            continue  # the order has shown the videos, and this would only chain them
+        is_whole_set = isolation == 0
+        if is_whole_set and is_known[tree].mean() > MOST_LINKS_SHARE:
+            continue  # The videos are grouped already, and this would only join them together.
         if is_known[tree].all() or agree[tree].mean() <= MOST_LINKS_SHARE:
             continue
         if _is_one_scene(pairs[:, tree], isolation, appearances, layouts, paths):
+            # Drop links far longer than most, as `videos` does for a cut between two clips.
             links[tree] |= lengths[tree] <= CUT_RATIO * np.quantile(lengths[tree], MOST_LINKS_SHARE)
     return pairs[:, links & agree]
 
@@ -91,8 +96,9 @@ def _is_one_scene(
 
     `tree` has the cluster's links as (2, links) images, and `isolation` is its distance to the
     rest. A small cluster is a scene if it is isolated at all. A large one is a scene if its boxes
-    move and it looks like a video. Otherwise a few of its images are read again and compared in
-    detail.
+    move and its links form a chain, as a video's do. If its boxes move, but it is far from the rest
+    and at most half of the set, it is a scene when its boxes still roughly agree. In the remaining
+    cases, a few of its images are read again and compared in detail.
     """
     members, degrees = np.unique(tree, return_counts=True)
     any_pairs = np.array([members, np.roll(members, len(members) // 2)])
@@ -100,11 +106,14 @@ def _is_one_scene(
         if isolation > (FAINT_DISTANCE if paths else DISTINCT_DISTANCE):
             return True
     elif paths and distances(*layouts[any_pairs]).mean() > FIXED_LAYOUT_DISTANCE:
-        if np.sum(degrees == 1) - 2 <= BRANCH_SHARE * len(members):
+        side_branches = np.sum(degrees == 1) - 2  # A chain has two leaves, which are its ends.
+        if side_branches <= BRANCH_SHARE * len(members):
             return True  # shuffled frames line up in a chain
         if isolation > DISTINCT_DISTANCE and 2 * len(members) <= len(appearances):
             return bool(np.median(turned_distances(layouts, any_pairs)[0]) < SAME_LAYOUT_DISTANCE)
     # What remains is a still scene or a template, which only the images' detail can tell apart.
+    # A cluster that is most of the set gets the strictest test: arbitrary members must match. For a
+    # smaller one, linked neighbours must match, from the link of median length upwards.
     probed = any_pairs if 2 * len(members) > len(appearances) else tree[:, tree.shape[1] // 2 :]
     probed = probed[:, :PROBED_PAIRS]
     rows = np.vstack([probed, turned_distances(appearances, probed)[1]]).T.tolist()

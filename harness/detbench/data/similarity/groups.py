@@ -20,7 +20,8 @@ _GROUPING_FIELD = re.compile(
     r"(video|vid|clip|sequence|seq)[ _]?(id|name|file|path)?|(patient|study|scene)[ _]?(id|token)"
 )
 _AUGMENTED = re.compile(r"(.+)\.rf\.[0-9a-f]{16,}\.\w+")  # how Roboflow names an image's versions
-DOMINANT_SHARE = 0.6  # a group with this share of the images is cut into blocks of time (chosen)
+# Set by judgement: a group with this share of the images is cut into blocks of time.
+DOMINANT_SHARE = 0.6
 
 _found: WeakKeyDictionary[Dataset, Grouping] = WeakKeyDictionary()
 

@@ -11,8 +11,8 @@ from detbench.core.arrays import Floats, Ints
 from detbench.core.compiled import kernel
 from detbench.data.similarity.views import FREQUENCY_COUNT, TURN_COUNT, turned
 
-BUCKET_IMAGES = 512  # all pairs within a bucket are compared (chosen)
-TREE_COUNT = 5  # each tree is another chance for two copies to share a bucket (chosen)
+BUCKET_IMAGES = 512  # Set by judgement: all pairs within a bucket are compared.
+TREE_COUNT = 5  # Set by judgement: each tree is another chance for two copies to share a bucket.
 
 
 def _buckets(spectra: Floats) -> Iterator[Ints]:

@@ -19,10 +19,12 @@ from detbench.data.image_summaries import SIDE, Summary, summarise
 
 FREQUENCY_COUNT = 12  # along each axis; finer detail does not survive a slight crop (measured)
 TURN_COUNT = 8  # the flips and quarter turns of a square
-SMALLEST_REGION_SHARE = 0.25  # of a side; a thumbnail shows too little of a smaller one (chosen)
+# Set by judgement: a thumbnail shows too little of a region under this share of its side.
+SMALLEST_REGION_SHARE = 0.25
 MEAN_WEIGHT = 0.3  # some of the mean stays, so that a pale object differs from a dark one (tuned)
-PROBED_IMAGES = 5  # if none of these is on disk, the rest are not looked for (chosen)
-BLOCK_ROWS = 4096  # how many images or boxes are transformed at once, to bound memory (chosen)
+PROBED_IMAGES = 5  # Set by judgement: if none of these is on disk, the rest are not looked for.
+# Set by judgement: how many images or boxes are transformed at once, to bound memory.
+BLOCK_ROWS = 4096
 
 
 def thumbnails_of(summaries: Sequence[object]) -> tuple[NDArray[np.uint8], Ints]:
