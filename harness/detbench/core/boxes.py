@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-TINY = 1e-12  # chosen: the smallest denominator, so that empty boxes do not divide by zero
+# Set by judgement: the smallest denominator, so that empty boxes do not divide by zero.
+TINY = 1e-12
 # The box formats that a file may use, each with its description for messages.
 LAYOUTS = {
     "corners": "two corners",

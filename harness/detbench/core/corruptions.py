@@ -17,8 +17,10 @@ from detbench.core.errors import DetbenchError, suggestion
 
 LEVELS = (1, 2, 3)
 GAMMA = 2.2  # the usual approximation of the sRGB curve
-BLUR_SIDE_PIXELS = 640  # chosen: blur sizes are given for this longer side, and scale with it
-FULL_WELL_ELECTRONS = 4000  # chosen: what the simulated sensor collects in a white pixel
+# Set by judgement: blur sizes are given for this longer side, and scale with it.
+BLUR_SIDE_PIXELS = 640
+# Set by judgement: what the simulated sensor collects in a white pixel.
+FULL_WELL_ELECTRONS = 4000
 Random = np.random.Generator
 
 
@@ -87,7 +89,8 @@ def _jpeg(image: Pixels, quality: float, rng: Random) -> Pixels:
     return np.array(Image.open(encoded))
 
 
-# Each kind's function, and the value of its second argument at each level. The values are chosen.
+# Each kind's function, and the value of its second argument at each level. The values are set
+# by judgement.
 KINDS: dict[str, tuple[Callable[[Pixels, float, Random], Pixels], tuple[float, ...]]] = {
     "low-light": (_low_light, (1 / 8, 1 / 32, 1 / 128)),
     "low-contrast": (_low_contrast, (0.5, 0.25, 0.1)),

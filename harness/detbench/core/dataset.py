@@ -81,7 +81,11 @@ class Objects(Boxes):
     difficult: Bools
     """Whether an object counts neither as found nor as missed."""
     difficult_in_voc: Bools | None = None
-    """A COCO file's `difficult` key, which only the VOC protocols use."""
+    """A COCO file's `difficult` key, which only the VOC protocols use.
+
+    pycocotools ignores that key, so it is kept apart. Under a VOC protocol, `evaluate` copies it
+    into `difficult`.
+    """
 
     @classmethod
     def plain(cls, image: Any, label: Any, xywh: Any, difficult: Any = None) -> Objects:
@@ -196,6 +200,9 @@ class Dataset:
         """Count the objects of each (image, class) pair that has any.
 
         Return three equally long arrays: the image positions, the labels and the counts.
+
+        Unlike `objects_per_class`, which counts what a detector must find, this counts every
+        annotation, including crowds and difficult objects.
         """
         classes = max(1, len(self.class_names))
         pair = self.objects.image.astype(np.int64) * classes + self.objects.label
@@ -203,7 +210,11 @@ class Dataset:
         return pairs // classes, pairs % classes, counts
 
     def checks(self, boxes: Boxes) -> Bools:
-        """Return, for each box, whether its image has an object or a crowd of its class."""
+        """Return, for each box, whether its image has an object or a crowd of its class.
+
+        In a `federated` dataset, this means that the annotators checked the image for that class,
+        and only such boxes are scored. A class that they found absent is stored as an empty crowd.
+        """
         classes = np.int64(len(self.class_names))
         labelled_pairs = self.objects.image * classes + self.objects.label
         return np.isin(boxes.image * classes + boxes.label, labelled_pairs)
@@ -259,7 +270,11 @@ class Dataset:
         return np.frombuffer(hashes, ">u8").argsort(kind="stable")
 
     def labels_digest(self) -> str:
-        """Return a SHA-256 of the image ids, class names and boxes, which decide the metrics."""
+        """Return a SHA-256 of the image ids, class names and the objects' columns listed below.
+
+        Runs use it to tell whether their labels are the same. It leaves out `masks`,
+        `difficult_in_voc` and `federated`, so equal digests do not prove that those are equal.
+        """
         digest = hashlib.sha256(repr((list(self.image_ids), self.class_names)).encode())
         for name in ("image", "label", "xywh", "area", "crowd", "difficult"):
             digest.update(getattr(self.objects, name).tobytes())
@@ -278,7 +293,8 @@ class Predictions(Boxes):
     other_interpretations: Callable[[Dataset], Iterable[tuple[str, Predictions]]] | None = None
     """Given a subset of the images, yields the predictions under other interpretations of the file.
 
-    Each comes with the advice to give the user if it turns out to be the right one.
+    An interpretation is, for example, a box format or a numbering of the classes. Each comes with
+    the advice to give the user if it turns out to be the right one. A subset keeps the trials fast.
     """
 
     def within(self, subset: Dataset) -> Predictions:

@@ -17,7 +17,8 @@ from detbench.core.arrays import Pixels
 MAPPING_VERSION = 2  # version 1 kept the upper 8 of 16 bits, whatever the image held
 BLOCK_SIDE_PIXELS = 3  # the smallest block whose median ignores a hot pixel, row or column
 FULL_SCALES = (1, 2**8, 2**10, 2**12, 2**14, 2**16)  # unit floats, and the usual sensor depths
-MIN_SHARE_OF_SCALE = 0.25  # chosen: an image that is not stretched keeps 64 grey levels
+# Set by judgement: an image that is not stretched keeps 64 grey levels.
+MIN_SHARE_OF_SCALE = 0.25
 NO_DATA_TAG = 42113  # GDAL_NODATA: the value that fills a GeoTIFF's gaps
 SIGNED_INTEGERS = 2  # a value of TIFF's SampleFormat tag
 JPEG2000_START = b"\xff\x4f\xff\x51"  # the SOC and SIZ markers

@@ -11,7 +11,8 @@ import numpy as np
 from detbench.core.arrays import Bools, Floats, Ints, to_numpy
 from detbench.core.errors import DetbenchError
 
-MAX_COORDINATE = 1e9  # pixels; chosen, because an area could overflow from far larger values
+# In pixels. Set by judgement: an area could overflow from far larger values.
+MAX_COORDINATE = 1e9
 
 
 @dataclass(eq=False, slots=True, init=False)

@@ -24,13 +24,16 @@ Record = TypeVar("Record")
 
 # The error numbers for a full disk, a full quota and a limit on file size.
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-# Chosen limits on input files, so that a wrong file gives an error instead of filling the memory.
+# Set by judgement: limits on input files, so that a wrong file gives an error instead of filling
+# the memory. The first two are for the label and prediction files that `detbench.data` reads.
 MAX_JSON_BYTES = 4 << 30
 MAX_TABLE_BYTES = 2 << 30
 MAX_TEXT_BYTES = 256 << 20
 MAX_CONFIG_BYTES = 2 << 20
 SCRATCH_PREFIX = ".detbench-unfinished-"
-SCRATCH_NAME_CHARACTERS = 50  # kept of the real name, so the whole stays within 255 bytes
+# A scratch name keeps this much of the real name. At up to 4 bytes a character, the whole stays
+# within the 255 bytes that a file name may have.
+SCRATCH_NAME_CHARACTERS = 50
 
 
 def read_bytes(path: Path | str, limit: int) -> bytes:
@@ -67,6 +70,7 @@ def read_record(path: Path, kind: type[Record]) -> Record:
     try:
         if path.suffix == ".toml":
             return msgspec.toml.decode(read_text(path, MAX_CONFIG_BYTES), type=kind)
+        # `strict=False` reads the strings "nan" and "inf" from `write_record` back as floats.
         return msgspec.json.decode(read_text(path), type=kind, strict=False)
     except msgspec.DecodeError as error:
         raise DetbenchError(f"{path}: {error}") from None
@@ -79,12 +83,14 @@ def naming(path: Path, scratch: Path | None = None) -> Iterator[None]:
     """Make an `OSError` from writing `path`, or its `scratch` stand-in, name `path`.
 
     Left alone, a failed write names no file, and a failed copy names its source first. An error
-    that names some other file keeps that name.
+    that names some other file keeps that name. `scratch` may be a file or a folder.
     """
     try:
         yield
     except OSError as error:
+        # `filename2` is the destination of a failed copy or rename.
         blamed_file = error.filename2 or error.filename
+        # Only a full disk is sure to come from a write. Other nameless errors may be from a read.
         if blamed_file is None and error.errno in DISK_FULL:
             error.filename = str(path)
         elif (
@@ -93,17 +99,18 @@ def naming(path: Path, scratch: Path | None = None) -> Iterator[None]:
             and Path(blamed_file).is_relative_to(scratch)
         ):
             error.filename = str(path / Path(blamed_file).relative_to(scratch))
-            del error.filename2
+            del error.filename2  # setting it to None would print "-> None"
         raise
 
 
 @contextmanager
 def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
-    """Yield a scratch path to write, and rename it to `path` if the block succeeds.
+    """Yield the path of a scratch file, and rename it to `path` if the block succeeds.
 
     If `durable`, it is flushed to the disk first, so that a power cut cannot leave `path` empty.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
+    # The end of the name is kept because it holds the suffix, which says the file's format.
     ending = path.name[-SCRATCH_NAME_CHARACTERS:]
     scratch = path.with_name(f"{SCRATCH_PREFIX}{uuid.uuid4().hex[:8]}-{ending}")
     try:

@@ -10,8 +10,10 @@ from typing import Any
 
 import pynvml
 
-TEXT_BYTES = 128  # chosen: the buffer for a device's name or PCI bus id
-BUSY_PERCENT = 5  # chosen: a process that uses more of the GPU than this counts as working
+# Set by judgement: the buffer for a device's name or PCI bus id.
+TEXT_BYTES = 128
+# Set by judgement: a process that uses more of the GPU than this counts as working.
+BUSY_PERCENT = 5
 # Slowdowns from heat or the power supply. The power cap is left out, because many GPUs sit at that
 # cap whenever they work.
 THROTTLE_REASONS = (

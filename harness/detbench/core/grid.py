@@ -11,9 +11,12 @@ import numpy as np
 from detbench.core.arrays import Floats, Ints
 from detbench.core.boxes import TINY, cxcywh_to_xyxy, namespace_of, xyxy_to_cxcywh
 
-MIN_OFFSET_CELLS = 1e-6  # chosen: a centre on a cell's edge would have an infinite logit
-MAX_CLUSTERED_BOXES = 20_000  # chosen
-CLUSTER_ITERATIONS = 30  # chosen
+# Set by judgement: a centre on a cell's edge would have an infinite logit.
+MIN_OFFSET_CELLS = 1e-6
+# Set by judgement: clustering uses a random sample of at most this many boxes.
+MAX_CLUSTERED_BOXES = 20_000
+# Set by judgement: how many times the clusters are refined.
+CLUSTER_ITERATIONS = 30
 
 
 def shape_iou(sizes: Any, anchors: Any) -> Floats:

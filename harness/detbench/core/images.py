@@ -22,7 +22,8 @@ IMAGE_SUFFIXES = tuple(
 UNSUPPORTED_IMAGE_SUFFIXES = tuple(
     ".heic .heif .hif .jxl .dng .cr2 .cr3 .nef .arw .raf .orf .rw2 .pfm .exr .dcm".split()
 )
-MAX_PIXELS = 150_000_000  # chosen
+# Set by judgement: an image or a video frame with more pixels is refused.
+MAX_PIXELS = 150_000_000
 MAX_CHANNELS = 4  # colour and alpha, or CMYK
 PREVIEW_OR_MASK_BITS = 0b101  # of TIFF's NewSubfileType tag
 

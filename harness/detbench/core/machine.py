@@ -18,7 +18,8 @@ _MMAP_MAX = -4  # M_MMAP_MAX in glibc's malloc.h
 _CGROUP_STATS = Path("/sys/fs/cgroup/cpu.stat")
 _THERMAL_MS = Path("/sys/devices/system/cpu/cpu0/thermal_throttle/package_throttle_total_time_ms")
 # The shortest time over which load is judged.
-LOAD_WINDOW_S = 0.25  # chosen: the system counts processor time in ticks of 10 ms
+# Set by judgement: the system counts processor time in ticks of 10 ms.
+LOAD_WINDOW_S = 0.25
 
 
 class Machine(msgspec.Struct, frozen=True):

@@ -6,8 +6,10 @@ from numpy.typing import NDArray
 from detbench.core.arrays import Floats, Ints
 from detbench.core.compiled import kernel
 
-SHORT_RUN = 24  # chosen: a run of up to this many keys is left to the insertion sort
-MAX_DIGIT_BITS = 14  # chosen: one radix pass uses at most 2**14 buckets
+# Set by judgement: a run of up to this many keys is left to the insertion sort.
+SHORT_RUN = 24
+# Set by judgement: one radix pass uses at most 2**14 buckets.
+MAX_DIGIT_BITS = 14
 
 
 @kernel

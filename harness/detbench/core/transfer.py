@@ -8,12 +8,16 @@ import requests
 import tenacity
 from requests import exceptions
 
-TIMEOUT_S = 20  # chosen
-FIRST_WAIT_S = 0.5  # chosen: the wait before the first retry, which then doubles
-BLOCK_BYTES = 1 << 16  # chosen
+# Set by judgement: how long to wait for a connection, or for more data.
+TIMEOUT_S = 20
+# Set by judgement: the wait before the first retry, which then doubles.
+FIRST_WAIT_S = 0.5
+# Set by judgement: how much of a reply is read at a time.
+BLOCK_BYTES = 1 << 16
 # A download is given up after this many tries, or this long, without any progress.
-TRIES = 4  # chosen
-PATIENCE_S = 30  # chosen
+# Both limits are set by judgement.
+TRIES = 4
+PATIENCE_S = 30
 TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 # The message for each kind of failure. The first match is used, so subclasses come first.
 CAUSES = {

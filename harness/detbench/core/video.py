@@ -28,13 +28,16 @@ SUFFIXES = tuple(
 PLAIN_CONTAINERS = "mov,avi,matroska,mpeg,mpegvideo,mpegts,asf,flv,mxf,dv,dhav,ogg,h264,hevc"
 DEFAULT_FPS = 25  # FFmpeg's own default
 TICK_S = Fraction(1, 90_000)  # the MPEG clock
-LENGTH_TOLERANCE_FRAMES = 2.5  # chosen: headers round, and may leave out the codec's delay
+# Set by judgement: headers round, and may leave out the codec's delay.
+LENGTH_TOLERANCE_FRAMES = 2.5
 AUDIO_DELAY_S = 0.3  # a stated length may include up to 2,112 samples of AAC priming, at 8 kHz
 # These formats consist of equally long packets or frames, which have one of these sizes.
 UNIT_BYTES = {"mpegts": (188, 192, 204), "dv": (120_000, 144_000)}
 ASF_FILE_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")  # that object's GUID
-ASF_HEADER_BYTES = 1 << 16  # chosen
-MAX_PACKET_OVERHEAD_BYTES = 256  # chosen: Matroska and FLV put some tens of bytes between packets
+# Set by judgement: how much of an ASF file is searched for its File Properties object.
+ASF_HEADER_BYTES = 1 << 16
+# Set by judgement: Matroska and FLV put some tens of bytes between packets.
+MAX_PACKET_OVERHEAD_BYTES = 256
 # Values of ITU-T H.273, as FFmpeg uses them.
 UNTAGGED_MATRIX = 2
 BT601_MATRIX = 5
@@ -105,6 +108,8 @@ class Reader:
             if self._has_times and frame.time is not None:
                 time_s = frame.time
             else:
+                # Assume a step of one frame, so that only packets can show a loss. In a format
+                # without display times, the time is corrected below, once `number` is known.
                 time_s = 0.0 if previous_s is None else previous_s + 1 / float(self.fps)
             step_s = None if previous_s is None else time_s - previous_s
             missing = self._count_lost(frame, step_s)
@@ -117,6 +122,7 @@ class Reader:
             if frame.is_corrupt:
                 damaged.append(number)
             # Side data keeps its frame alive until the garbage collector runs, so read it seldom.
+            # This assumes that frames with the same rotation also have the same mirroring.
             if frame.rotation not in orientations:
                 orientations[frame.rotation] = _orientation(frame)
             pixels = self._as_shown(frame, *orientations[frame.rotation])
@@ -164,7 +170,7 @@ class Reader:
 
         ends_s: dict[int, float] = {}
         next_byte = None
-        ends_in_a_packet = False
+        ends_mid_packet = False
         try:
             for packet in self._container.demux():
                 if not packet.size:
@@ -178,7 +184,7 @@ class Reader:
                     self._has_seen_damage |= skipped > MAX_PACKET_OVERHEAD_BYTES
                     next_byte = max(packet.pos, next_byte or 0) + packet.size
                 self._has_seen_damage |= packet.is_corrupt
-                ends_in_a_packet = packet.is_corrupt
+                ends_mid_packet = packet.is_corrupt  # FFmpeg marks a partly read packet corrupt
                 if packet.stream.index == self._stream.index:
                     yield packet
         except av.FFmpegError as error:
@@ -188,7 +194,7 @@ class Reader:
         tolerance_s += AUDIO_DELAY_S if self._container.streams.audio else 0
         if stated_s - found_s > tolerance_s:
             self._problems.append(f"is cut short, at {found_s:.2f} s of {stated_s:.2f} s")
-        elif ends_in_a_packet or self._size_shows_truncation():
+        elif ends_mid_packet or self._size_shows_truncation():
             self._problems.append(f"is cut short, at {found_s:.2f} s")
         yield None
 
@@ -223,15 +229,19 @@ class Reader:
         if frame.pts is None:
             return 0
         self._pending_packets.pop(frame.pts, None)
+        # Each earlier packet that gave no frame has an entry: whether the decoder rejected it.
         overdue = [
             self._pending_packets.pop(pts) for pts in list(self._pending_packets) if pts < frame.pts
         ]
         failed = sum(overdue)
-        if step_s is None:  # a recording may well begin before its first keyframe
+        # A recording may well begin before its first keyframe, so packets without a frame at the
+        # start count as lost only if one of them was rejected.
+        if step_s is None:
             return len(overdue) if failed else 0
         # How many frames would fit between this one and the last, at the nominal rate.
         gap_frames = round(step_s * float(self.fps)) - 1
         # An interlaced frame may come in two packets, so a packet without a frame proves no loss.
+        # In other video such a packet counts, as far as the gap in time has room for it.
         lost = max(failed, 0 if frame.interlaced_frame else min(len(overdue), gap_frames))
         if self._has_seen_damage and self._has_steady_rate:
             return max(lost, gap_frames)  # whole packets may be gone
@@ -320,7 +330,7 @@ class Writer:
         # FFmpeg would take the start of a relative name such as `rtp:1.mp4` for a protocol.
         self._container = av.open(self._path.absolute(), "w")
         codec = "libx264" if "libx264" in av.codecs_available else "mpeg4"
-        options = {"preset": "ultrafast", "crf": "20"}
+        options = {"preset": "ultrafast", "crf": "20"}  # only libx264 has these options
         self._stream = self._container.add_stream(codec, self._source.fps, options)
         encoder = self._stream.codec_context
         encoder.width, encoder.height = (side + side % 2 for side in size)  # H.264 needs even sides
@@ -330,6 +340,7 @@ class Writer:
         encoder.color_range = first.color_range
         encoder.color_primaries = self._source.decoder.color_primaries
         encoder.color_trc = self._source.decoder.color_trc
+        # MPEG-4 allows at most 65,535 ticks a second, so it keeps its default time base.
         if codec == "libx264":
             encoder.time_base = TICK_S
 

@@ -18,10 +18,13 @@ from detbench.core.threads import in_threads
 from detbench.metrics.matching import ONE, Matches, bit_of
 from detbench.metrics.protocols import SIZE_RANGES
 
-RESAMPLES = 512  # chosen
-FEWEST_GROUPS = 5  # chosen: fewer videos say too little about how videos differ
+# Set by judgement: the default number of bootstrap resamples.
+RESAMPLES = 512
+# Set by judgement: fewer videos say too little about how videos differ.
+FEWEST_GROUPS = 5
 WIDENING = 1.08  # measured in simulations: AP varies this much more than its resamples do
-LANES = 64  # chosen: how many resamples share one pass over the matches, as a vectorised inner loop
+# Set by judgement: how many resamples share one pass over the matches, as a vectorised inner loop.
+LANES = 64
 # Measured in simulations: a class whose objects lie in g groups has an AP that is about
 # SPARSE_CLASS_BIAS / g ** SPARSE_CLASS_DECAY too high.
 SPARSE_CLASS_BIAS = 0.15
@@ -64,7 +67,10 @@ class Resampled(NamedTuple):
         )
 
     def small_sample_bias(self) -> float:
-        """Estimate how far this AP lies above its value on an endless set of such images."""
+        """Estimate how far this AP lies above its value on an endless set of such images.
+
+        `interval` does not correct for this bias. Callers such as `decide/judging.py` subtract it.
+        """
         groups = self.groups[self.groups > 0]
         biases = SPARSE_CLASS_BIAS / groups**SPARSE_CLASS_DECAY
         return float(biases.mean()) if len(groups) else 0.0
@@ -83,19 +89,23 @@ class Resampled(NamedTuple):
 
         has_objects = self.groups > 0
         value = float(self.ap[has_objects].mean()) if has_objects.any() else np.nan
+        # The sample size sets the degrees of freedom. Each pair of a class and a group counts as an
+        # observation, but with grouped images there are never more than the effective groups.
         sample_size = min(self.groups.sum(), self.all_groups)
         if sample_size < 2:
             return Interval(value)
 
         # From k groups this bootstrap finds only (k - 1) / (k + 1) of a mean's variance.
         in_several = self.groups > 1
-        groups = np.maximum(self.groups[in_several], 2)
-        draws = self.draws[in_several] * np.sqrt((groups + 1) / (groups - 1))[:, None]
+        # An effective count just above 1 would make the correction huge, so k is at least 2.
+        group_counts = np.maximum(self.groups[in_several], 2)
+        draws = self.draws[in_several] * np.sqrt((group_counts + 1) / (group_counts - 1))[:, None]
 
         # A class seen in one group shows no spread of its own. Take how far such classes lie from
-        # the mean, or the other classes' variance per group, whichever is more.
+        # the mean, or the variance that the other classes would have with one group, whichever is
+        # more. The latter is a class's variance times its number of groups.
         lone_aps = self.ap[has_objects & ~in_several]
-        borrowed = len(lone_aps) * (draws.var(1) * groups).mean() if in_several.any() else 0.0
+        borrowed = len(lone_aps) * (draws.var(1) * group_counts).mean() if in_several.any() else 0.0
         variance_of_sum = draws.sum(0).var() + max(borrowed, ((lone_aps - value) ** 2).sum())
 
         critical_value = WIDENING * special.stdtrit(sample_size - 1, 0.975)
@@ -141,7 +151,7 @@ def resample(
         """Return every class's AP in `LANES` resamples."""
         random = np.random.default_rng([0, block])
         weights = random.standard_exponential((len(group_ids), LANES), np.float32)
-        weights += np.float32(1e-9)
+        weights += np.float32(1e-9)  # a float32 draw can be 0, which could make a precision 0 / 0
         totals = _weighted_object_counts(object_group, label, weights, classes)
         areas = np.zeros((classes, LANES))
         _add_weighted_areas(matches, box_group, size, np.array(thresholds), weights, areas)
@@ -188,6 +198,9 @@ def _add_weighted_areas(
     Dividing by the class's weighted object count and by the number of thresholds then gives AP.
     `group` has an entry per prediction row, `weights` has the shape (groups, LANES), and `areas`
     has the shape (classes, LANES). `Matches` explains the ranked and the matched list.
+
+    `rank` is a match's position in the ranked list, and `ranked_sizes` has a bit per size range. An
+    excused match is one that COCO ignores. `ONE` is 1 as a uint64, to suit the 64-bit masks.
     """
     for label in range(len(areas)):
         start = matches.class_start[label]

@@ -18,9 +18,10 @@ from detbench.metrics.evaluation import Evaluation, evaluate
 from detbench.metrics.masks import compressed_rles
 from detbench.metrics.matching import class_image_keys
 
-TOLERANCE = 1e-9  # chosen: well above rounding error
+# Set by judgement: well above rounding error.
+TOLERANCE = 1e-9
 
-# Limits on the sample for a quick check, all chosen.
+# Limits on the sample for a quick check, all set by judgement.
 MOST_CLASSES = 80
 MOST_OBJECTS = 100  # of one class in one image
 MOST_PREDICTIONS = 200  # of one class in one image

@@ -39,8 +39,10 @@ if TYPE_CHECKING:
 FALSE_ALARM = -1
 IGNORED = -2
 
-PREDICTIONS_PER_BATCH = 10_000  # chosen: less work than this is not worth a thread
-CLASS_OVERHEAD_PREDICTIONS = 200  # chosen: even a class without predictions has curves to fill
+# Set by judgement: less work than this is not worth a thread.
+PREDICTIONS_PER_BATCH = 10_000
+# Set by judgement: even a class without predictions has curves to fill.
+CLASS_OVERHEAD_PREDICTIONS = 200
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -224,7 +226,8 @@ def evaluate(
         protocol: `coco`, `voc07` or `voc12`.
         iou_thresholds: Replaces the protocol's own thresholds.
         max_detections: The cap. By default it is `default_max_detections` for COCO, and VOC has
-        none. masks: Whether to score segmentation masks in place of boxes.
+            none.
+        masks: Whether to score segmentation masks in place of boxes.
     """
     if max_detections is None and protocol == "coco":
         max_detections = default_max_detections(dataset)

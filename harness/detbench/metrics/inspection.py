@@ -18,8 +18,8 @@ from detbench.metrics.suspect_labels import Suspect
 if TYPE_CHECKING:
     import pandas as pd
 
-# Chosen: a box may leave its image by this much, which allows for rounding and for VOC's counting
-# of pixels from 1.
+# Set by judgement: a box may leave its image by this much, which allows for rounding and for VOC's
+# counting of pixels from 1.
 SLACK_PX = 1
 
 

@@ -14,11 +14,13 @@ from scipy import special
 from detbench.core.arrays import Floats, Ints
 from detbench.core.interval import Interval
 
-# The fewest calls for each percentile. The median's is chosen. For p95 and p99 it is the fewest for
-# which the slowest call is an upper bound at 97.5% confidence: 0.95 ** 72 < 0.025.
+# The fewest calls for each percentile. The median's is set by judgement. For p95 and p99 it is the
+# fewest for which the slowest call is an upper bound at 97.5% confidence: 0.95 ** 72 < 0.025.
 FEWEST_CALLS = {50: 10, 95: 72, 99: 368}
-FEWEST_REPEATS = 3  # chosen: fewer say too little about how processes differ
-DRIFT_FRACTION = 0.10  # chosen: a smaller change in the median is not reported as drift
+# Set by judgement: fewer say too little about how processes differ.
+FEWEST_REPEATS = 3
+# Set by judgement: a smaller change in the median is not reported as drift.
+DRIFT_FRACTION = 0.10
 
 
 class Timing(NamedTuple):

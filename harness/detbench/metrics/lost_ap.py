@@ -8,6 +8,8 @@ False alarms (false positives) get the five error types of TIDE (Bolya et al. 20
 - `duplicate`: it fits an object of its class that a better box has taken.
 - `background`: it overlaps no object.
 
+A box that fits several types gets the first of `location`, `class` and `duplicate` that applies.
+
 Three more causes complete the sum. `missed` is for objects that no box above the score threshold
 tried to find, `never found` is for classes that the detector all but lacks, and `loose` is the gap
 between AP50 and AP. Unlike TIDE, which fixes one type at a time, `diagnose` shares out the loss.
@@ -25,10 +27,15 @@ from detbench.metrics.evaluation import FALSE_ALARM, IGNORED, Evaluation
 
 CAUSES = ("class", "location", "both", "duplicate", "background", "missed", "never found", "loose")
 CLASS, LOCATION, BOTH, DUPLICATE, BACKGROUND, MISSED, NEVER_FOUND, LOOSE = range(len(CAUSES))
-NO_ERROR = 5  # the error type of any other prediction, and so also the number of real types
+# The first five causes are also the error types of false alarms, so their order matters. Any other
+# prediction has the type `NO_ERROR`, which is also the number of real types. It equals `MISSED`,
+# but is never used as a cause.
+NO_ERROR = 5
 NO_CAUSE = -1
-BACKGROUND_IOU = 0.1  # TIDE's: a box that overlaps no object more than this is on the background
-# Chosen: a class with at least this many objects and an AP50 below this is "never found".
+# TIDE's threshold for the background. An IoU of exactly this is a location error with an object of
+# the box's own class, but background with an object of another class.
+BACKGROUND_IOU = 0.1
+# Set by judgement: a class with at least this many objects and an AP50 below this is "never found".
 NEVER_FOUND_OBJECTS = 5
 NEVER_FOUND_AP50 = 0.05
 
@@ -65,13 +72,16 @@ def diagnose(evaluation: Evaluation, thresholds: Floats | float) -> Diagnosis:
     """
     predictions = evaluation.predictions
     objects = evaluation.dataset.objects
+    # A prediction's partner is the row of the object that it hit, or a negative `FALSE_ALARM` or
+    # `IGNORED`.
     partners = evaluation.partners
+    # Column 0 is the size range of all objects. Crowds and difficult objects are not counted.
     object_counts = evaluation.matches.objects[:, 0]
     error_type, target = classify(evaluation)
     class_thresholds = np.broadcast_to(thresholds, len(object_counts))
     is_above = (predictions.scores >= class_thresholds[predictions.label]) & (partners != IGNORED)
 
-    near_misses = np.flatnonzero(is_above & (error_type <= LOCATION))
+    near_misses = np.flatnonzero(is_above & (error_type <= LOCATION))  # `CLASS` or `LOCATION`
     near_misses = near_misses[best_first(predictions.scores[near_misses])]
     nearly_found, best = np.unique(target[near_misses], return_index=True)
     fate = np.where(objects.required, MISSED, NO_CAUSE)
@@ -86,8 +96,10 @@ def diagnose(evaluation: Evaluation, thresholds: Floats | float) -> Diagnosis:
         ap50 = evaluation.by_class["AP50"][label]
         _account_for_hits(lost[label], evaluation, label, error_type, fate, is_above)
         if ap50 < NEVER_FOUND_AP50 and object_counts[label] >= NEVER_FOUND_OBJECTS:
+            # Discard the causes found so far, so that the whole loss at AP50 goes to this one.
             lost[label] = np.arange(len(CAUSES)) == NEVER_FOUND
         # Scale to the reported AP50, which samples 101 recalls and so is not quite the exact area.
+        # `or 1` avoids 0 / 0 for a class that lost nothing.
         lost[label] *= (1 - ap50) / (lost[label].sum() or 1)
         lost[label, LOOSE] = ap50 - evaluation.by_class["AP"][label]
     lost /= np.count_nonzero(object_counts) or 1
@@ -104,6 +116,7 @@ def _account_for_hits(
     """Update one class's loss by cause, counted in objects, with the precision at its hits."""
     matches = evaluation.matches
     partners = evaluation.partners
+    # These are the class's predictions, best first, without those beyond an image's maximum.
     rows = matches.ranked[matches.class_start[label] :][: matches.ranked_count[label]]
     rows = rows[partners[rows] != IGNORED]
     hit_ranks = np.flatnonzero(partners[rows] >= 0)

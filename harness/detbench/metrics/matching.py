@@ -6,7 +6,11 @@ A prediction then has one of three outcomes:
 
 - a *hit* (true positive) took a *required* object, which is one that a detector must find;
 - an *excused* prediction took an object that is not required, such as a crowd, and is ignored;
-- any other prediction is a *false alarm* (false positive).
+- any other prediction is a *false alarm* (false positive), but only in the size ranges that hold
+  its own area. In the other ranges it is ignored.
+
+Whether an object is required depends on the size range: it must lie in that range, and be neither a
+crowd nor *difficult*, which is Pascal VOC's mark for an object that need not be found.
 
 pycocotools repeats the matching for every object size range and IoU threshold. Here all of them are
 matched at once, with one bit each in a 64-bit mask. Bit `16 * size + threshold` stands for a size
@@ -49,7 +53,10 @@ class MaskOverlaps(NamedTuple):
 
     ious: Floats
     row_start: Ints
-    """Per prediction row, where in `ious` its IoUs with its image's objects of its class begin."""
+    """Per prediction row, where in `ious` its IoUs with its image's objects of its class begin.
+
+    They follow the order of those objects in `SortedObjects`.
+    """
     areas: Floats
     """Per prediction row, the area of its mask in pixels."""
 
@@ -93,6 +100,12 @@ class MatchRules(NamedTuple):
     thresholds: Floats
     max_detections: int
     devkit: bool
+    """Whether the Pascal VOC devkit's rules replace COCO's.
+
+    Boxes are then a pixel wider and higher, and a prediction may take only the object that it
+    overlaps most, the earlier of equals. Crowds are treated as difficult objects: they have an
+    ordinary IoU, and excuse any number of predictions.
+    """
 
 
 class Matches(NamedTuple):
@@ -135,7 +148,7 @@ def prepare_matching(
     rows, class_start = _sort_by_class_and_image(objects, dataset)
     is_crowd = objects.crowd[rows]
     is_required = objects.required[rows]
-    padding = float(protocol.devkit)
+    padding = 1.0 if protocol.devkit else 0.0  # in pixels: VOC counts both end pixels of a side
     truth = SortedObjects(
         class_start,
         rows,
@@ -324,7 +337,8 @@ def _match_images(
 
     Returns:
         `slots` and `outcomes`. A prediction's slot is -1 if it took no object. Otherwise
-        `outcomes[slot]` holds its hit mask, its excused mask and the row of its object at bit 0.
+        `outcomes[slot]` holds its hit mask, its excused mask and the row of the object that it
+        took at bit 0. That third column is valid only if bit 0 is set in one of the two masks.
     """
     low, high = truth.class_start[label], truth.class_start[label + 1]
     object_image = truth.image[low:high]
@@ -416,7 +430,7 @@ def _match_images(
                         outcomes[matched, 2] = truth.row[low + target]
                     settled |= bits
                     won |= bits
-                outcomes[matched, excusing] = won
+                outcomes[matched, excusing] = won  # column 0 is the hit mask, 1 the excused mask
             if settled:
                 slots[box] = matched
                 matched += 1

@@ -21,14 +21,21 @@ from detbench.data.classes import match_classes
 from detbench.data.image_files import image_sizes
 from detbench.metrics.evaluation import Evaluation, evaluate
 
-SUSPECT_BELOW_AP50 = 0.25  # chosen: predictions with a higher AP50 are not suspected
-LEAST_GAIN_AP50 = 0.1  # chosen: a weak detector gained 0.07 from shifted labels that were right
-OBVIOUS_GAIN_AP50 = 0.5  # chosen: a gain that needs no interval, even on a few images
-TIMES_BETTER = 2  # chosen: short of an obvious gain, strong evidence must double AP50
-TIE_AP = 0.01  # chosen: a later reading must beat the best so far by this much
+# Set by judgement: predictions with a higher AP50 are not suspected.
+SUSPECT_BELOW_AP50 = 0.25
+# Set by judgement: a weak detector gained 0.07 from shifted labels that were right.
+LEAST_GAIN_AP50 = 0.1
+# Set by judgement: a gain that needs no interval, even on a few images.
+OBVIOUS_GAIN_AP50 = 0.5
+# Set by judgement: short of an obvious gain, strong evidence must double AP50.
+TIMES_BETTER = 2
+# Set by judgement: a later reading must beat the best so far by this much.
+TIE_AP = 0.01
 IOU_THRESHOLDS = (0.5, 0.7, 0.9)  # the higher two rank readings that differ by a small offset
-SAMPLE_IMAGES = 150  # chosen: the readings are compared on this many images
-FEWEST_OBJECTS = 5  # chosen: with fewer objects, no reading is tried
+# Set by judgement: the readings are compared on this many images.
+SAMPLE_IMAGES = 150
+# Set by judgement: with fewer objects, no reading is tried.
+FEWEST_OBJECTS = 5
 LARGEST_FRACTION = 2  # a normalised box may reach somewhat beyond its image
 INPUT_SIDES_PX = (300, *range(224, 1281, 32))  # SSD300, and the multiples of the usual stride
 

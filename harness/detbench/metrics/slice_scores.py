@@ -24,7 +24,8 @@ ONE = np.uint64(1)
 
 
 RISK = 0.05  # the family-wise error rate: of naming any slice by chance, however many there are
-RESAMPLES = 128  # chosen: enough for a standard error
+# Set by judgement: enough for a standard error.
+RESAMPLES = 128
 AnyBoxes = TypeVar("AnyBoxes", bound=Boxes)
 
 

@@ -18,13 +18,17 @@ from detbench.core.compiled import kernel
 from detbench.core.dataset import Boxes, Id, Objects
 from detbench.metrics.evaluation import IGNORED, Evaluation
 
-LEAST_PROBABILITY = 0.02  # chosen: a detection that is less likely to be right is left out
-LEAST_SCORE = 0.05  # chosen: a suspect with a lower score is not listed
+# Set by judgement: a detection that is less likely to be right is left out.
+LEAST_PROBABILITY = 0.02
+# Set by judgement: a suspect with a lower score is not listed.
+LEAST_SCORE = 0.05
 SAME_OBJECT_IOU = 0.5  # the usual threshold for a match
-LEAST_OVERLAP = 0.15  # chosen: boxes that overlap less are unrelated
-FIT_IOUS = (0.4, 0.8)  # chosen: between these IoUs, a label's fit rises from 0 (misplaced) to 1
-# Chosen: a missing label ranks a little lower, because its only evidence is an unexplained box. The
-# other kinds also have an unsupported label.
+# Set by judgement: boxes that overlap less are unrelated.
+LEAST_OVERLAP = 0.15
+# Set by judgement: between these IoUs, a label's fit rises from 0 (misplaced) to 1.
+FIT_IOUS = (0.4, 0.8)
+# Set by judgement: a missing label ranks a little lower, because its only evidence is an
+# unexplained box. The other kinds also have an unsupported label.
 MISSING_WEIGHT = 0.8
 NO_OBJECT = -1
 

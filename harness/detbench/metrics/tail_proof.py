@@ -15,8 +15,8 @@ from detbench.core.arrays import Bools, Floats, Ints
 from detbench.metrics.proportions import GroupSums, lower_bound
 
 CONFIDENCE = 0.99  # MLPerf Inference's
-# Chosen: a burst that these calls happened to miss is assumed to last this long, and to slow calls
-# down by at most this factor. A limit with more headroom than that is safe from bursts.
+# Set by judgement: a burst that these calls happened to miss is assumed to last this long, and to
+# slow calls down by at most this factor. A limit with more headroom than that is safe from bursts.
 UNSEEN_BURST_CALLS = 25
 UNSEEN_BURST_MS = 250
 UNSEEN_BURST_SLOWDOWN = 4

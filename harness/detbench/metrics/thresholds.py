@@ -16,7 +16,8 @@ from detbench.metrics.evaluation import IGNORED, Evaluation
 from detbench.metrics.proportions import GroupSums
 
 CALIBRATION_BINS = 10  # the usual number for the expected calibration error
-LOWEST_CALIBRATED_SCORE = 0.1  # chosen: the many near-zero scores that AP needs would dominate
+# Set by judgement: the many near-zero scores that AP needs would dominate.
+LOWEST_CALIBRATED_SCORE = 0.1
 
 
 @dataclass(frozen=True, eq=False)

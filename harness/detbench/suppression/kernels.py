@@ -4,6 +4,11 @@ Every kernel takes one image's (n, 4) xyxy boxes, n scores and n labels. Only bo
 label suppress each other, and equal scores keep their input order. Arithmetic stays in the boxes'
 own precision, as torchvision's does.
 
+The callers in methods.py guarantee that `max_kept` is at least 1 if there are any boxes, that
+`min_score` is positive, so that decay can only lower a score, and that `matrix` gets a positive
+`sigma`. In a cast such as `float(np.float64(x))`, the inner call widens the value to 64 bits in
+numba, and the outer one gives the type checker a Python type.
+
 Kept boxes are stored in a table of shape (5, slots), whose rows are left, top, right, bottom and
 area. Each label owns a contiguous range of slots, so that comparing a candidate with the kept boxes
 of its class is a single vectorised loop.
@@ -18,8 +23,10 @@ from detbench.core.arrays import Floats, Ints
 from detbench.core.compiled import inlined, kernel
 from detbench.core.sorting import best_first
 
-BLOCK_BOXES = 128  # chosen: how many boxes are compared before checking for an early exit
-MAX_LABELS = 1 << 14  # chosen: larger labels are renumbered, because labels index arrays
+# Set by judgement: how many boxes are compared before checking for an early exit.
+BLOCK_BOXES = 128
+# Set by judgement: larger labels are renumbered, because labels index arrays.
+MAX_LABELS = 1 << 14
 # The results of `check_inputs`, besides 0.
 NOT_FINITE = 1
 LABEL_OUT_OF_RANGE = 2
@@ -103,6 +110,8 @@ def greedy(
     A box is dropped if a kept box overlaps it by more than `iou`. With `diou`, overlap is DIoU
     instead of IoU. With `merge`, each kept box becomes the score-weighted mean of itself and the
     boxes that it suppressed, so every candidate has to be visited.
+
+    `diou` and `merge` must not be combined, because merging finds the suppressing box by plain IoU.
     """
     table, start, next_free = _empty_table(xyxy, labels, max_kept)
     kept = np.empty(min(max_kept, len(scores)), np.int64)
@@ -133,7 +142,7 @@ def greedy(
             _store(table, stop, box)
             kept[count] = index
             owner[stop] = count
-            block = stop
+            block = stop  # for merging, `block` now means the slot that this candidate joins
             count += 1
             next_free[label] += 1
         if merge:
@@ -197,10 +206,13 @@ def soft(
         box = _box(xyxy, index)
         stop = next_free[labels[index]]
         score = previous_score
+        # The IoUs get a loop of their own, without branches, so that it can be vectorised.
         for slot in range(np.uint64(first_slot), np.uint64(stop)):
             overlaps[slot] = _iou(table, slot, box)
         sum_of_squares = 0.0
         for slot in range(np.uint64(first_slot), np.uint64(stop)):
+            # With `sigma`, only an overlap of 0 or NaN reaches the linear branch, and fails its
+            # test.
             if sigma and overlaps[slot] > 0:
                 sum_of_squares += np.float64(overlaps[slot]) ** 2
             elif overlaps[slot] > iou:
@@ -244,6 +256,7 @@ def matrix(
         largest = excess = 0.0
         for slot in range(np.uint64(start[labels[index]]), np.uint64(stop)):
             square = float(np.float64(_iou(table, slot, box))) ** 2
+            # This skips NaN, and the boxes that can raise neither maximum.
             if square > excess or square > largest:
                 largest = max(largest, square)
                 excess = max(excess, square - own_max_square[slot])

@@ -16,7 +16,8 @@ from detbench.core.sorting import best_first
 from detbench.suppression import kernels
 from detbench.suppression.recipe import IndexedDetections, NmsMethod, Recipe
 
-MIN_DECAYED_SCORE = 0.001  # chosen: decay never reaches zero, so a threshold must end the list
+# Set by judgement: decay never reaches zero, so a threshold must end the list.
+MIN_DECAYED_SCORE = 0.001
 
 
 def _checked_labels(candidates: Detections) -> Ints:

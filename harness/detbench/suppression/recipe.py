@@ -16,7 +16,8 @@ from detbench.core.arrays import Ints
 from detbench.core.detections import MAX_COORDINATE, Detections
 from detbench.core.errors import DetbenchError
 
-DEPLOY_FLOOR = 0.25  # chosen: the score threshold of `--nms deploy`
+# Set by judgement: the score threshold of `--nms deploy`.
+DEPLOY_FLOOR = 0.25
 
 
 class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -25,16 +26,24 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     method: str = "greedy"
     iou: float = 0.5
     score_floor: float = -math.inf
-    """The lowest score that is kept. It applies before NMS, and again after any score decay."""
+    """The lowest score that is kept. It applies before NMS.
+
+    A method that decays scores must apply it again itself, as the built-in ones do.
+    """
     max_detections: int | None = None
     sigma: float = 0.5
     """The width of the Gaussian in `soft-gaussian` and `matrix`."""
     class_floors: dict[str, float] = {}
-    """Higher score thresholds for some of the detector's classes, by name. They apply last."""
+    """Higher score thresholds for some of the detector's classes, by name.
+
+    `Suppressor`, which knows the class names, applies them after NMS and `max_detections`.
+    """
     goal: list[str] | msgspec.UnsetType = msgspec.UNSET
     """Set by `detbench sweep`, to mark the score thresholds above as the ones to ship.
 
     It lists what they were chosen for, such as `precision>=0.9`. An empty list means the best F1.
+    If it is set, even to an empty list, `decide/assessment.py` takes these thresholds as the row's
+    own goal.
     """
 
     def __post_init__(self) -> None:
@@ -46,7 +55,11 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             raise DetbenchError("The NMS sigma must be above 0, and the score floor a number")
 
     def with_room_for(self, boxes: int | None) -> "Recipe":
-        """Return this recipe with `max_detections` raised to `boxes`, if it is lower."""
+        """Return this recipe with `max_detections` raised to `boxes`, if it is lower.
+
+        `boxes` is the number of detections per image that the task asks for. The model loader calls
+        this on a detector's own recipe, before it applies the user's NMS setting.
+        """
         if boxes is None or self.max_detections is None or self.max_detections >= boxes:
             return self
         return msgspec.structs.replace(self, max_detections=boxes)
@@ -115,6 +128,10 @@ def _nearest_candidates(kept: Detections, candidates: Detections) -> Ints:
     """Match each kept box in turn to the nearest unmatched candidate of its class.
 
     Among equally near candidates the highest score wins, and then the first.
+
+    Distance is the sum of the four sides' differences. Another class adds `MAX_COORDINATE`, far
+    more than any real distance, so it is used only when the box's own class has no candidate left.
+    If no candidate at all is left, the one with the highest score is used again.
     """
     order = np.argsort(-candidates.scores, kind="stable")
     ranked = candidates[order]

@@ -10,7 +10,8 @@ from detbench.core.detections import Detections
 from detbench.core.errors import DetbenchError
 from detbench.suppression.recipe import NmsMethod, Recipe
 
-DUPLICATE_IOU = 0.7  # chosen: above it, two boxes of one merged class show the same object
+# Set by judgement: above it, two boxes of one merged class show the same object.
+DUPLICATE_IOU = 0.7
 
 
 class Suppressor:

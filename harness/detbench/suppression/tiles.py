@@ -16,10 +16,15 @@ from detbench.core.arrays import Bools, Floats, Ints, run_starts
 from detbench.core.compiled import inlined, kernel
 from detbench.core.detections import Detections
 
-MATCH_IOU = 0.6  # chosen: the least IoU of two boxes of one object, in the region both views see
-SEAM_MARGIN_SHARE = 0.015  # chosen: a box side within this share of a view from a seam is cut by it
-CUT_SCORE_FACTOR = 0.3  # chosen: it lowers the score of a box that has a side cut in every view
-FULL_SCORE_TILES = 2  # chosen: the whole-image view is coarse, so its shorter boxes score less
+# Set by judgement: the least IoU of two boxes of one object, in the region both views see.
+MATCH_IOU = 0.6
+# Set by judgement: a box side within this share of a view from a seam is cut by it.
+SEAM_MARGIN_SHARE = 0.015
+# Set by judgement: it lowers the score of a box that has a side cut in every view.
+CUT_SCORE_FACTOR = 0.3
+# Set by judgement: the whole-image view is coarse, so its boxes keep their full score only if their
+# longer side spans this many tile sides. A smaller box's score falls in proportion.
+FULL_SCORE_TILES = 2
 
 
 def merge_views(detections: Sequence[Detections], views: Floats, groups: Ints) -> Detections:
@@ -27,8 +32,10 @@ def merge_views(detections: Sequence[Detections], views: Floats, groups: Ints) -
 
     Args:
         detections: Each view's boxes, in that view's own pixels.
-        views: (views, 4) xyxy regions of the image. The first is the whole image.
-        groups: A number for each label. Labels with the same number count as one class.
+        views: (views, 4) xyxy regions of the image. The first is the whole image, and the rest are
+            tiles of equal size. `models/wrappers.py` does not merge an image that has no tiles.
+        groups: A number for each label. Labels with the same number count as one class, and a
+            merged box may get the label of any of its members. The caller groups labels by name.
     """
     starts = run_starts([len(part) for part in detections])
     boxes = Detections.concatenate(detections)
@@ -45,6 +52,7 @@ def merge_views(detections: Sequence[Detections], views: Floats, groups: Ints) -
 
     # Cluster the matching boxes, starting with the pairs that overlap most and score highest.
     pairs, overlap = _matching_pairs(xyxy, groups[boxes.labels], starts, views)
+    # The scores are still the detector's own here. `abs` keeps a negative one from giving NaN.
     strength = overlap * np.sqrt(np.abs(scores[pairs].prod(1)))
     root = _cluster(pairs[np.argsort(-strength, kind="stable")], view_of_box)
     roots, cluster = np.unique(root, return_inverse=True)
@@ -80,11 +88,11 @@ def _boxes_touching(xyxy: Floats, start: int, stop: int, region: Floats) -> Ints
 
 
 @kernel
-def _matching_pairs(xyxy: Floats, labels: Ints, starts: Ints, views: Floats) -> tuple[Ints, Floats]:
+def _matching_pairs(xyxy: Floats, groups: Ints, starts: Ints, views: Floats) -> tuple[Ints, Floats]:
     """Return the (k, 2) indices of same-class boxes that match across views, and their k IoUs.
 
     The boxes of view `v` are those from `starts[v]` to `starts[v + 1]`. Both boxes are clipped to
-    the intersection of their views before the IoU is taken.
+    the intersection of their views before the IoU is taken. `groups` has each box's class group.
     """
     # numba infers the type of each empty list from the item that is sliced away.
     indices = [0][:0]
@@ -99,7 +107,7 @@ def _matching_pairs(xyxy: Floats, labels: Ints, starts: Ints, views: Floats) -> 
             for one in _boxes_touching(xyxy, starts[first], starts[first + 1], region):
                 left, top, right, bottom = _clipped(xyxy, one, region)
                 for other in others:
-                    if labels[one] != labels[other]:
+                    if groups[one] != groups[other]:
                         continue
                     west, north, east, south = _clipped(xyxy, other, region)
                     width = max(0.0, min(right, east) - max(left, west))
@@ -151,6 +159,8 @@ def _fuse(xyxy: Floats, scores: Floats, is_cut: Bools, cluster: Ints) -> tuple[F
     """
     count = cluster.max(initial=-1) + 1
     outward = np.array([-1, -1, 1, 1])
+    # The tiny term gives an uncut side some weight even at a score of 0, so that a total weight of
+    # 0 always means a side that was cut in every view.
     weights = ~is_cut * (scores[:, None] ** 2 + 1e-30)
     sums = np.zeros((count, 4))
     total_weights = np.zeros((count, 4))
@@ -162,5 +172,6 @@ def _fuse(xyxy: Floats, scores: Floats, is_cut: Bools, cluster: Ints) -> tuple[F
         np.maximum.at(furthest[:, side], cluster, outward[side] * xyxy[:, side])
     np.maximum.at(best_scores, cluster, scores)
     merged = np.divide(sums, total_weights, out=outward * furthest, where=total_weights > 0)
+    # Opposite sides may come from different members and so cross. Such a box gets a size of 0.
     merged[:, 2:] = np.maximum(merged[:, :2], merged[:, 2:])
     return merged, np.where(total_weights.all(1), best_scores, CUT_SCORE_FACTOR * best_scores)
