@@ -1,4 +1,9 @@
-"""The one decision that every command shows: which row to ship, and at which score threshold."""
+"""The one decision that every command shows: which row to ship, and at which score threshold.
+
+A row is one detector under one setting. Its *merit* is the figure that the budget ranks accuracy
+by: AP, or else the precision at a required recall, or the reverse. `Assessment.merit` holds its
+bootstrap resamples, and `Assessment.merit_value` its estimate.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -24,7 +29,8 @@ from detbench.runs.comparability import (
 from detbench.runs.row import Row
 from detbench.runs.table import as_table
 
-SHORTLIST_ROWS = 30  # chosen: each costs a bootstrap and, on the page, a diagnosis
+# Set by judgement: each shortlisted row costs a bootstrap and, on the page, a diagnosis.
+SHORTLIST_ROWS = 30
 UNMEASURED_DISTANCE = 1e3  # in limits; further than any measured figure is likely to miss
 
 
@@ -99,10 +105,12 @@ class Decision(Tabular):
         """`nearest`, and the rows that are most worth setting beside it."""
         ranked = by_accuracy(self.candidates)
         detectors = dict.fromkeys(row.label.detector for row in ranked)
+        # Each detector's rows are ranked again, because speed only breaks ties for first place.
         best_of_each = [
             by_accuracy([row for row in ranked if row.label.detector == detector])[0]
             for detector in detectors
         ]
+        # The frontier comes fastest first, so it is reversed to favour the most accurate.
         notable = [self.nearest, *self.fitting[:2], *frontier(ranked)[::-1], *best_of_each]
         others = [row for row in self.rows if row.can_ship]
         return list(dict.fromkeys([*notable, *self.fitting, *ranked, *others]))[:SHORTLIST_ROWS]
@@ -120,6 +128,8 @@ class Decision(Tabular):
     def disturbed(self) -> list[Row]:
         """The rows that might be better than `row`, had their timing not been disturbed."""
         best_ap = self.row.judged.ap.value if self.row else -1.0
+        # A search leaves this caveat on a row that it dropped while the timing was disturbed. Such
+        # a row always counts, whereas a candidate counts only if a better time could make it win.
         found = [row for row in self.rows if any(c.kind == "disturbed" for c in row.caveats)]
         for row in self.candidates:
             if row is self.row or not row.latency.is_disturbed:
@@ -160,6 +170,7 @@ def decide(rows: Sequence[Row], budget: Budget | None = None) -> Decision | None
     """
     require_same_data(rows, "be ranked together")
     rows = on_common_images(rows)
+    # Rows whose model has been replaced, or that the latest search excluded, are left out.
     candidates = current_rows([row for row in rows if row.can_ship])
     if not candidates:
         return None
@@ -192,7 +203,7 @@ def stored_budget(rows: Sequence[Row]) -> Budget:
 
 
 def _on_one_machine(rows: list[Row], must_be: bool) -> list[Row]:
-    """Keep the rows whose latency can be ranked: those of the machine that was used last.
+    """Keep the rows whose latency can be ranked: those from the last timed row's machine.
 
     With `must_be`, rows from several machines are refused instead.
     """
@@ -203,6 +214,7 @@ def _on_one_machine(rows: list[Row], must_be: bool) -> list[Row]:
             f"Latency cannot be ranked across hardware: {' and '.join(places)}. Name rows from one "
             "machine, or measure the others there."
         )
+    # `rival_hardware` only returns timed rows, so this is not empty if there are rivals.
     timed = [row for row in rows if row.latency.samples]
     return [row for row in rows if not rivals or not rival_hardware([timed[-1], row])]
 
@@ -218,7 +230,11 @@ def _without_exported(fitting: Sequence[Row]) -> list[Row]:
 
 
 def _distance(assessment: Assessment) -> tuple[bool, bool, float, float]:
-    """Order the rows that do not fit, by the sum of their misses as shares of the limits."""
+    """Order the rows that do not fit, by the sum of their misses as shares of the limits.
+
+    Rows with an AP of 0.0 come last, and those with a barred licence just before them. A licence
+    has no figure, so it counts as unmeasured. Every other term has a limit above zero.
+    """
     misses = assessment.misses
     is_barred = any(miss.term.metric.kind == "licence" for miss in misses)
     shares = (

@@ -21,8 +21,8 @@ _STANDING_VERDICTS: dict[Standing, Verdict] = {
     Standing.LOST: "regression",
     Standing.AMBIGUOUS: "inconclusive",
 }
-# Chosen: a class's AP, or a figure at the threshold, may drop by this many points even under a
-# stricter limit on AP. They move more than the mean does between two equally good models.
+# Set by judgement: a class's AP, or a figure at the threshold, may drop by this many points even
+# under a stricter limit on AP. They move more than the mean does between two equally good models.
 LEAST_MARGIN = 2.0
 
 

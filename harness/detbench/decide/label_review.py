@@ -14,8 +14,8 @@ from detbench.metrics.evaluation import evaluate
 from detbench.metrics.suspect_labels import Suspect, find_suspects
 from detbench.runs.row import Row
 
-MOST_DETECTORS = 6  # chosen
-LEAST_AP50_SHARE = 0.5  # of the best AP50; chosen: a weaker detector would only add noise
+MOST_DETECTORS = 6  # set by judgement
+LEAST_AP50_SHARE = 0.5  # of the best AP50; set by judgement: a weaker detector would only add noise
 
 
 def voting_rows(rows: Sequence[Row]) -> list[Row]:

@@ -25,8 +25,9 @@ from detbench.suppression.recipe import Recipe
 from detbench.suppression.replay import Candidates, Packed
 from detbench.suppression.suppressor import Suppressor
 
-IOUS = (0.4, 0.5, 0.6, 0.7, 0.8)  # chosen to span the values that detectors are published with
-TIMED_IMAGES = 50  # chosen: enough for a median
+# Set by judgement: these span the values that detectors are published with.
+IOUS = (0.4, 0.5, 0.6, 0.7, 0.8)
+TIMED_IMAGES = 50  # set by judgement: enough for a median
 FEWEST_GROUPS = 4  # two for each half
 
 

@@ -1,4 +1,9 @@
-"""Choose the score threshold to ship, so that its recall and precision hold on new images."""
+"""Choose the score threshold to ship, so that its recall and precision hold on new images.
+
+A row is one detector under one setting, and its recipe is its NMS settings and score thresholds. A
+sweep (`detbench sweep`) tries other recipes on the stored boxes. A term is one limit of a budget,
+such as `recall>=0.9`, and is *proven* when its confidence bound meets that limit too.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -20,8 +25,9 @@ from detbench.models.bundle_record import Threshold
 from detbench.suppression.recipe import Recipe
 
 CONFIDENCE = 0.95  # one-sided
-FEWEST_OBJECTS = 10  # chosen: with `--per-class`, a class with fewer keeps the overall threshold
-TRADEOFF_RESAMPLES = 128  # chosen: enough for a standard error
+# Set by judgement: with `--per-class`, a class with fewer keeps the overall threshold.
+FEWEST_OBJECTS = 10
+TRADEOFF_RESAMPLES = 128  # set by judgement: enough for a standard error
 
 
 @dataclass(frozen=True)
@@ -71,7 +77,7 @@ class OperatingPoint(Thresholds):
     tradeoffs: Mapping[Term, Interval]
     """For a recall term, the precision on the same class or slice; and the reverse."""
     recipe: Recipe | None = None
-    """Set if the thresholds are for better NMS that a sweep found, and not for the row's own."""
+    """Set by `Assessment` if the thresholds are for a sweep's NMS, and not for the row's own."""
 
     @property
     def is_usable(self) -> bool:
@@ -134,6 +140,7 @@ class ThresholdFitter:
         resamples, so their results can be subtracted.
         """
         group_count = int(self.boxes.image_groups.max()) + 1
+        # The weights have shape (groups of images, 1 + resamples).
         weights = np.random.default_rng(0).standard_exponential((group_count, 1 + resamples))
         weights[:, 0] = 1  # the sample itself
         scopes = [self.scope_of(term, self.boxes) for term in terms]
@@ -143,10 +150,13 @@ class ThresholdFitter:
                 for term, scope in zip(terms, scopes, strict=True)
             ]
         )
+        # Recall's totals are the labelled objects, so every row gets the same numbers of groups.
         sums = [GroupSums.of(*scope.counts("recall")) for scope in scopes]
         groups = np.concatenate([of_term.effective_groups for of_term in sums])
         has_enough = groups.min().round() >= FEWEST_GROUPS
-        return Resampled(values[:, 0], values[:, 1:], groups, groups.min() if has_enough else 0)
+        all_groups = groups.min() if has_enough else 0  # 0 means too few for an interval.
+        # Each term takes the place of a class in `Resampled`.
+        return Resampled(values[:, 0], values[:, 1:], groups, all_groups)
 
     def _fit_named_classes(self, terms: Budget) -> Thresholds:
         """Fit a threshold for each class that a term names, and then one for all the others."""
@@ -183,6 +193,7 @@ class ThresholdFitter:
         return Thresholds(named.score, {**by_class, **named.by_class})
 
     def _only(self, label: int) -> RankedBoxes:
+        """Keep one class's boxes and objects. `of_class` alone would only mask the other boxes."""
         return self.boxes.take(self.boxes.box_labels == label).of_class(label)
 
     def _best_score(self, boxes: RankedBoxes, terms: Budget) -> float:
@@ -192,7 +203,9 @@ class ThresholdFitter:
         as it can. Then it has the best precision for recall terms, the best recall for precision
         terms, and otherwise the best F1.
         """
+        # A cut is the position of the last box kept. Only cuts that add a right box are listed.
         cuts = boxes.cuts()
+        # `_fit_named_classes` gives an infinite score to the boxes that are always kept.
         cuts = cuts[np.isfinite(boxes.scores[cuts])]
         if not len(cuts):
             return math.inf
@@ -204,6 +217,7 @@ class ThresholdFitter:
         proven = np.zeros(len(cuts))
         for term in sums:
             proven[fitting] += lower_bound(sums[term].take(fitting), CONFIDENCE) >= term.limit
+        # The merit is measured on all of `boxes`, even if a term is about one class or slice.
         merit = boxes.curves(cuts)[terms.merit if terms.ranks_by_tradeoff else "F1"]
         best = np.lexsort([-merit, -proven, shortfall])[0]
         return float(boxes.scores[cuts[best]])

@@ -18,8 +18,8 @@ from detbench.runs.row import Row
 from detbench.runs.row_names import axis_values
 
 Key = Callable[[Row], Hashable]
-LONGEST_PATH_SUFFIX = 4  # in parts of a path; chosen
-HASH_DIGITS = 12  # chosen: enough to tell two hashes apart by eye
+LONGEST_PATH_SUFFIX = 4  # in parts of a path; set by judgement
+HASH_DIGITS = 12  # set by judgement: enough to tell two hashes apart by eye
 
 
 class Partners(NamedTuple):

@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from detbench.core.interval import Interval
 from detbench.runs.row import Row
 
-TIE = 0.001  # of AP; chosen: runtimes differ in AP's last digits, which must not outweigh speed
+# In AP, set by judgement: runtimes differ in AP's last digits, which must not outweigh speed.
+TIE = 0.001
 POWER_FACTOR = (1.96 + 0.84) / 1.96  # the normal quantiles of a 95% interval and of 80% power
 
 

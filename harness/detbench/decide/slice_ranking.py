@@ -18,7 +18,7 @@ from detbench.decide.ranking import best_of_each_model
 from detbench.metrics.slice_scores import SliceScore, change_on, score_slices
 from detbench.runs.row import Row
 
-MOST_RANKED = 8  # rows; chosen: every pair of them is tested on every slice
+MOST_RANKED = 8  # rows; set by judgement: every pair of them is tested on every slice
 COLUMNS = "row field value images AP AP_low AP_high gap gap_low gap_high weak".split()
 
 

@@ -9,7 +9,7 @@ from detbench.reports.figures import bounds, change, points, roughly
 from detbench.reports.row_tables import named
 from detbench.runs.row import Row
 
-NOTABLY_FASTER = 1.1  # chosen: a smaller speedup is not worth a word
+NOTABLY_FASTER = 1.1  # set by judgement: a smaller speedup is not worth a word
 
 
 def alternatives(decision: Decision) -> list[str]:

@@ -19,11 +19,12 @@ Spec = dict[str, Any]
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Shapes repeat the difference.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#8c8c8c")
 SHAPES = ("circle", "square", "triangle-up", "diamond", "triangle-down", "cross")
-FRONTIER_HEIGHT_PX = 360  # chosen
-PICTURE_WIDTH_PX = 760  # chosen
-LINE_HEIGHT_PX = 15  # chosen: for the names beside the dots
-CHARACTER_WIDTH_PX = 5.9  # chosen: about the mean, in the font of those names
-MAX_NAME_CHARACTERS = 48  # chosen
+FRONTIER_HEIGHT_PX = 360  # set by judgement
+PICTURE_WIDTH_PX = 760  # set by judgement
+LINE_HEIGHT_PX = 15  # set by judgement: for the names beside the dots
+CHARACTER_WIDTH_PX = 5.9  # set by judgement: about the mean, in the font of those names
+MAX_NAME_CHARACTERS = 48  # set by judgement
+LEGEND_COLUMN_PX = 180  # Set by judgement: the legend gets a column for each such width.
 GREY = "#8c96a1"
 BASE_SPEC = {
     "autosize": {"type": "fit-x", "contains": "padding"},
@@ -64,7 +65,9 @@ def frontier_chart(rows: Sequence[Row]) -> Spec | None:
     if not dots:
         return None
 
-    # Both axes are padded, to leave room for the names above and to the left of the dots.
+    # Both axes are padded, to leave room for the names above and to the left of the dots. The left
+    # margin is a fifth of the log range, and at least a factor of 1.3. Half a point at each end
+    # keeps the AP range from being empty.
     min_ms = min(dot["ms_low"] for dot in dots)
     max_ms = max(dot["ms_high"] for dot in dots)
     ms_range = [min_ms / max(1.3, (max_ms / min_ms) ** 0.2), max_ms * 1.2]
@@ -80,8 +83,9 @@ def frontier_chart(rows: Sequence[Row]) -> Spec | None:
     detectors = list(dict.fromkeys(dot["detector"] for dot in dots))
     shape = by_detector | {"scale": {"domain": detectors, "range": SHAPES}}
     colour = by_detector | {"scale": {"domain": detectors, "range": COLOURS}}
-    # Vega's `width` cannot be used here, because it shrinks after the legend's height is settled.
-    columns = f"max(1, floor((containerSize()[0] || {PICTURE_WIDTH_PX}) / 180))"
+    # The number of columns decides the legend's height. It cannot depend on Vega's `width`, which
+    # still shrinks after that height is settled. A PNG has no container, and uses its own width.
+    columns = f"max(1, floor((containerSize()[0] || {PICTURE_WIDTH_PX}) / {LEGEND_COLUMN_PX}))"
     colour["legend"] = {"columns": {"expr": columns}, "symbolLimit": 24}
 
     names = {"values": _place_names([dot for dot in dots if dot["is_best"]], *ap_range)}
@@ -99,6 +103,7 @@ def frontier_chart(rows: Sequence[Row]) -> Spec | None:
             "strokeDash": [5, 4],
             "strokeWidth": 1.2,
         },
+        # Each kind of hardware has its own frontier, and so its own line.
         {"detail": {"field": "hardware"}},
         transform=[{"filter": "datum.is_best"}],
     )
@@ -149,7 +154,11 @@ def frontier_chart(rows: Sequence[Row]) -> Spec | None:
 
 
 def _dot(row: Row, index: int, is_on_frontier: bool) -> Spec:
-    """Return a row's record in the chart, with latency in ms per image and AP in points."""
+    """Return a row's record in the chart, with latency in ms per image and AP in points.
+
+    Both come as `Interval(value, low, high)`, whose bounds are a confidence interval. The AP is the
+    one that decisions use, which leaves out images that are also in training.
+    """
     dot = {
         "id": index,
         "name": row.name,
@@ -174,8 +183,9 @@ def _log_ticks(low: float, high: float) -> list[float]:
 def _place_names(dots: list[Spec], min_ap: float, max_ap: float) -> list[Spec]:
     """Give the frontier's dots a `place`, which is the height in AP points for the dot's name.
 
-    Each name gets a line of its own. It goes above its dot, where the chart is empty because no
-    row is both faster and more accurate. If there are too many, an evenly spaced subset is named.
+    Each name gets a line of its own. It goes above its dot, where no row on the same hardware can
+    be, since none is both faster and more accurate. If there are too many dots, an evenly spaced
+    subset is named.
     """
     line_height = (max_ap - min_ap) * LINE_HEIGHT_PX / FRONTIER_HEIGHT_PX
     max_names = FRONTIER_HEIGHT_PX // LINE_HEIGHT_PX // 2
@@ -202,7 +212,8 @@ def _shortened(name: str) -> str:
 def curve_chart(x_title: str, y_title: str, has_diagonal: bool = False) -> Spec:
     """Define a line chart from 0 to 1 on both axes.
 
-    The page supplies the data, as records of `x`, `y` and the `name` of a row.
+    The page supplies the data, as records of `x`, `y` and the `name` of a row. `has_diagonal` is
+    for a reliability diagram: it adds the line of perfect calibration, and a point for each bin.
     """
     axes = {
         field: _axis(field, title, domain=[0, 1]) | {"axis": {"tickCount": 5}}

@@ -24,7 +24,7 @@ from detbench.reports.terms import score_text
 from detbench.runs.comparability import Obstacle
 from detbench.runs.row import Row
 
-MAX_CHANGES_SHOWN = 8  # chosen: classes or slices
+MAX_CHANGES_SHOWN = 8  # set by judgement: classes or slices
 # Measuring the earlier run again would remove these obstacles.
 OUTDATED_BASELINE = {Obstacle.OTHER_SAMPLE, Obstacle.OTHER_CAP}
 OBSTACLES = {

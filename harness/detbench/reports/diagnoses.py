@@ -13,14 +13,15 @@ from detbench.reports.blocks import Table
 from detbench.reports.figures import points
 from detbench.runs.row import Row
 
-MAX_FINDINGS = 3  # chosen
-MAX_CONFUSIONS_SHOWN = 8  # chosen
-MAX_CLASSES_SHOWN = 200  # chosen
-MIN_FINDING_AP = 0.01  # chosen: a cause that costs less gets no sentence
+MAX_FINDINGS = 3  # set by judgement
+MAX_CONFUSIONS_SHOWN = 8  # set by judgement
+MAX_CLASSES_SHOWN = 200  # set by judgement
+MIN_FINDING_AP = 0.01  # set by judgement: a cause that costs less gets no sentence
 MIN_VISIBLE_AP = 0.0005  # less would be shown as 0.0 points
-MIN_MISSED_OBJECTS = 10  # chosen: with fewer, their sizes are not remarked on
-SMALL_OBJECT_EXCESS = 1.2  # chosen: how over-represented small objects must be among the missed
-DOMINANT_CLASS_SHARE = 0.6  # chosen: a class with more of a cause's loss is named
+MIN_MISSED_OBJECTS = 10  # set by judgement: with fewer, their sizes are not remarked on
+# Set by judgement: how over-represented small objects must be among the missed.
+SMALL_OBJECT_EXCESS = 1.2
+DOMINANT_CLASS_SHARE = 0.6  # set by judgement: a class with more of a cause's loss is named
 
 # For each cause, its label in the bar chart and the subject of its sentence.
 CAUSE_WORDS = {

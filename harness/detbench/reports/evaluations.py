@@ -15,8 +15,8 @@ from detbench.metrics.suspect_labels import Suspect
 from detbench.reports.blocks import Block, Table
 from detbench.reports.figures import in_groups, points, too_few_groups, with_bounds
 
-MAX_COPIES_SHOWN = 50  # chosen
-MAX_SUSPECTS_SHOWN = 12  # chosen
+MAX_COPIES_SHOWN = 50  # set by judgement
+MAX_SUSPECTS_SHOWN = 12  # set by judgement
 
 
 def evaluation_blocks(result: Evaluation, per_class: bool, check: CrossCheck | None) -> list[Block]:

@@ -19,7 +19,8 @@ from detbench.runs.run import Run
 from detbench.runs.store.folder import RunFolder
 from detbench.runs.store.stored_row import StoredRow
 
-REWRITE_PAUSE_FACTOR = 10  # chosen: rewriting results.csv takes at most a tenth of a run's time
+# Set by judgement: rewriting results.csv takes at most a tenth of a run's time.
+REWRITE_PAUSE_FACTOR = 10
 
 
 class LiveTables:

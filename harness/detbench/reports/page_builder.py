@@ -35,8 +35,9 @@ from detbench.runs.row import Row
 PAGE_FOLDER = Path(__file__).with_name("page")
 SCRIPTS = ("images.js", "report.js")
 FIRST_COLUMNS = ("AP", "p50 ms", "p95 ms")  # A phone has room for only these.
-MAX_UNFOLDED_ROWS = 15  # chosen
-SAME_SPEED_RATIO = 1.1  # chosen: rows whose latencies are within this ratio count as equally fast
+MAX_UNFOLDED_ROWS = 15  # set by judgement
+# Set by judgement: rows whose latencies are within this ratio count as equally fast.
+SAME_SPEED_RATIO = 1.1
 
 
 def write_page(rows: Sequence[Row], page: Path, picture: Path, with_images: bool) -> None:

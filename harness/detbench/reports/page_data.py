@@ -22,7 +22,7 @@ from detbench.metrics.suspect_labels import Suspect
 from detbench.metrics.thresholds import RankedBoxes
 from detbench.runs.row import Row
 
-# These are all chosen. The first five keep the page small.
+# These are all set by judgement. The first five keep the page small.
 MAX_CURVE_CLASSES = 100
 EXAMPLE_IMAGES = 3
 MAX_BOXES_PER_IMAGE = 400
@@ -45,14 +45,17 @@ def curves_of(evaluation: Evaluation) -> dict[str, Any]:
     """Return the precision-recall curves at IoU 0.5, and the bins of a reliability diagram.
 
     The first curve is the mean over classes, and the others follow `commonest_classes`. Each holds
-    the precision, in thousandths, at 101 evenly spaced recalls.
+    the precision, in thousandths, at 101 evenly spaced recalls. Each bin holds the mean `score`,
+    the `precision` and the `count` of the boxes in one range of scores.
     """
+    # The axes are (class, object size, IoU threshold, recall). Take all sizes, and IoU 0.5.
     precision = evaluation.curves.precision[:, 0, 0]
     labels = commonest_classes(evaluation.dataset)
     curves = np.vstack([np.nanmean(precision, 0), precision[labels]])
+    _calibration_error, bins = RankedBoxes.of(evaluation).calibration()
     return {
         "curves": (1000 * curves).round().astype(int).tolist(),
-        "bins": RankedBoxes.of(evaluation).calibration()[1],
+        "bins": bins,
     }
 
 
@@ -136,6 +139,7 @@ def suspect_crop(suspect: Suspect, dataset: Dataset, with_pixels: bool) -> dict[
     The JPEG is empty if it is not wanted, or if the image cannot be read.
     """
     image = dataset.image_ids.index(suspect.image_id)
+    # `bbox` is the label, or the object that seems to lack one. `seen_bbox` is the detected box.
     xyxy = xywh_to_xyxy([suspect.bbox, suspect.seen_bbox])
     top_left = xyxy[:, :2].min(0)
     bottom_right = xyxy[:, 2:].max(0)
@@ -171,7 +175,10 @@ def _base64_jpeg(picture: Image.Image, quality: int) -> str:
 
 
 def image_to_explore(row: Row) -> int:
-    """Choose the NMS explorer's image among the first that ran, whose boxes are quick to read."""
+    """Choose the NMS explorer's image among the first that ran, whose boxes are quick to read.
+
+    Boxes are stored in chunks, in the order in which the images ran.
+    """
     choices = row.stored.run.image_order[:EXPLORER_CHOICES]
     counts = np.bincount(row.dataset.objects.image, minlength=len(row.dataset))[choices]
     return int(choices[np.abs(counts - EXPLORER_OBJECTS).argmin()])
@@ -190,12 +197,15 @@ def candidates_of(row: Row, image: int) -> dict[str, Any] | None:
     names = row.stored.description().class_names
     recipe = row.execution.recipe
     return {
+        # The page reads its last four numbers: the scale in x and y, then the padding in x and y.
         "transform": transform.tolist(),
+        # The page rounds its IoU arithmetic to float32 if the boxes have that type.
         "isFloat32": best.xyxy.dtype == np.float32,
         "xyxy": best.xyxy.tolist(),
         "scores": best.scores.tolist(),
         "labels": best.labels.tolist(),
         "names": {label: names[label] for label in set(best.labels.tolist())},
         "total": len(candidates),
+        # There is no recipe if the detector does its own NMS.
         "iou": recipe and recipe.iou,
     }

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from detbench.models.listing import Catalogue, Entry
 from detbench.reports.blocks import Block, Table
 
-NAMES_WIDTH = 44  # characters; chosen so that the table fits a terminal
+NAMES_WIDTH = 44  # characters; set by judgement so that the table fits a terminal
 WEIGHTS_MARKS = {"cached": "*", "give =WEIGHTS": "+"}  # by `Entry.weights`
 NO_BREAK_SPACE = "\u00a0"  # keeps a detector and its AP on one line
 

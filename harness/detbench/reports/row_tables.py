@@ -19,7 +19,8 @@ from detbench.runs.row_names import NAME_PARTS, axis_values, axis_words, varying
 from detbench.runs.run import Run
 from detbench.suppression.recipe import DEPLOY_FLOOR
 
-SLOW_FIRST_CALL_RATIO = 1.5  # chosen: a first call of over this many times the p50 gets a note
+# Set by judgement: a first call of over this many times the p50 gets a note.
+SLOW_FIRST_CALL_RATIO = 1.5
 LEFT_OUT_STATUSES = ("skipped", "dropped")
 TIMING_FLAG_CAUSES = {
     "busy": "other processes used the processor",

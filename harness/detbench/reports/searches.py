@@ -23,7 +23,7 @@ from detbench.runs.row import Row
 from detbench.runs.runner import JobProgress
 from detbench.runs.table import columns_of
 
-MAX_RIVALS_NAMED = 2  # chosen
+MAX_RIVALS_NAMED = 2  # set by judgement
 
 
 class SearchProgress:

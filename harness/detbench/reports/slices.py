@@ -17,9 +17,9 @@ from detbench.reports.figures import EMPTY, change, with_bounds
 from detbench.runs.baselines import uncorrupted_row
 from detbench.runs.row import Row
 
-MAX_SLICES_NAMED = 5  # chosen: in one sentence
-MAX_TERMINAL_COLUMNS = 4  # chosen
-MAX_TERMINAL_LINES = 20  # chosen
+MAX_SLICES_NAMED = 5  # set by judgement: in one sentence
+MAX_TERMINAL_COLUMNS = 4  # set by judgement
+MAX_TERMINAL_LINES = 20  # set by judgement
 
 
 def failure_blocks(rows: Sequence[Row], wide: bool = False) -> list[Block]:

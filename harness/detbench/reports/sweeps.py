@@ -12,8 +12,8 @@ from detbench.reports.figures import EMPTY, change, figure, is_missing, points
 from detbench.reports.terms import score_text, term_sentences, threshold_sentence
 from detbench.runs.store.sweep_record import ClassPoint, SweepRecord, Trial
 
-MAX_RECIPES_SHOWN = 10  # chosen; the row's own recipe is shown too, wherever it ranks
-MAX_CLASSES_SHOWN = 15  # chosen
+MAX_RECIPES_SHOWN = 10  # set by judgement; the row's own recipe is shown too, wherever it ranks
+MAX_CLASSES_SHOWN = 15  # set by judgement
 
 
 def sweep_blocks(record: SweepRecord) -> list[Block]:

@@ -11,9 +11,10 @@ from typing import Any
 
 from detbench.reports.blocks import Block, Code, Table
 
-TEXT_WIDTH = 100  # characters; chosen
-LOG_INTERVAL_S = 30  # chosen: between lines of progress, when standard error is not a terminal
-REDRAW_INTERVAL_S = 0.2  # chosen: between redraws of a progress bar
+TEXT_WIDTH = 100  # characters; set by judgement
+# Set by judgement: between lines of progress, when standard error is not a terminal.
+LOG_INTERVAL_S = 30
+REDRAW_INTERVAL_S = 0.2  # set by judgement: between redraws of a progress bar
 _PLAIN_SYMBOLS = str.maketrans({"→": "->", "±": "+-", "Δ": "d"})
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 

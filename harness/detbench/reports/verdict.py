@@ -24,8 +24,9 @@ from detbench.runs.row import Row
 from detbench.runs.run import is_whole_run
 
 OWN_DATA_COMMAND = "detbench search --data data.yaml --detector best.pt --budget 'p95<=50ms'"
-NOTABLE_BIAS = 0.02  # of AP; chosen: from this bias up, the verdict warns of sparse classes
-SPARSE_CLASS_OBJECTS = 10  # chosen: a class with fewer objects counts as sparse
+# In AP, set by judgement: from this bias up, the verdict warns of sparse classes.
+NOTABLE_BIAS = 0.02
+SPARSE_CLASS_OBJECTS = 10  # set by judgement: a class with fewer objects counts as sparse
 RULES = {
     "most accurate": "is the most accurate",
     "fastest": "is the fastest per image",
@@ -75,6 +76,7 @@ def verdict_on(rows: Sequence[Row], decision: Decision | None) -> Verdict:
             names = some_of(list(dict.fromkeys(row.label.detector for row in untrained)))
             verdict.certainty.append(f"Not in the running: {names}. {_why_random(untrained)}")
         if decision.disturbed:
+            # Resuming a search times them all again. For a plain run, the command covers the first.
             words = "To time the disturbed rows again, once the machine is quiet"
             verdict.commands[words] = _retiming_command(decision.disturbed[0])
     if unfetched := dict.fromkeys(
@@ -106,11 +108,14 @@ def unused_folder(name: str) -> str:
 
 def _choice(decision: Decision) -> Verdict:
     """Word the chosen row or the nearest miss, with its threshold and its `export` command."""
-    row = decision.nearest
+    row = decision.nearest  # This is `decision.row` whenever a row fits.
     assessment = decision.assess(row)
+    # "Clean AP" leaves out some images: normally those that have a copy in the training data.
     ap = "AP" if len(row.judged_images) == len(row.dataset) else "clean AP"
     speed = f", at {figure(per_image(row).value)} ms an image" if row.latency.p50.is_known else ""
     figures = f"Its {ap} is {points(row.judged.ap.value)}{speed}."
+    # Besides the budget, these terms include the goal that the threshold was chosen for, such as a
+    # sweep's. A row that fits the budget can therefore still miss one.
     missed = [result for result in decision.terms if result.status == "missed"]
     if assessment.finds_nothing:
         why = f"Even {named(row)}, has an AP of 0.0. Check its classes and its weights."
@@ -124,6 +129,7 @@ def _choice(decision: Decision) -> Verdict:
         return Verdict(f"No threshold to ship: {goal} is missed.", f"{why} {figures}")
 
     threshold = threshold_sentence(decision.threshold.as_record())
+    # A sweep found better NMS on the stored boxes, but no row has been measured with it yet.
     if recipe := decision.threshold.recipe:
         threshold += (
             f" It is for the {recipe.method} NMS of its sweep, which `export` will measure."
@@ -131,6 +137,7 @@ def _choice(decision: Decision) -> Verdict:
     if row.manifest.config.data == "sample":
         why = f"On its few images the leader is {named(row)}. {figures}"
         return Verdict("Choose nothing by this smoke test.", why, threshold)
+    # A file of predictions has no model to ship, so it can only be chosen.
     title = (
         f"{'Choose' if row.setting.is_file else 'Ship'} row {row.reference}, {row.label.detector}"
     )
@@ -168,6 +175,8 @@ def _export_command(decision: Decision) -> str:
     """Return the shortest `export` command that ships the chosen row under this budget."""
     row = decision.nearest
     is_stored = decision.budget == stored_budget([row])
+    # `export RUN` decides again among all the rows, under the stored budget. The row is named
+    # unless that repeats this decision and the budget has terms. `--budget none` clears them.
     is_run_enough = is_stored and decision.budget and is_whole_run(decision.rows)
     words = [str(row.run_folder) if is_run_enough else f"{row.run_folder}:{row.number}"]
     for term in [] if is_stored else decision.budget.texts or ["none"]:
@@ -177,6 +186,7 @@ def _export_command(decision: Decision) -> str:
 
 def _retiming_command(row: Row) -> str:
     """Return the command that times a disturbed row again."""
+    # Only a search records a budget with its command.
     if row.manifest.invocations[-1].budget is not None:
         return shlex.join(["detbench", "search", "--resume", str(row.run_folder)])
     return shlex.join(["detbench", "run", "--add-to", f"{row.run_folder}:{row.number}"])
@@ -214,7 +224,11 @@ def _proven_alternative(row: Row | None) -> str:
 
 
 def _lead(decision: Decision) -> list[str]:
-    """Say whether the chosen row is significantly better than the others that fit."""
+    """Say whether the chosen row is significantly better than the others that fit.
+
+    Only the fitting rows on `decision.shortlist` are tested against it, since each test needs a
+    bootstrap. Its rivals are those that are not significantly different.
+    """
     compared = [row for row in decision.fitting if row in decision.shortlist]
     if len(compared) < 2:
         return []
@@ -228,6 +242,7 @@ def _lead(decision: Decision) -> list[str]:
         ]
     else:
         others = "every other row" if has_compared_all else f"the {len(compared) - 1} nearest rows"
+        # A search under a budget drops some rows early, and those are not compared.
         which = " that fits and ran on all the images" if decision.budget else ""
         lines = [f"Its lead in {merit} over {others}{which} is clear."]
     models = {(row.setting.detector, row.plan.fingerprint.weights) for row in compared}

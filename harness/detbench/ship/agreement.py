@@ -20,12 +20,12 @@ from detbench.models.bundle_record import Check
 from detbench.models.detector import Detector
 from detbench.runs.row import Row
 
-CHECKED_IMAGES = 8  # chosen
-CHECKED_BOXES_PER_IMAGE = 20  # chosen
+CHECKED_IMAGES = 8  # set by judgement
+CHECKED_BOXES_PER_IMAGE = 20  # set by judgement
 # Each holds the tolerance of a score, the tolerance of a coordinate as a share of the image's
 # longer side, and the share of the boxes that must match.
-FP32_LIMITS = (0.002, 0.002, 0.98)  # chosen
-LOW_PRECISION_LIMITS = (0.05, 0.01, 0.9)  # chosen
+FP32_LIMITS = (0.002, 0.002, 0.98)  # set by judgement
+LOW_PRECISION_LIMITS = (0.05, 0.01, 0.9)  # set by judgement
 
 
 def require_agreement(detector: Detector, row: Row) -> Check:

@@ -23,7 +23,7 @@ from detbench.runs.run import is_whole_run, open_run
 from detbench.ship.exporting import loader_of, require_scored
 from detbench.suppression.recipe import Recipe
 
-MAX_AP_LOSS = 0.01  # chosen: a significant loss above this rules out the exportable row
+MAX_AP_LOSS = 0.01  # set by judgement: a significant loss above this rules out the exportable row
 
 
 class Choice(NamedTuple):
@@ -49,6 +49,7 @@ def settle(rows: Sequence[Row], choice: Choice) -> Assessment:
     score threshold to the new row.
     """
     uses_all_rows = is_whole_run(rows) and not choice.is_named
+    # With all the rows, `decide` itself drops a fitting row whose entry in `exported_as` fits too.
     row_numbers = {row.number for row in rows}
     # Include the exportable rows that an earlier export measured in place of these.
     exported_as = rows[0].stored.run.requirements.exported_as
@@ -57,6 +58,7 @@ def settle(rows: Sequence[Row], choice: Choice) -> Assessment:
         run = open_run(rows[0].run_folder)
         rows = [row for row in run.rows if uses_all_rows or row.number in row_numbers]
         decision = _decide_or_refuse(rows, choice)
+        # `nearest` is the best row that fits or, if none does, the one that misses by least.
         chosen = decision.assess(decision.nearest)
         can_export = choice.registry.runtime(chosen.row.setting.runtime).export
         if can_export and not chosen.swept_recipe:
@@ -70,8 +72,10 @@ def settle(rows: Sequence[Row], choice: Choice) -> Assessment:
             exportable.stored.run.requirements.exported_as[chosen.row.number] = exportable.number
             exportable.stored.run.save_requirements()
             row_numbers = row_numbers - {chosen.row.number} | {exportable.number}
-        elif not chosen.swept_recipe:  # with a swept recipe, the row's own NMS is still worth a try
+        elif not chosen.swept_recipe:
             raise choice.explain(decision, exportable)
+        # Otherwise the swept recipe was rejected. Now that the run has a row measured with it,
+        # `swept_recipe` is `None`, so the next pass tries the row's own NMS.
 
 
 def _decide_or_refuse(rows: Sequence[Row], choice: Choice) -> Decision:
@@ -82,9 +86,12 @@ def _decide_or_refuse(rows: Sequence[Row], choice: Choice) -> Decision:
     assert decision is not None
     row = decision.nearest
     may_miss_budget = choice.is_named and choice.budget is None
+    # A missed result means that no score threshold meets a precision or recall term.
     has_no_threshold = any(result.status == "missed" for result in decision.threshold.results)
     if has_no_threshold or not (decision.row or may_miss_budget):
         raise choice.explain(decision, None)
+    # Older runs did not record whether the model can be exported, so its source is asked now. A
+    # file of predictions has no model to ask.
     if row.execution.cannot_export is None and not row.setting.is_file:
         cause = loader_of(row, choice.registry).source().cannot_export
         row = dataclasses.replace(row, execution=replace(row.execution, cannot_export=cause))
@@ -119,7 +126,11 @@ def _measure_exportable(chosen: Assessment, choice: Choice) -> Row:
 
 
 def _nms_flag(row: Row, recipe: Recipe) -> str:
-    """Return the value of `--nms` that gives a row's swept recipe."""
+    """Return the value of `--nms` that gives a row's swept recipe.
+
+    That is the sweep's `METHOD:IOU` if the recipe differs from the detector's own in nothing else.
+    Otherwise it is the path of a TOML file, which this writes.
+    """
     sweep = row.stored.sweep()
     if sweep and sweep.nms:
         return sweep.nms

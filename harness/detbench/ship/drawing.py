@@ -10,7 +10,7 @@ from detbench.core.arrays import Pixels
 from detbench.core.detections import Detections
 
 HUE_STEP_TURNS = 0.618  # the golden ratio, which keeps the hues of neighbouring classes far apart
-MAX_CAPTION_CHARACTERS = 80  # chosen
+MAX_CAPTION_CHARACTERS = 80  # set by judgement
 
 
 def draw_boxes(image: Pixels, detections: Detections, class_names: Sequence[str]) -> Image.Image:

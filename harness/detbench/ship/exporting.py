@@ -35,8 +35,9 @@ from detbench.ship.agreement import require_agreement
 RECORDED_COLUMNS = """dataset split images groups copies AP AP_low AP_high AP_without_copies AP50
     APs APm APl hardware device threads batch size p50_ms p50_low_ms p50_high_ms p95_ms p99_ms
     samples flags load_s peak_mb gpu_peak_mb""".split()
-TEST_GRID_SQUARES = (12, 16)  # chosen: the test image's rows and columns of coloured squares
-TEST_SQUARE_PIXELS = 40  # chosen, which makes the image 640x480
+# Set by judgement: the test image's rows and columns of coloured squares.
+TEST_GRID_SQUARES = (12, 16)
+TEST_SQUARE_PIXELS = 40  # set by judgement: this makes the image 640x480
 
 
 def require_scored(row: Row) -> None:
@@ -67,6 +68,7 @@ def write_bundle(assessment: Assessment, registry: Registry, out: Path) -> Bundl
     The bundle is loaded again and compared with the row first. If that fails, `out` stays empty.
     """
     row = assessment.row
+    # Only the model inside any tiling is saved. The tile setting goes into bundle.json.
     detector = loader_of(row, registry).load().untiled
     if cause := detector.cannot_export:
         raise Unsupported(f"Row {row.number}, {row.name}, cannot be a bundle. {cause}.")
@@ -74,13 +76,18 @@ def write_bundle(assessment: Assessment, registry: Registry, out: Path) -> Bundl
     # The bundle reports the class names that the row was scored under, after any class map.
     scored_names = merged_names(detector.class_names, row.stored.run.task.class_map)
     renamed = dict(zip(detector.class_names, scored_names, strict=True))
+    # Class floors are score thresholds by class name. Of merged classes, the last floor is kept.
     class_floors = {renamed[name]: score for name, score in detector.recipe.class_floors.items()}
     detector.class_names = [renamed[name] for name in detector.class_names]
+    # A recipe's `goal` marks its thresholds as the ones to ship. Here, bundle.json holds those.
     detector.recipe = replace(detector.recipe, class_floors=class_floors, goal=msgspec.UNSET)
+    # There is no threshold if none of the row's boxes is right. Its `by_class` uses the dataset's
+    # class names, and is translated to those that the bundle reports.
     if threshold := assessment.point.as_record():
         threshold.by_class = thresholds_by_detector_class(row, assessment.point, merged=True)
 
-    # A link or a mount point cannot be replaced, so the bundle is built inside it and moved up.
+    # `out` may be a link or a mount point, which cannot be replaced, so the bundle is built inside
+    # it and moved up. `naming` makes a failed write name `out` instead of the scratch folder.
     with (
         tempfile.TemporaryDirectory(dir=out, prefix=SCRATCH_PREFIX) as scratch,
         naming(out, folder := Path(scratch, "bundle").absolute()),
@@ -102,6 +109,7 @@ def write_bundle(assessment: Assessment, registry: Registry, out: Path) -> Bundl
         write_record(folder / bundle.FILE, record)
         del detector  # free the model's memory before its copy is loaded
         reloaded = _load_bundle(folder, row, registry)
+        # The check includes any tiling, as the row did. The test case covers only the model.
         record.check = require_agreement(reloaded.detector, row)
         _write_test_case(reloaded.untiled, folder / "test")
         write_record(folder / bundle.FILE, record)

@@ -33,7 +33,8 @@ PREDICTIONS_FILE = "predictions.json"
 PASSED_OVER_FILE = "passed-over.log"
 # Media that detbench cannot decode. Skipping such a file is a failure, unlike skipping a text file.
 UNDECODABLE_SUFFIXES = (*UNSUPPORTED_IMAGE_SUFFIXES, ".braw", ".r3d", ".insv", ".mjpeg", ".mjpg")
-MAX_NAMES_SHOWN = 6  # chosen, for each suffix
+MAX_NAMES_SHOWN = 6  # Set by judgement: the log names this many skipped files for each suffix.
+MAX_SUFFIXES_SHOWN = 6  # Set by judgement: further unknown suffixes share one line of the log.
 MAX_STEM_BYTES = 240  # file systems allow 255, and a copy's name gains a number and a suffix
 Detect = Callable[[Pixels], Detections]
 
@@ -103,7 +104,11 @@ def _is_video(name: str) -> bool:
 
 
 def readable_images(sources: Sources) -> Iterator[Pixels]:
-    """Yield each image and video frame, skipping any that cannot be read."""
+    """Yield each image and video frame, skipping any that cannot be read.
+
+    `predict` uses these to see the range of a detector's scores. Unreadable files are left for
+    `predict_files` to report.
+    """
     for name, file in sources.files.items():
         with suppress(DetbenchError):
             if _is_video(name):
@@ -186,7 +191,7 @@ def _report_passed_over(outcome: Predicted, log: Callable[[str], None]) -> None:
     unknown_suffixes = [suffix for suffix in by_suffix if suffix not in UNDECODABLE_SUFFIXES]
     # Numbered files, such as log.1 and log.2, would otherwise take a line each.
     unknown_suffixes.sort(key=lambda suffix: -len(by_suffix[suffix]))
-    for suffix in unknown_suffixes[MAX_NAMES_SHOWN:]:
+    for suffix in unknown_suffixes[MAX_SUFFIXES_SHOWN:]:
         by_suffix["other"] += by_suffix.pop(suffix)
     for suffix, files in by_suffix.items():
         cause = "not a known kind of image or video"
@@ -223,6 +228,7 @@ def _predict_file(
         # Pillow does not notice a short write to a file, and would leave half a JPEG.
         encoded = io.BytesIO()
         draw_boxes(image, detections, class_names).save(encoded, "JPEG", quality=90)
+        # `write_file` creates the folder. `durable=False` does not wait for the disk.
         write_file(copy_path, encoded.getvalue(), durable=False)
         yield 1
         return
@@ -248,6 +254,7 @@ def _coco_file(outcome: Predicted, class_names: Sequence[str]) -> Iterator[Calla
     The function also updates the counts in `outcome`. After an error or an interruption, the file
     is still valid and holds every image that was added in full.
     """
+    # An empty name marks an unused label. Labels that share a name become one category.
     distinct_names = dict.fromkeys(filter(None, class_names))
     category_ids = {name: number for number, name in enumerate(distinct_names, 1)}
     complete_bytes = [0, 0]  # the bytes in the two temporary files after the last complete image
@@ -262,6 +269,7 @@ def _coco_file(outcome: Predicted, class_names: Sequence[str]) -> Iterator[Calla
         entry = {key: _as_text(value) for key, value in entry.items()}
         entry |= {"width": image.shape[1], "height": image.shape[0]}
         boxes = xyxy_to_xywh(detections.xyxy.astype(float)).round(2).tolist()
+        # The temporary files have no name, so a full disk is reported with the COCO file's path.
         with naming(outcome.path):
             images.write(encode_item(outcome.images, entry))
             outcome.images += 1

@@ -23,10 +23,12 @@ from detbench.decide.search.measurer import Candidate, Measurer, Reason
 from detbench.metrics.bootstrap import Resampled
 from detbench.metrics.evaluation import Evaluation
 
-FIRST_STAGE_IMAGES = 32  # chosen
-MIN_LAST_STAGE_GROWTH = 1.4  # chosen: a stage that is closer to the whole dataset is skipped
-FAMILY_WISE_RISK = 0.05  # chosen: the risk of dropping the best, over all stages and rivals
-INDIFFERENCE_AP = 0.0025  # chosen: a smaller gain is not worth more images
+FIRST_STAGE_IMAGES = 32  # set by judgement
+# Set by judgement: a stage that is closer to the whole dataset is skipped.
+MIN_LAST_STAGE_GROWTH = 1.4
+# Set by judgement: the risk of dropping the best, over all stages and rivals.
+FAMILY_WISE_RISK = 0.05
+INDIFFERENCE_AP = 0.0025  # set by judgement: a smaller gain is not worth more images
 Z_95 = float(special.ndtri(0.975))  # half of a normal 95% interval, in standard errors
 
 

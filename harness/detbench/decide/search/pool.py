@@ -17,11 +17,14 @@ from detbench.decide.search.measurer import Candidate, Measurer, Reason, Refusal
 from detbench.decide.search.speed import GIVE_UP_FACTOR, SpeedLimits, estimated_ms, over_budget
 from detbench.runs.workers.messages import mostly_over
 
-ESTIMATE_SLACK = 1.3  # chosen: the factor by which an estimated latency may be too high
-INT8_ESTIMATE_SLACK = 1.15  # chosen: less, because measuring int8 needs a slow calibration
-PROCESS_START_S = 2.0  # chosen: about how long a worker process takes to start
-NO_EXPORT_PENALTY = 1.1  # chosen: a candidate that cannot be exported counts as this much slower
-# Chosen: by a variant's rounding level, the most AP that another variant may gain over it.
+ESTIMATE_SLACK = 1.3  # set by judgement: the factor by which an estimated latency may be too high
+# Set by judgement: less, because measuring int8 needs a slow calibration.
+INT8_ESTIMATE_SLACK = 1.15
+PROCESS_START_S = 2.0  # set by judgement: about how long a worker process takes to start
+# Set by judgement: a candidate that cannot be exported counts as this much slower.
+NO_EXPORT_PENALTY = 1.1
+# Set by judgement: by a variant's rounding level, the most AP that another variant may gain over
+# it.
 MAX_VARIANT_GAIN_AP = (0.01, 0.015, 0.03, 0.03)
 
 

@@ -13,12 +13,14 @@ from detbench.models.registry import Registry
 from detbench.models.setting import Setting
 from detbench.runs.planning.run_data import RunData
 
-INPUT_SIZES_PX = (256, 320, 384, 448, 512, 640, 768, 896, 1024, 1280, 1536)  # chosen
+INPUT_SIZES_PX = (256, 320, 384, 448, 512, 640, 768, 896, 1024, 1280, 1536)  # set by judgement
 USUAL_INPUT_PX = 640  # the YOLO family's default; sizes up to this are always tried
-MAX_UPSCALE = 2  # chosen: larger sizes are tried up to this many times the images' longer side
-PROBED_IMAGES = 32  # chosen: the typical image size is the median of this many
-SMALL_OBJECT_PX = 24  # chosen: tiles are tried if objects are smaller at the usual input size
-TILE_STEP_PX = 64  # chosen: tile sizes are rounded up to a multiple of this
+# Set by judgement: larger sizes are tried up to this many times the images' longer side.
+MAX_UPSCALE = 2
+PROBED_IMAGES = 32  # set by judgement: the typical image size is the median of this many
+# Set by judgement: tiles are tried if objects are smaller at the usual input size.
+SMALL_OBJECT_PX = 24
+TILE_STEP_PX = 64  # set by judgement: tile sizes are rounded up to a multiple of this
 TILE_SHARES = (0.56, 0.3, 0.16)  # of the longer side: 2, 4 and 8 tiles across, with their overlap
 
 

@@ -19,12 +19,17 @@ from detbench.metrics.latency import Timing
 from detbench.metrics.tail_proof import fewest_images, unseen_burst_calls
 from detbench.models.setting import EXECUTION_AXES, Setting
 
-GIVE_UP_FACTOR = 1.1  # chosen: slack, as half of the calls may be over a limit on the median
-FALSE_REJECTION_RISK = 0.01  # chosen: the risk of calling a setting too slow when it is not
-MIN_PROOF_CALLS = {50: 96, 95: 288, 99: 960}  # chosen: the fewest calls for a winner, by percentile
-PROOF_CALLS_FACTOR = 1.2  # chosen: times the calls that prove a tail if none is over its limit
-MAX_PROOF_GROWTH = 4  # chosen: a proof may take this many times the calls of its first attempt
-MAX_VARIANT_SPEEDUP = 4  # chosen: of an untimed variant over the fastest timed one
+# Set by judgement: slack, as half of the calls may be over a limit on the median.
+GIVE_UP_FACTOR = 1.1
+# Set by judgement: the risk of calling a setting too slow when it is not.
+FALSE_REJECTION_RISK = 0.01
+# Set by judgement: the fewest calls for a winner, by percentile.
+MIN_PROOF_CALLS = {50: 96, 95: 288, 99: 960}
+# Set by judgement: times the calls that prove a tail if none is over its limit.
+PROOF_CALLS_FACTOR = 1.2
+# Set by judgement: a proof may take this many times the calls of its first attempt.
+MAX_PROOF_GROWTH = 4
+MAX_VARIANT_SPEEDUP = 4  # set by judgement: of an untimed variant over the fastest timed one
 
 
 class SpeedLimits:

@@ -3,6 +3,10 @@
 `race.py` or `fastest.py` finds the winner. This file adds its selection bias, its close rivals,
 what a larger budget would buy, and a proven alternative. A budget's term is *proven* when its
 confidence bound, and not only the measured value, is within the limit.
+
+With an empty budget, the winners are the frontier of AP against latency. Otherwise `Budget.rule`
+asks for the fastest candidate that fits, or for the most accurate. Accuracy is AP unless the budget
+`ranks_by_tradeoff`, when it is the precision at a required recall, or the reverse.
 """
 
 import math
@@ -20,8 +24,11 @@ from detbench.decide.search.pool import CandidatePool
 from detbench.decide.search.race import Race
 from detbench.metrics.tail_proof import fewest_images
 
-NEAR_MISS_RATIO = 1.5  # chosen: up to this many times a limit counts as a slightly larger budget
-MAX_FAILED_PROOFS = 3  # chosen: the search for a proven alternative ends after this many
+# Set by judgement: up to this many times a limit counts as a slightly larger budget.
+NEAR_MISS_RATIO = 1.5
+# Set by judgement: the search for a proven alternative ends after this many failed proofs.
+MAX_FAILED_PROOFS = 3
+NEVER_GIVE_UP_MS = math.inf  # `Measurer.measure` then scores a candidate however slow it is.
 
 
 class Alternative(NamedTuple):
@@ -67,6 +74,7 @@ def find(candidates: Sequence[Candidate], budget: Budget, measurer: Measurer) ->
     bias = 0.0
     for winner in winners:
         contenders = _contenders(pool, winner, only_as_fast=not wants_most_accurate)
+        # The selection bias is in AP, so it applies only if AP is the measure of accuracy.
         if not budget.ranks_by_tradeoff:
             bias = pool.accuracy.selection_bias(winner, contenders)
             findings.selection_bias[winner] = (bias, len(contenders) + 1)
@@ -121,7 +129,8 @@ def _nearest_miss(pool: CandidatePool) -> Candidate | None:
     if not timed or pool.is_out_of_time:
         return None
     nearest = min(timed, key=size_of_miss)
-    measurer.measure({nearest: math.inf}, measurer.image_count, math.inf)
+    # The seconds are unlimited, so this measurement may run past the deadline.
+    measurer.measure({nearest: NEVER_GIVE_UP_MS}, measurer.image_count, math.inf)
     if not measurer.refusal(nearest):
         pool.speed.time_until_settled(nearest)
     return None if measurer.refusal(nearest) else nearest
@@ -143,6 +152,8 @@ def _best_beyond_budget(pool: CandidatePool, winner: Candidate) -> Alternative |
     near_misses = [candidate for candidate, ratio in ratios.items() if ratio <= NEAR_MISS_RATIO]
     if not near_misses or pool.is_out_of_time:
         return None
+    # A gap is how far a model was behind the leader that beat it, as `reason.figure` is its
+    # accuracy minus that leader's. A model with no such result gets 1, the largest gap.
     ap_gaps = {winner.model: 0.0}
     for candidate, reason in pool.beaten.items():
         if reason.kind == "behind":
@@ -151,7 +162,7 @@ def _best_beyond_budget(pool: CandidatePool, winner: Candidate) -> Alternative |
     stage_sizes = pool.accuracy.stage_sizes
     max_images = max(measurer.image_count / 8, 2 * stage_sizes[0])
     images = max(size for size in stage_sizes if size <= max_images)
-    measurer.measure({chosen: math.inf}, images, measurer.seconds_left())
+    measurer.measure({chosen: NEVER_GIVE_UP_MS}, images, measurer.seconds_left())
     return _compare(pool, winner, chosen) if pool.accuracy.last_stage(chosen) else None
 
 
@@ -207,8 +218,10 @@ def _measure_proven_alternative(pool: CandidatePool, winner: Candidate, bias: fl
         """Confirm a candidate, and rule it out unless it proves all of the original budget."""
         if not strict_pool.confirm(candidate):
             return False
-        timing = pool.measurer.time_afresh(candidate, 1)  # This reads the calls just timed.
+        # Asking for at least one call returns all those that `confirm` has just timed.
+        timing = pool.measurer.time_afresh(candidate, 1)
         results = [judge_timing(term, timing) for term in budget.of_kind("speed")]
+        # No selection bias is subtracted here, since it was estimated only for the winner.
         results += pool.accuracy.final_results(candidate, budget)
         if all(result.status == "proven" for result in results):
             return True
@@ -228,10 +241,13 @@ def _tightened(result: TermResult) -> Term | None:
     Return `None` if the images are too few for any setting to prove it.
     """
     term = result.term
+    # Memory and licence terms are never unproven, so any other term is a minimum on accuracy.
     if term.metric.kind != "speed":
         limit = term.limit + result.figure.value - result.bound
         return term._replace(limit=limit) if limit <= 1 else None
+    # Only p95 and p99 have a `tail`, so the `or 50` never applies.
     if result.tail and result.tail.images < fewest_images(term.metric.percentile or 50):
         return None
+    # The new limit is better than the measured speed by `PROCESS_NOISE`, a ratio just above 1.
     factor = PROCESS_NOISE if term.metric.is_minimum else 1 / PROCESS_NOISE
     return term._replace(limit=factor * result.figure.value)
