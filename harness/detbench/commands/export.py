@@ -41,6 +41,7 @@ def export(run: Rows, *, out: PathLike, budget: BudgetTerms = None, plugin: Text
 
     Args:
         run: A run; or one row or `RUN:3`, which is written even if it misses the run's budget.
+            Of several runs, the row that is best or nearest to the budget counts as that one row.
         out: An empty or new folder.
         budget: Terms as in `pick`, which become the run's budget. Default: the run's budget.
         plugin: `.py` files that the row needs, if they have not been named on this machine.
@@ -61,19 +62,32 @@ def export(run: Rows, *, out: PathLike, budget: BudgetTerms = None, plugin: Text
         terms = parse_budget(budget)
         rows = select_rows(run)
         if len({row.run_folder for row in rows}) > 1:
+            # `settle` works within one run, so choose among several runs first. `nearest` is the
+            # best row that fits the budget, or else the one that misses it by least.
             rows = [pick(rows, budget=budget).nearest]
         # A run with a single row still has to meet its budget. A row that the user named does not.
         is_folder = isinstance(run, str | os.PathLike) and Path(run).expanduser().is_dir()
         is_named_row = len(rows) == 1 and not is_folder
         registry = trusted_registry(rows[0].manifest.config.plugin, paths(plugin))
         measure = partial(_measure_again, plugin=plugin)
+        # This is read first, because `settle` may store a change to the requirements.
         earlier_requirements = open_run(rows[0].run_folder).store.requirements
 
-        shipped = settle(rows, Choice(terms, is_named_row, registry, measure, _export_error))
+        # `settle` picks the row and its threshold. It calls `measure` if the row needs another
+        # runtime or NMS, and raises the error from `explain` if the row cannot be exported.
+        choice = Choice(
+            budget=terms,
+            is_named=is_named_row,
+            registry=registry,
+            measure=measure,
+            explain=_export_error,
+        )
+        shipped = settle(rows, choice)
         bundle = write_bundle(shipped, registry, folder)
         write_file(folder / "README.md", to_markdown(readme_blocks(bundle)))
 
-    # The run keeps the budget, so that its report agrees with what was exported.
+    # The run keeps the budget, so that its report agrees with what was exported. It is opened again
+    # to see any new row. `requirements` is cached, so the change to it below is what gets saved.
     source = open_run(rows[0].run_folder)
     source.store.requirements.budget = shipped.budget.texts
     if source.store.requirements != earlier_requirements:
@@ -86,7 +100,11 @@ def export(run: Rows, *, out: PathLike, budget: BudgetTerms = None, plugin: Text
 
 
 def _measure_again(row: Row, changes: dict[str, str], plugin: Texts) -> Row:
-    """Measure a row with another runtime or NMS, as a new row of its run, and return that row."""
+    """Measure a row with another runtime or NMS, as a new row of its run, and return that row.
+
+    `changes` always has a `runtime`, even an unchanged one, and has `nms` only if a sweep found a
+    better one.
+    """
     log(f"A bundle needs row {row.number} with {' and '.join(changes.values())}. Measuring that.")
     # The package imports `run` on first use, and most exports never need it.
     extended = detbench.run(
@@ -95,6 +113,7 @@ def _measure_again(row: Row, changes: dict[str, str], plugin: Texts) -> Row:
         nms=changes.get("nms"),
         plugin=plugin,
     )
+    # The last invocation is the call above. It lists the rows that it asked for, numbered from 1.
     new_number = extended.manifest.invocations[-1].requested[0]
     return extended.rows[new_number - 1]
 
@@ -105,6 +124,8 @@ def _export_error(decision: Decision, moved_to: Row | None) -> DetbenchError:
     `moved_to` is the row that was measured again for the export, if there is one. The error is
     `Unsupported` only if the chosen row fits the budget and its detector cannot be exported.
     """
+    # `decision.row` is `None` if nothing fits, and is otherwise the same row as `nearest`. A row
+    # that was measured again can be exported, so it was refused for losing AP or for the budget.
     is_shortfall = moved_to or not decision.nearest.cannot_export or not decision.row
     error_type = Shortfall if is_shortfall else Unsupported
     return error_type(export_refusal(decision, moved_to))

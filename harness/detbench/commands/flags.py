@@ -15,12 +15,15 @@ from typer import Argument, Option
 from detbench.commands.arguments import Value, texts
 
 DATA_HELP = "Labels in any common format, or their folder; or coco-val2017 or sample."
-RUN_HELP = "A run folder, or some of its rows: RUN:3 or RUN:detr-r50,openvino."
+RUN_HELP = "A run folder, RUN:3 for its row 3, or RUN:detr-r50,openvino for rows that match both."
 Strings = list[str] | None
 
 
 def split_commas(values: Strings) -> list[str]:
-    """Return the distinct values of a repeated flag, so that `a,b` and `c` give a, b and c."""
+    """Return the distinct values of a repeated flag, so that `a,b` and `c` give a, b and c.
+
+    Empty values and surrounding spaces are dropped, so a flag that was not given yields `[]`.
+    """
     return texts(",".join(values or []))
 
 
@@ -65,7 +68,9 @@ ClassMap = Annotated[
 Group = Annotated[
     str | None,
     Option(
-        metavar="FIELD", help="What images that are not independent share; folder, time or none."
+        metavar="FIELD",
+        help="Confidence intervals resample images together if they share this field's value. "
+        "Also takes folder, time (blocks of a video) or none.",
     ),
 ]
 MaxDetections = Annotated[
@@ -74,7 +79,11 @@ MaxDetections = Annotated[
 ]
 ReadAs = Annotated[
     Strings,
-    comma_list("WORD", "What a predictions file's numbers mean, such as from-1 or corners."),
+    comma_list(
+        "WORD",
+        "How to read a predictions file, such as from-1 (classes count from 1) or corners "
+        "(boxes are x1, y1, x2, y2).",
+    ),
 ]
 Subset = Annotated[
     bool, Option("--subset", help="The labels cover only some of the predictions' images.")
@@ -92,9 +101,10 @@ Budget = Annotated[
     Strings,
     comma_list(
         "TERM",
-        "'p95<=50ms', p50, p99, memory, gpu-memory, 'throughput>=30', 'AP>=35', "
-        "AP50, APs, 'AP[class=person]>=50', 'AP[camera=gate]>=30', "
-        "'recall>=0.9', 'recall[class=person]>=0.9', precision, 'licence!=AGPL'. "
+        "Limits that the chosen row must meet, such as 'p95<=50ms', 'throughput>=30', 'AP>=35' "
+        "(of 100), 'AP[class=person]>=50', 'AP[camera=gate]>=30', 'recall>=0.9' (of 1), "
+        "'recall[class=person]>=0.9' or 'licence!=AGPL'. "
+        "You can also limit p50, p99, memory, gpu-memory, AP50, APs and precision. "
         "Default: the run's latest budget, which 'none' sets aside.",
     ),
 ]
@@ -105,7 +115,9 @@ By = Annotated[
         "Slice by a field, a column of --metadata, folder, brightness, sharpness or crowding.",
     ),
 ]
-Metadata = Annotated[Path | None, Option(metavar="FILE.csv", help="A line for each image.")]
+Metadata = Annotated[
+    Path | None, Option(metavar="FILE.csv", help="Fields to slice by, with a line for each image.")
+]
 Device = Annotated[str, Option(help="cpu, cuda or cuda:N.")]
 NewFolder = Annotated[Path, Option(metavar="DIR", help="An empty or new folder.")]
 NoPhotos = Annotated[bool, Option("--no-photos", help="Leave images out of the report.")]

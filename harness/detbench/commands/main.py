@@ -39,8 +39,8 @@ SUMMARIES = {
 }
 # Every other command is in the module of its own name.
 _MODULES = {"list": "list_and_fetch", "fetch": "list_and_fetch"}
-# How many new objects set off a garbage collection: chosen. With the default threshold, Python
-# would collect hundreds of times while numba is imported.
+# This many new objects set off a garbage collection. Set by judgement: with the default threshold,
+# Python would collect hundreds of times while numba is imported.
 GC_THRESHOLD_OBJECTS = 200_000
 
 

@@ -18,7 +18,8 @@ from detbench.models.check import Findings, check_detector
 from detbench.models.scaffold import write_package
 from detbench.reports.terminal import show
 
-SAMPLE_IMAGES = 200  # chosen: the check looks for labelled images among this many
+# The check looks for labelled images among this many. Set by judgement.
+SAMPLE_IMAGES = 200
 
 plugin_command = Typer(
     help="Write and check a detector plugin.",

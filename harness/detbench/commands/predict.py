@@ -40,7 +40,8 @@ UNAFFECTED_BY_WEAKER_BOXES = (
     "matrix",
     "none",
 )
-IMAGES_TO_SEE_SCORE_RANGE = 20  # chosen; only images with boxes count
+# This many images with boxes are checked for scores outside 0 to 1. Set by judgement.
+IMAGES_TO_SEE_SCORE_RANGE = 20
 
 
 def predict(

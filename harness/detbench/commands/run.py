@@ -115,7 +115,7 @@ def run(
         read_as: What the numbers in `predictions=FILE` mean, as in `evaluate`.
         subset: Leave out a file's predictions on images that the labels lack.
         option: Plugin options, as in `{"key": "value"}`. A list of values makes a row for each, and
-            `env:NAME` passes that variable without storing it.
+            `env:NAME` gives the plugin that variable's value. The run stores only `env:NAME`.
         by: Fields to slice the images by: the labels' own, columns of `metadata`, `folder`,
             `brightness`, `sharpness` or `crowding`.
         metadata: A CSV file with a line per image. Without `by`, all its columns slice.
@@ -188,6 +188,9 @@ def make_request(
     words = [*paths(arguments["config"]), *_as_flags(given | locations), *extra_words]
     command_line = shlex.join(["detbench", command, *words])
     executor = Cluster(locations["cluster"]) if "cluster" in locations else Local(log)
+    # A timing is disturbed if it was flagged, for example because the machine was busy. If the
+    # runner retimes those, the planner also has a finished but disturbed row timed again when it is
+    # requested again.
     return Request(settings, command_line, executor, log, retimes_disturbed=runner.RETIMINGS > 0)
 
 
@@ -199,7 +202,7 @@ def _as_flags(arguments: Mapping[str, Any]) -> list[str]:
         if value is True:
             words.append(flag)
             continue
-        # The first three flags are repeated for each value. The others take commas.
+        # `--map`, `--option` and `--plugin` are repeated for each value. The others take commas.
         if name == "map":
             values = [f"{group}={','.join(members)}" for group, members in value.items()]
         elif name == "option":
@@ -225,6 +228,8 @@ def open_work(request: Request, arguments: Mapping[str, Any]) -> AbstractContext
     out, resume, add_to = (_optional_path(arguments[name]) for name in ("out", "resume", "add_to"))
     if resume and add_to:
         raise DetbenchError("Give --resume to finish a run, or --add-to for new rows; not both")
+    # `add_to` is a run's folder, for all its rows, or has a suffix as in `RUN:3`. `select_rows`
+    # raises if that names no row.
     rows = select_rows(add_to) if add_to else []
     existing = rows[0].run_folder if rows else resume
     if existing is None:
@@ -252,7 +257,9 @@ def _shared_flags(
     config: Annotated[Path | None, Argument(help="A TOML file of these settings.")] = None,
     detector: Annotated[
         flags.Strings,
-        flags.comma_list("NAME[=WEIGHTS]", "Or a path. Default: one of each main family."),
+        flags.comma_list(
+            "NAME[=WEIGHTS]", "A name, or a model's path. Default: one of each main family."
+        ),
     ] = None,
     data: Annotated[str | None, Option(metavar="DATASET", help=flags.DATA_HELP)] = None,
     split: flags.Split = None,
@@ -284,12 +291,17 @@ def _shared_flags(
         Path | None, Option(help="Images for int8. Default: the train split.")
     ] = None,
     no_timing: Annotated[bool, Option("--no-timing", help="Measure accuracy only.")] = False,
-    no_candidates: Annotated[bool, Option("--no-candidates", help="Store none: no sweep.")] = False,
+    no_candidates: Annotated[
+        bool, Option("--no-candidates", help="Store no boxes from before NMS, which sweeps need.")
+    ] = False,
     no_photos: flags.NoPhotos = False,
     cross_check_all: Annotated[
-        bool, Option("--cross-check-all", help="Every image, not a sample.")
+        bool,
+        Option("--cross-check-all", help="Check every image against pycocotools, not a sample."),
     ] = False,
-    timeout: Annotated[float | None, Option(help="Seconds for one call. Default: 600.")] = None,
+    timeout: Annotated[
+        float | None, Option(help="Seconds that one call may take. Default: 600.")
+    ] = None,
     plugin: flags.Plugins = None,
     cluster: Annotated[str | None, Option(metavar="ADDRESS", help="A dask scheduler.")] = None,
 ) -> None:
@@ -311,6 +323,7 @@ def with_run_flags(command: Function) -> Function:
             )
         )
     *own_flags, _settings = signature(command).parameters.values()
+    # This sets `command.__signature__`, an attribute that the type of `command` does not declare.
     vars(command)["__signature__"] = Signature(parameters + own_flags)
     return command
 

@@ -16,7 +16,8 @@ from detbench.reports.figures import points
 from detbench.reports.terminal import progress_bars, show_blocks
 from detbench.training.driver import Budget, Training, train_all
 
-DEFAULT_EPOCHS = 10  # chosen
+# Training runs for this many epochs if neither epochs nor minutes are given. Set by judgement.
+DEFAULT_EPOCHS = 10
 
 
 def train(
@@ -91,7 +92,7 @@ def train_command(
     out: Annotated[Path, Option(help="The folder for checkpoints. Repeat the command to resume.")],
     epochs: Annotated[int | None, Option(min=1, help="Default: 10.")] = None,
     minutes: Annotated[
-        float | None, Option(min=0.001, help="Of training steps, per detector.")
+        float | None, Option(min=0.001, help="The time limit on each detector's training steps.")
     ] = None,
     size: Annotated[int | None, Option(min=32, max=8192, help="The input's longer side.")] = None,
     batch: Annotated[int, Option(min=1)] = 4,

@@ -3,6 +3,7 @@
 A row is one detector under one setting. Rows that differ only in NMS share a network pass, and a
 job is one worker process's work for one pass. A repeat is one timing of a row in a fresh process.
 Results are stored in chunks of a few images, each identified by its start in the image order.
+Candidates are the boxes before NMS. Spare images are not scored, and serve only for timing.
 """
 
 import dataclasses
@@ -45,10 +46,13 @@ from detbench.runs.workers.messages import (
 )
 
 # Each target is a number of timed calls, and the seconds that the extra calls may take to reach it.
-# 500 calls show a p99, and 90 just give an upper bound on p95. The seconds are chosen.
+# The worker takes the first target that fits its seconds. 500 calls are enough to report p99, and
+# 100 to give an upper bound on p95. The middle target and the seconds are set by judgement.
 CALL_TARGETS = ((500, 3.0), (200, 10.0), (100, 20.0))
-RETIMINGS = 2  # chosen: how many more times a disturbed repeat is timed
-MAX_RETIMED_S = 300  # chosen: a longer repeat is not timed again
+# A disturbed repeat (see `disturbances`) is timed again up to this many times. Set by judgement.
+RETIMINGS = 2
+# A repeat that took longer than this is not timed again. Set by judgement.
+MAX_RETIMED_S = 300
 
 
 class JobProgress(NamedTuple):
@@ -125,8 +129,10 @@ class Runner:
         for number, rows in passes.items():
             missing = set().union(*(row.measurement.missing_boxes() for row in rows))
             boxes = missing.intersection(rows[0].measurement.starts_before(images))
-            # If the boxes are all stored, the first chunk is still timed.
+            # Chunks are timed under the repeat number `SAMPLING`, which is 0. If the boxes are all
+            # stored, the first chunk is still timed.
             job = self._build_job(rows, SAMPLING, boxes, boxes or {0})
+            # Only a pass that lacks the boxes of its first chunk may be given up as too slow.
             jobs.append(replace(job, give_up_ms=give_up_ms[number] if 0 in boxes else math.inf))
         with suppress(_TimeIsUp):
             self._execute(jobs, passes)
@@ -204,6 +210,7 @@ class Runner:
         ]
         times_last_chunk = repeat != SAMPLING and measurement.timed_starts[-1] in times
         # Counting FLOPs loads the whole framework, for a figure that no search uses.
+        # Only a search sets `timed_calls`, which is a fixed number of calls for each repeat.
         is_search = repeat == SAMPLING or plan.timed_calls
         can_count_flops = times and not is_search and not plan.setting.tile
         count_flops_on = None
@@ -238,9 +245,13 @@ class Runner:
         spare = len(self._folder.dataset) + np.arange(len(self._spare_images))
         earlier_repeats = max(0, repeat - 1)
         if row.plan.timed_calls:
+            # A search times only the start of the order, so the whole order is rotated by the
+            # number of images that one repeat times.
             shift = max(row.measurement.timed_images, row.plan.timed_calls * row.plan.setting.batch)
             order = np.roll(np.append(scored, spare), -earlier_repeats * shift)
         else:
+            # Every repeat times all the scored images, so only the spare ones are rotated. A step
+            # of `len(scored)` covers the fewest that `_extra_calls` asks of a later repeat.
             order = np.append(scored, np.roll(spare, -earlier_repeats * len(scored)))
         return list(order.tolist())
 
@@ -255,7 +266,11 @@ class Runner:
         return JobChunk(start, images, paths)
 
     def _extra_calls(self, row: StoredRow, repeat: int) -> ExtraCalls | None:
-        """Plan the calls that a repeat times after its chunks, if the chunks are too few."""
+        """Plan the calls that a repeat times after its chunks, if the chunks are too few.
+
+        The calls and seconds of `CALL_TARGETS` are divided among the row's repeats. Rows with
+        random weights or corrupted images get no extra calls.
+        """
         plan = row.plan
         timed_images = row.measurement.timed_images
         calls = timed_images // plan.setting.batch
@@ -268,10 +283,11 @@ class Runner:
             targets = [(plan.timed_calls - calls, math.inf)]
         elif repeat > 1 and self._spare_images:
             # A later repeat always times some unscored images, however long that takes.
-            fewest = min(calls, len(self._spare_images))
-            targets = [*(target for target in targets if target[0] > fewest), (fewest, math.inf)]
-        is_brief = plan.setting.is_untrained or plan.setting.corruption
-        if is_brief or not any(more_calls > 0 for more_calls, _ in targets):
+            fewest_calls = min(calls, len(self._spare_images))
+            larger_targets = [target for target in targets if target[0] > fewest_calls]
+            targets = [*larger_targets, (fewest_calls, math.inf)]
+        skips_extra_calls = plan.setting.is_untrained or plan.setting.corruption
+        if skips_extra_calls or not any(more_calls > 0 for more_calls, _ in targets):
             return None
         order = self._image_order(row, repeat)
         order = order[timed_images:] + order[:timed_images]  # the images not yet timed go first
@@ -295,13 +311,16 @@ class Runner:
             case Described(descriptions):
                 for number, description in descriptions.items():
                     rows[number].measurement.describe(description)
-            case Measured(start, boxes, times, candidates):
-                for number, box_chunk in boxes.items():
+            case Measured(start, boxes_by_row, times_by_row, candidates):
+                for number, box_chunk in boxes_by_row.items():
                     rows[number].measurement.add("boxes", start, box_chunk)
-                for number, time_chunk in times.items():
+                for number, time_chunk in times_by_row.items():
                     rows[number].measurement.add(f"repeat{job.repeat}", start, time_chunk)
                 if candidates:
-                    rows[min(boxes)].measurement.add("candidates", start, candidates)
+                    # The rows of a pass share one file of candidates, so any row can store it.
+                    rows[min(boxes_by_row)].measurement.add("candidates", start, candidates)
+                # The deadline never interrupts a job at chunk 0. `_execute` checks it again when
+                # the job ends.
                 if start > 0 and time.monotonic() > self._deadline:
                     raise _TimeIsUp
 

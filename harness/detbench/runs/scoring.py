@@ -24,9 +24,12 @@ from detbench.runs.store.outcome import Accuracy, Caveat, Outcome
 from detbench.runs.store.stored_row import StoredRow
 from detbench.suppression.replay import Packed
 
-PASS_CHECK_S = 1.0  # chosen: the time for checking one network pass against pycocotools
-MIN_ROW_CHECK_S = 0.1  # chosen: the least share of that time which a row gets
-MIN_BOX_LIMIT = 10  # chosen: fewer boxes suggest a weak detector rather than a limit
+# The check of one network pass against pycocotools gets this long. Set by judgement.
+PASS_CHECK_S = 1.0
+# Each row of the pass gets at least this much of that time. Set by judgement.
+MIN_ROW_CHECK_S = 0.1
+# Fewer boxes than this suggest a weak detector rather than a limit on its boxes. Set by judgement.
+MIN_BOX_LIMIT = 10
 
 
 def predictions_in(row: StoredRow, chunks: Sequence[BoxChunk]) -> Predictions:

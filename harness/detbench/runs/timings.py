@@ -22,8 +22,10 @@ from detbench.runs.store.outcome import Caveat, Latency, Memory, Outcome
 from detbench.runs.store.stored_row import StoredRow
 
 # Both limits apply to the average over a row's timed calls.
-BUSY_CORES = 0.25  # chosen: how many cores other processes may use before a row is flagged
-THROTTLED_SHARE = 0.02  # chosen: the share of the time for which the CPU may be throttled
+# Other processes may use this many cores before a row is flagged. Set by judgement.
+BUSY_CORES = 0.25
+# The CPU may be throttled for this share of the time. Set by judgement.
+THROTTLED_SHARE = 0.02
 
 
 def with_timings(outcome: Outcome, row: StoredRow, repeats: Sequence[int]) -> Outcome:
@@ -106,7 +108,7 @@ def disturbances(row: StoredRow, repeat: int) -> list[str]:
     chunks = list(row.measurement.times(repeat))
     threads = row.description().execution.threads or 1
     flags = machine_flags([chunk.conditions for chunk in chunks], threads)
-    totals = np.array([call[-1] for chunk in chunks for call in chunk.calls])
+    totals = np.array([call[-1] for chunk in chunks for call in chunk.calls])  # total_ms is last
     return [*flags, "drifting"] if latency.drifts(totals[~np.isnan(totals)]) else flags
 
 

@@ -100,7 +100,10 @@ def _parse_entry(registry: Registry, entry: str) -> tuple[str, DetectorSpec, str
     """
     name, _, start = entry.partition("=")
     spec = registry.detector(name)
+    # A detector without published weights may name a default timm backbone to start from.
     start = start or (f"{TIMM_PREFIX}{spec.backbone}" if spec.backbone else "")
+    # `on_backbone` returns the detector's name with a given backbone, and `identify` returns the
+    # name of the detector that a weights file is for.
     if spec.on_backbone and start.startswith(TIMM_PREFIX):
         return spec.on_backbone(start.removeprefix(TIMM_PREFIX)), spec, start
     if spec.on_backbone and spec.identify and start and Path(start).exists():
@@ -148,6 +151,7 @@ def train_all(
     the data, the start or the budget has changed. `report` gets a task's name, the share of it that
     is done, and a status line.
     """
+    # Telemetry must be turned off before a plugin imports a detector's library.
     opt_out()
     registry = Registry(plugins)
     entries = [_parse_entry(registry, entry) for entry in detectors]
@@ -160,7 +164,7 @@ def train_all(
     if splits.left_out:
         copies = counted(splits.left_out, "image")
         report("data", 1, f"left out {copies} with a copy in the validation or test images")
-    if splits.related:
+    if splits.related:  # Some training images share a `--group` value with the reported split.
         shared = f"{splits.report_on} shares its {group} with {counted(splits.related, 'image')}"
         report("data", 1, f"{shared} of the training set, so its AP may be too high")
     labels_digest = splits.train.labels_digest()
@@ -216,6 +220,10 @@ def train_all(
 
 
 def _images_digest(dataset: Dataset) -> str:
+    """Return one hash of the contents of a dataset's images.
+
+    `summarise` gives an error for an unreadable image, but `find_splits` has refused those already.
+    """
     summaries = summarise(dataset.paths())
     return value_digest([summary.sha256 for summary in summaries if isinstance(summary, Summary)])
 
@@ -299,7 +307,11 @@ def _train_one(
     record: TrainingRecord,
     report: Callable[[str, float, str], None],
 ) -> None:
-    """Run one detector's training loop, keeping its record up to date in `folder`."""
+    """Run one detector's training loop, keeping its record up to date in `folder`.
+
+    `backbone` names the timm model whose ImageNet weights training starts from, if any.
+    `load_options.backbone` is only the detector's default, for building a model without weights.
+    """
 
     def validate(detector: Detector) -> float:
         """Return the AP on the images that choose the checkpoint, and record the best so far."""

@@ -1,7 +1,7 @@
 """Divide a dataset into images to train on, to choose the checkpoint on, and to report on.
 
-No image, and no copy of an image, is in two of the sets, so the reported AP is not inflated by
-leakage. A group is a set of related images, such as the frames of one video.
+No reported image, and no copy of one, is in the other two sets, so the reported AP is not inflated
+by leakage. A group is a set of related images, such as the frames of one video.
 """
 
 from pathlib import Path
@@ -17,7 +17,8 @@ from detbench.data.similarity.copies import find_copies
 from detbench.data.similarity.groups import find_groups, grouping_of
 from detbench.data.similarity.leaks import without
 
-HOLD_OUT_EVERY = 5  # chosen: without a test split, one training group in this many is held out
+# Without a test split, one training group in this many is held out. Set by judgement.
+HOLD_OUT_EVERY = 5
 
 
 class Splits(NamedTuple):
@@ -44,16 +45,23 @@ def find_splits(source: Source, images: Path | None, group: str | None = None) -
     """
     data = str(source.place)
     val = source.load(split="val", images=images)
+    # `other_split` searches near `val`, also in its image folder, and returns `None` if it finds
+    # nothing. The direct load then either finds the split or raises the usual error.
     train = other_split(source, val, "train") or source.load(split="train", images=images)
     test = other_split(source, val, "test")
+    # Training reads the images of these two. It uses the test images only to look for copies, and
+    # that search tolerates unreadable files.
     for dataset in (train, val):
         require_images(dataset)
+    # An object is required unless it is marked as crowd or difficult.
     if not train.objects.required.any():
         raise DetbenchError(f"{data}: the training split has no objects")
     original_count = len(train) + len(val)
     reported = test if test is not None and len(test.objects) else val
     if group:
-        find_groups(reported, group)  # refuse now a field that `run` would refuse after training
+        # `detbench run` groups the reported split by this field after training. If the split lacks
+        # the field, this call raises the same error before any time is spent.
+        find_groups(reported, group)
     if reported is not val:
         clean_train = _without_copies(_without_copies(train, reported, data), val, data)
         choose_on = _without_copies(val, reported, data)
@@ -66,6 +74,8 @@ def find_splits(source: Source, images: Path | None, group: str | None = None) -
             _count_related(clean_train, reported, group),
         )
     clean_train = _without_copies(train, val, data)
+    # Without a field, `grouping_of` finds the groups from video fields or from similar images. The
+    # held-out images are separated by group alone, with no further search for copies.
     grouping = find_groups(clean_train, group) if group else grouping_of(clean_train)
     group_numbers, groups = np.unique(grouping.groups, return_inverse=True)
     group_count = len(group_numbers)

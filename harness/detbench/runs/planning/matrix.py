@@ -16,7 +16,8 @@ from detbench.models.registry import Registry
 from detbench.models.setting import AXES, Setting
 from detbench.runs.store.config import RunConfig
 
-MAX_ROWS = 2000  # chosen: more rows than this are most likely a mistake
+# A request for more rows than this is most likely a mistake. Set by judgement.
+MAX_ROWS = 2000
 Change = dict[str, Any]
 """New values for some fields of a `Setting`."""
 

@@ -40,13 +40,19 @@ from detbench.runs.store.config import RunConfig
 from detbench.runs.store.folder import RunFolder
 from detbench.runs.store.manifest import DataRecord, ImageRelations
 
-GROUPING_POOL_FACTOR = 10  # chosen: a sample is grouped among this many times its own images
-CALIBRATION_POOL_FACTOR = 8  # chosen: draw this many times the images needed, as some are copies
-EXAMPLE_POOL_FACTOR = 10  # chosen: likewise, as some are copies or have no objects
-EXAMPLE_IMAGES = 12  # chosen
+# A sample's groups are found among this many times its own number of images. Set by judgement.
+GROUPING_POOL_FACTOR = 10
+# Calibration draws this many times the images needed, as some are copies. Set by judgement.
+CALIBRATION_POOL_FACTOR = 8
+# Examples are drawn from this many times the images needed, as some are copies or have no objects.
+# Set by judgement.
+EXAMPLE_POOL_FACTOR = 10
+# This many images with objects are kept as examples. Set by judgement.
+EXAMPLE_IMAGES = 12
 TIMING_IMAGES = 700  # enough for an upper confidence bound on p99, even if one of them is slow
 DEFAULT_DATA = "coco-val2017"
-DEFAULT_IMAGES = 50  # chosen: a quick first run
+# The default sample is this small so that a first run is quick. Set by judgement.
+DEFAULT_IMAGES = 50
 
 
 class DataChanged(DetbenchError):

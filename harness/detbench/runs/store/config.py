@@ -10,7 +10,8 @@ import msgspec
 from detbench.models.setting import AXES
 
 Count = Annotated[int, msgspec.Meta(ge=1)]
-MOST_REPEATS = 100  # chosen
+# This is the largest value that `--repeats` takes. Set by judgement.
+MOST_REPEATS = 100
 LISTS = ("detector", *(axis.flag for axis in AXES), "by", "classes", "read_as", "plugin")
 """The fields that take several values."""
 DATA_FIELDS = ("data", "split", "images", "limit", "classes", "map")

@@ -2,7 +2,8 @@
 
 manifest.json holds the planned rows, where a row is one detector under one setting. dataset.json
 holds the scored labels, and `rows/N` holds the results of row N. Rows that differ only in NMS share
-a network pass, and `cells/N` holds the raw worker output and the log of pass N.
+a network pass, and `cells/N` holds the raw worker output and the log of pass N. That output is
+stored in chunks, which are files that each cover a few images.
 """
 
 import os
@@ -123,7 +124,7 @@ class RunFolder:
 
     @property
     def task(self) -> Task:
-        """The class names and the box limit that detectors are loaded with."""
+        """The class names, `--map` class groups and box limit that detectors are loaded with."""
         manifest = self.manifest
         return Task(self.dataset.class_names, manifest.config.map, manifest.data.boxes_per_image)
 
@@ -133,13 +134,18 @@ class RunFolder:
         return self.dataset.seeded_order()
 
     def row(self, plan: PlannedRow) -> StoredRow:
-        """Return the stored row for a plan. The row may be of an older format than the folder."""
+        """Return the stored row for a plan. The row may be of an older format than the folder.
+
+        A row of format 1 has a `format_1_index` in its plan, and gets a class that reads the old
+        files. Every other row gets `StoredRow`.
+        """
         return format_1.row_class(plan)(self, plan)
 
     def rows(self) -> list[StoredRow]:
         return [self.row(plan) for plan in self.manifest.rows]
 
     def chunk_folder(self, network_pass: int) -> Path:
+        """Return the folder of a network pass's chunks and log. On disk, a pass is a "cell"."""
         return self.path / "cells" / str(network_pass)
 
     def log_path(self, network_pass: int) -> Path:
@@ -163,6 +169,9 @@ class RunFolder:
         write_file(self.path / "relations.json", msgspec.json.encode(relations))
         self.save_slices(dataset)
         write_record(self.path / "manifest.json", self.manifest)  # last: it marks a valid run
+        # These files repeat two settings from the manifest, so that a report can name them as
+        # files: the list of images that int8 is calibrated on, and the model card (how to feed the
+        # model and read its outputs).
         for row in self.rows():
             if row.plan.setting.calibration and not row.calibration_path.exists():
                 write_file(row.calibration_path, "\n".join(row.plan.setting.calibration))
@@ -170,7 +179,11 @@ class RunFolder:
                 write_file(row.card_path, row.plan.setting.card)
 
     def replan(self, plan: PlannedRow) -> None:
-        """Store the plan of one row, replacing any earlier plan with the same row number."""
+        """Store the plan of one row, replacing any earlier plan with the same row number.
+
+        The folder must have been saved by `save`, which records `relations`. Planning does that
+        before a search calls this.
+        """
         rows = {row.number: row for row in (*self.manifest.rows, plan)}
         assert self.relations is not None
         manifest = msgspec.structs.replace(self.manifest, rows=list(rows.values()))

@@ -26,8 +26,11 @@ from detbench.runs.store.chunks import (
 from detbench.runs.store.manifest import PlannedRow
 from detbench.suppression.replay import Candidates
 
-CHUNK_IMAGES = 16  # chosen; stored chunks are found by it, so it is part of the format
-UNTRAINED_CALLS = 10  # chosen: random weights are only timed, and briefly
+# A chunk holds this many images, rounded up to whole batches. Stored chunks are found by this
+# number, so it is part of the format. Set by judgement.
+CHUNK_IMAGES = 16
+# A row with random weights is only timed, and for just this many calls. Set by judgement.
+UNTRAINED_CALLS = 10
 SAMPLING = 0  # the repeat number under which a search stores the times of its samples
 
 

@@ -50,9 +50,12 @@ from detbench.suppression.suppressor import Suppressor
 
 # After its first call, a detector warms up until it reaches either of these two limits.
 WARM_UP_CALLS = 3  # CUDA graphs need three calls
-WARM_UP_S = 1.0  # chosen
-REPORT_EVERY_S = 0.5  # chosen
-CALLS_PER_COLLECTION = 16  # chosen: extra calls collect garbage about as often as chunks do
+# No warm-up call starts after this many seconds. Set by judgement.
+WARM_UP_S = 1.0
+# The worker reports its progress to the parent about this often. Set by judgement.
+REPORT_EVERY_S = 0.5
+# Extra calls collect garbage about as often as chunks do. Set by judgement.
+CALLS_PER_COLLECTION = 16
 
 
 @dataclass
@@ -62,7 +65,9 @@ class _RowResults:
     found: list[Detections] = field(default_factory=list)
     masks: list[bytes] = field(default_factory=list)
     calls: list[list[float]] = field(default_factory=list)
+    """For each call: its first image, its image count, each stage's ms, and last the total ms."""
     first_shape_ms: list[float] = field(default_factory=list)
+    """The total time of the first call on each new input shape."""
 
 
 class Benchmark:
@@ -73,6 +78,8 @@ class Benchmark:
         self.job = job
         self.setting = job.setting
         self._send = send
+        # Returning freed memory to the system would add page faults to every timed call. The result
+        # describes the allocator, and is stored with the times.
         allocator = machine.keep_freed_memory()
 
         # The load time covers importing the plugins and loading, but not hashing their files.
@@ -87,6 +94,8 @@ class Benchmark:
         self.has_exported = self._loaded.has_exported
         """Whether loading had to export the model, rather than find it in the cache."""
         prepared = self._loaded.prepared
+        # `prepared` holds the runtime's networks. Its `plans` is a function that returns how many
+        # times the runtime has compiled for a new input shape.
         self._count_compilations = prepared.plans if prepared and prepared.plans else lambda: 0
         self.compiles = bool(prepared and prepared.compiles)
         """Whether the runtime compiles the network for each new input shape."""
@@ -105,6 +114,8 @@ class Benchmark:
         self._lowest_score_floor = min(
             (recipe.score_floor for recipe in recipes), default=-math.inf
         )
+        # With `--tile`, the detector is a wrapper that runs an inner detector on each tile of an
+        # image. The wrapper has no suppressors, so the NMS that runs is the inner one.
         inner = self._loaded.in_each_tile
         self._tile_recipe = inner.recipe if isinstance(inner, StagedDetector) else None
         if self._tile_recipe:
@@ -199,6 +210,7 @@ class Benchmark:
         started = time.perf_counter()
         call = self._clock.call(images)
         self._conditions.first_call_ms = 1000 * (time.perf_counter() - started)
+        # A call of `predict` exposes no network inputs, so the images give the shapes instead.
         self._warm_shapes.add(shapes_of(call.inputs) or shapes_of(images))
         if torch := sys.modules.get("torch"):  # some libraries reset it during their first call
             torch.set_num_threads(self.setting.threads)
@@ -229,7 +241,7 @@ class Benchmark:
             if job.keeps_candidates:
                 candidates += [Detections.concatenate([boxes]) for boxes in call.candidates]
                 transforms += [list(map(float, transform)) for transform in call.transforms]
-            totals = ([call[-1] for call in row.calls] for row in rows.values())
+            totals = ([record[-1] for record in row.calls] for row in rows.values())
             if chunk is job.chunks[0] and all(mostly_over(ms, job.give_up_ms) for ms in totals):
                 self._has_given_up = True
                 # A few calls are over too soon to show whether the machine is busy.
@@ -285,6 +297,7 @@ class Benchmark:
 
         The first call on a new input shape is recorded separately and then repeated, so that the
         times are of the steady state. A partial batch is not timed. Return the images and the call.
+        For each row, `call.seconds` holds the time of each stage and then the total.
         """
         if time.monotonic() - self._reported_at > min(REPORT_EVERY_S, self.job.timeout / 4):
             self._send(Progress(self._images_done, may_compile=self.compiles))

@@ -23,10 +23,14 @@ from detbench.runs.workers.executor import Receiver
 from detbench.runs.workers.messages import Ended, Job, Message, Progress
 from detbench.runs.workers.process import accelerators, run_job
 
-MAX_SHARD_CHUNKS = 64  # chosen: a lost worker costs at most this much work
-MIN_TIMED_SHARD_CHUNKS = 32  # chosen: smaller timed jobs stay whole, and so on one machine
-CONNECT_S = 15  # chosen: the wait for the scheduler
-FIRST_WORKER_S = 300  # chosen: the wait for a worker to join it
+# A lost worker costs at most this many chunks of work. Set by judgement.
+MAX_SHARD_CHUNKS = 64
+# Timed jobs with fewer chunks stay whole, and so on one machine. Set by judgement.
+MIN_TIMED_SHARD_CHUNKS = 32
+# The client waits this long for the scheduler. Set by judgement.
+CONNECT_S = 15
+# The client waits this long for a worker to join the scheduler. Set by judgement.
+FIRST_WORKER_S = 300
 
 
 class Cluster:

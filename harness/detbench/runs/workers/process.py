@@ -39,7 +39,9 @@ THREAD_VARIABLES = (
     "OPENCV_FOR_THREADS_NUM",
     "NUMBA_NUM_THREADS",
 )
-LOADING_TIMEOUT_FACTOR = 6  # chosen: exports, compilers and calibration are slow
+# Loading gets this many times the timeout of a call, because exports, compilers and calibration are
+# slow. Set by judgement.
+LOADING_TIMEOUT_FACTOR = 6
 _PYTHON = [sys.executable, "-P"]  # -P: a file in the working folder must not shadow a module
 
 
