@@ -1,4 +1,7 @@
-"""Two kinds of harm that a change in AP can hide: at the shipped threshold, and on rare images."""
+"""Two kinds of harm that a change in AP can hide: at the shipped threshold, and on rare images.
+
+A *promise* is a recall or precision term that the earlier row's threshold was chosen for.
+"""
 
 import math
 from typing import NamedTuple

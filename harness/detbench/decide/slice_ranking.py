@@ -79,6 +79,7 @@ def slice_rows(rows: Sequence[Row], dataset: Dataset) -> Slices:
             change, strict = change_on(
                 one.resampled, other.resampled, one.images, len(pairs) * len(scores[better])
             )
+            # `strict` is the same change, with its interval widened for the number of tests.
             if strict.low > 0:
                 flips.append(Flip(one.field, one.value, better, worse, change))
     return Slices(scores, sorted(flips, key=lambda flip: -flip.ap_change.low))

@@ -65,6 +65,7 @@ class RowDiagnosis:
         """Say what one cause costs, and add any detail or advice."""
         if cause != "never found":
             return f"{CAUSE_WORDS[cause][1]} cost {cost}. {self._detail(cause)}".rstrip()
+        # `lost` is the lost AP, with shape (classes, causes).
         labels = np.flatnonzero(self._diagnosis.lost[:, NEVER_FOUND])
         never = "almost never" if self.evaluation.by_class["AP50"][labels].any() else "never"
         names = some_of([self._names[label] for label in labels], 4)

@@ -121,7 +121,10 @@ def report_command(row: Row) -> str:
 
 
 def _best_first(row: Row) -> tuple[float, float]:
-    """Return a sort key: the highest AP first, and then the fastest network."""
+    """Return a sort key: the highest AP first, and then the fastest network.
+
+    A row that cannot ship gets 1, which sorts after every negated AP.
+    """
     return -row.judged.ap.value if row.can_ship else 1, row.latency.stages.get("network", np.inf)
 
 
@@ -195,6 +198,7 @@ def _analyse_shortlist(
             "other": shown.index(other) if other else None,
             "boxes": [kept.boxes_on(image) for image in examples],
             "candidates": page_data.candidates_of(row, explored) if row.has_candidates else None,
+            # The NMS explorer's score slider starts at the lowest score that is kept.
             "threshold": kept.boxes.scores.min(initial=1).item(),
         }
     script_data |= {

@@ -51,6 +51,7 @@ def require_agreement(detector: Detector, row: Row) -> Check:
             boxes = stored.take(stored.image == position)
             expected = Detections(xywh_to_xyxy(boxes.xywh), boxes.scores, boxes.label)
             pixel_tolerance = box_tolerance * max(image.shape)
+            # Check both directions. `LEFT_OUT` marks a class that the dataset does not have.
             for one, other in permutations([actual[actual.labels != LEFT_OUT], expected]):
                 is_matched.extend(_has_match(one, other, pixel_tolerance, score_tolerance))
     matched_share = float(np.mean(is_matched)) if is_matched else 1.0
@@ -74,6 +75,7 @@ def _has_match(
 ) -> Bools:
     """Return, for each of the best `boxes`, whether `others` has a close box of the same class."""
     best = boxes[np.argsort(-boxes.scores, kind="stable")[:CHECKED_BOXES_PER_IMAGE]]
+    # The matches have shape (best boxes, other boxes).
     matches = (
         (np.abs(best.xyxy[:, None] - others.xyxy).max(2, initial=0) <= pixel_tolerance)
         & (np.abs(best.scores[:, None] - others.scores) <= score_tolerance)

@@ -23,8 +23,8 @@ INT8_ESTIMATE_SLACK = 1.15
 PROCESS_START_S = 2.0  # set by judgement: about how long a worker process takes to start
 # Set by judgement: a candidate that cannot be exported counts as this much slower.
 NO_EXPORT_PENALTY = 1.1
-# Set by judgement: by a variant's rounding level, the most AP that another variant may gain over
-# it.
+# Set by judgement: the most AP that another variant of a network may gain over a given one.
+# The index is the given variant's `Candidate.rounding`, which is 0 for fp32.
 MAX_VARIANT_GAIN_AP = (0.01, 0.015, 0.03, 0.03)
 
 

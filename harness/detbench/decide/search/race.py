@@ -75,6 +75,7 @@ class Race:
                     continue
             kept.append(candidate)
         pool.set_leader(best)
+        # A frontier was built fastest first, and is returned with the most accurate first.
         return kept[::-1] if self._keeps_frontier else kept
 
     def _race(self, candidates: Sequence[Candidate]) -> list[Candidate]:
