@@ -9,7 +9,7 @@ from PIL import Image
 import detbench
 from detbench.data.similarity.groups import find_groups
 from detbench.data.similarity.neighbours import nearest_pairs
-from detbench.data.similarity.views import looks_of
+from detbench.data.similarity.views import appearances_of
 from helpers import lookalikes, worlds
 from helpers.scenes import COLOUR_PLUGIN, paint_dataset
 
@@ -183,5 +183,5 @@ def test_flipped_near_copies_are_found_among_many():
     rng = np.random.default_rng(0)
     corpus = rng.integers(20, 236, (5000, 32, 32))
     queries = corpus[:200, :, ::-1] + rng.integers(-3, 4, (200, 32, 32))
-    pairs = nearest_pairs(looks_of(np.vstack([queries, corpus]).astype(np.uint8)), 200, 1)
+    pairs = nearest_pairs(appearances_of(np.vstack([queries, corpus]).astype(np.uint8)), 200, 1)
     assert np.sum(pairs[1] == pairs[0] + 200) >= 198

@@ -15,7 +15,7 @@ DETBENCH = str(Path(sys.executable).with_name("detbench"))
 BRIEF_DETBENCH = [
     sys.executable,
     "-c",
-    "from detbench.results import runner; runner.CALL_TARGETS, runner.RETIMINGS = (), 0\n"
+    "from detbench.runs import runner; runner.CALL_TARGETS, runner.RETIMINGS = (), 0\n"
     "from detbench.commands.entry import main; main()",
 ]
 COLOURS = ("red", "green", "blue")

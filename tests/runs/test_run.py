@@ -108,6 +108,9 @@ def test_weights_that_cannot_be_had(run_cli, monkeypatch):
     assert run_cli("--detector", "remote,remote=untrained", "--out", "named").code == 1
     assert detbench.read_results("named")["status"].tolist() == ["failed", "untrained"]
 
+    run_cli("--detector", "remote=untrained", "--tile", 64, "--out", "tiled")
+    assert detbench.read_results("tiled")["status"].tolist() == ["skipped"]
+
 
 def test_without_coco_the_sample_stands_in_and_runs_never_overwrite(cli):
     for _ in range(2):

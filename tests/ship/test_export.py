@@ -104,6 +104,22 @@ def test_it_overwrites_nothing_and_keeps_the_rows_recipe_and_goal(cli, finder):
     assert detbench.load_detector("shipped").recipe.score_floor == 0.25
 
 
+def test_the_nearest_row_of_several_runs_still_has_to_meet_the_budget(finder):
+    finder()
+    shutil.copytree("run", "other")
+    for folder in "run", "other":
+        Path(folder, "budget.json").write_text('{"budget": ["memory<=1MB"]}')
+    with pytest.raises(detbench.DetbenchError, match="Nothing fits"):
+        detbench.export(["run", "other"], out="shipped")
+
+
+def test_merged_classes_with_different_floors_are_not_shipped_under_one_of_them(cli, finder):
+    first, second = list(COLOURS)[:2]
+    Path("floors.toml").write_text(f"[class_floors]\n{first} = 0.2\n{second} = 0.4\n")
+    finder(nms="floors.toml", map={"either": [first, second]}, no_timing=True)
+    assert "merged into either" in cli("export", "run", "--out", "shipped").text
+
+
 def test_a_bundle_that_gives_other_boxes_is_not_written(cli, finder):
     [row] = finder(no_timing=True).rows
     stored = row.stored.predictions()

@@ -109,3 +109,18 @@ def test_a_group_is_held_out_whole_and_passed_on(cli):
     [line] = trained()
     assert len(line.split()[1:]) == 3
     assert tomllib.loads(Path("out/run.toml").read_text())["group"] == "farm"
+
+
+def test_a_copy_of_a_held_out_image_is_not_trained_on_whatever_its_group():
+    Path("set/test.json").unlink()
+    for split in "train", "val":
+        path = Path(f"set/{split}.json")
+        labels = json.loads(path.read_text())
+        for number, image in enumerate(labels["images"]):
+            image["farm"] = "ab"[number >= 7]
+        path.write_text(json.dumps(labels))
+    dataset = detbench.load_dataset("set", split="train")
+    shutil.copy(dataset.path_of(9), dataset.path_of(0))
+    train(group="farm")
+    [line] = trained()
+    assert line.split()[1:] == [str(image_id) for image_id in dataset.image_ids[1:7]]

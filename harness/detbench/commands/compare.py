@@ -14,6 +14,7 @@ from detbench.commands.arguments import PathLike, Texts, texts
 from detbench.commands.exit_codes import DONE, FAILED, INCONCLUSIVE
 from detbench.data.slicing import sliced
 from detbench.decide import comparison as comparing
+from detbench.decide.gate import Gate
 from detbench.reports.blocks import to_markdown
 from detbench.reports.comparisons import comparison_blocks, comparison_json
 from detbench.reports.terminal import printable, show_blocks, show_json, show_utf8
@@ -56,7 +57,7 @@ def compare(
     Example:
         >>> detbench.compare("baseline:1", "results/latest:1", max_ap_drop=0.5).verdict
     """
-    gate = comparing.Gate(max_ap_drop, max_latency_rise, max_p95_rise, if_unsure)
+    gate = Gate(max_ap_drop, max_latency_rise, max_p95_rise, if_unsure)
     add_slices = partial(sliced, by=texts(by), metadata=metadata)
     return comparing.compare(select_rows(before), select_rows(after), gate, add_slices)
 

@@ -41,7 +41,6 @@ def export(run: Rows, *, out: PathLike, budget: BudgetTerms = None, plugin: Text
 
     Args:
         run: A run; or one row or `RUN:3`, which is written even if it misses the run's budget.
-            Of several runs, the row that is best or nearest to the budget counts as that one row.
         out: An empty or new folder.
         budget: Terms as in `pick`, which become the run's budget. Default: the run's budget.
         plugin: `.py` files that the row needs, if they have not been named on this machine.
@@ -61,13 +60,13 @@ def export(run: Rows, *, out: PathLike, budget: BudgetTerms = None, plugin: Text
     with output_folder(folder):
         terms = parse_budget(budget)
         rows = select_rows(run)
+        # A run with a single row still has to meet its budget. A row that the user named does not.
+        is_folder = isinstance(run, str | os.PathLike) and Path(run).expanduser().is_dir()
+        is_named_row = len(rows) == 1 and not is_folder
         if len({row.run_folder for row in rows}) > 1:
             # `settle` works within one run, so choose among several runs first. `nearest` is the
             # best row that fits the budget, or else the one that misses it by least.
             rows = [pick(rows, budget=budget).nearest]
-        # A run with a single row still has to meet its budget. A row that the user named does not.
-        is_folder = isinstance(run, str | os.PathLike) and Path(run).expanduser().is_dir()
-        is_named_row = len(rows) == 1 and not is_folder
         registry = trusted_registry(rows[0].manifest.config.plugin, paths(plugin))
         measure = partial(_measure_again, plugin=plugin)
         # This is read first, because `settle` may store a change to the requirements.

@@ -127,7 +127,7 @@ class Decision(Tabular):
     @cached_property
     def disturbed(self) -> list[Row]:
         """The rows that might be better than `row`, had their timing not been disturbed."""
-        best_ap = self.row.judged.ap.value if self.row else -1.0
+        best_merit = self.assess(self.row).merit_value if self.row else -1.0
         # A search leaves this caveat on a row that it dropped while the timing was disturbed. Such
         # a row always counts, whereas a candidate counts only if a better time could make it win.
         found = [row for row in self.rows if any(c.kind == "disturbed" for c in row.caveats)]
@@ -138,7 +138,7 @@ class Decision(Tabular):
             if self.budget.rule == "fastest":
                 might_win = not missed and self.row is not None
             else:
-                might_win = missed == {"speed"} and row.judged.ap.value > best_ap
+                might_win = missed == {"speed"} and self.assess(row).merit_value > best_merit
             if might_win:
                 found.append(row)
         return found

@@ -107,11 +107,13 @@ class Loader:
 
     def load(self) -> Loaded:
         """Load the detector, prepare it for its runtime, and tile it if the setting asks."""
+        setting = self._setting
+        if setting.tile and setting.is_untrained:
+            # An untrained row times single calls of the networks, which a tiled row would exceed.
+            raise Unsupported("Tiles cannot be timed with untrained weights")
         with _unsupported_because("runtime"):
             loaded = self._load_untiled()
-        setting = self._setting
-        # A detector with random weights is only timed, and is never tiled.
-        if not setting.tile or setting.is_untrained:
+        if not setting.tile:
             return loaded
         detector = loaded.detector
         if self._task.class_map and isinstance(detector, StagedDetector):

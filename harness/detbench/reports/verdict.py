@@ -76,9 +76,10 @@ def verdict_on(rows: Sequence[Row], decision: Decision | None) -> Verdict:
             names = some_of(list(dict.fromkeys(row.label.detector for row in untrained)))
             verdict.certainty.append(f"Not in the running: {names}. {_why_random(untrained)}")
         if decision.disturbed:
-            # Resuming a search times them all again. For a plain run, the command covers the first.
             words = "To time the disturbed rows again, once the machine is quiet"
-            verdict.commands[words] = _retiming_command(decision.disturbed[0])
+            verdict.commands[words] = " && ".join(
+                dict.fromkeys(map(_retiming_command, decision.disturbed))
+            )
     if unfetched := dict.fromkeys(
         row.setting.detector for row in untrained if _download_failed(row)
     ):
@@ -185,7 +186,7 @@ def _export_command(decision: Decision) -> str:
 
 
 def _retiming_command(row: Row) -> str:
-    """Return the command that times a disturbed row again."""
+    """Return the command that times a disturbed row again. A search's covers all of its rows."""
     # Only a search records a budget with its command.
     if row.manifest.invocations[-1].budget is not None:
         return shlex.join(["detbench", "search", "--resume", str(row.run_folder)])

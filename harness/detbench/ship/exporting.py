@@ -7,6 +7,7 @@ docs/bundles.md describes its files.
 
 import io
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +63,22 @@ def loader_of(row: Row, registry: Registry) -> Loader:
     return Loader(row.setting, Fingerprinter(registry, task)(row.setting), task, registry)
 
 
+def _merged_floors(detector: StagedDetector, merged: Sequence[str]) -> dict[str, float]:
+    """Return the recipe's score thresholds by class, under the classes' names in `merged`.
+
+    A bundle knows only the merged names, so classes that were merged must share a threshold.
+    """
+    floors: dict[str, float | None] = {}
+    for own_name, name in zip(detector.class_names, merged, strict=True):
+        floor = detector.recipe.class_floors.get(own_name)
+        if floors.setdefault(name, floor) != floor:
+            raise Unsupported(
+                f"The recipe's class_floors differ among the classes that are merged into {name}. "
+                "Give them one value, and measure the row again."
+            )
+    return {name: floor for name, floor in floors.items() if floor is not None}
+
+
 def write_bundle(assessment: Assessment, registry: Registry, out: Path) -> Bundle:
     """Write the assessed row and its score thresholds into the empty folder `out`.
 
@@ -75,10 +92,8 @@ def write_bundle(assessment: Assessment, registry: Registry, out: Path) -> Bundl
     assert isinstance(detector, StagedDetector)
     # The bundle reports the class names that the row was scored under, after any class map.
     scored_names = merged_names(detector.class_names, row.stored.run.task.class_map)
-    renamed = dict(zip(detector.class_names, scored_names, strict=True))
-    # Class floors are score thresholds by class name. Of merged classes, the last floor is kept.
-    class_floors = {renamed[name]: score for name, score in detector.recipe.class_floors.items()}
-    detector.class_names = [renamed[name] for name in detector.class_names]
+    class_floors = _merged_floors(detector, scored_names)
+    detector.class_names = list(scored_names)
     # A recipe's `goal` marks its thresholds as the ones to ship. Here, bundle.json holds those.
     detector.recipe = replace(detector.recipe, class_floors=class_floors, goal=msgspec.UNSET)
     # There is no threshold if none of the row's boxes is right. Its `by_class` uses the dataset's

@@ -57,7 +57,7 @@ def find_splits(source: Source, images: Path | None, group: str | None = None) -
     if not train.objects.required.any():
         raise DetbenchError(f"{data}: the training split has no objects")
     original_count = len(train) + len(val)
-    reported = test if test is not None and len(test.objects) else val
+    reported = test if test is not None and test.objects.required.any() else val
     if group:
         # `detbench run` groups the reported split by this field after training. If the split lacks
         # the field, this call raises the same error before any time is spent.
@@ -74,8 +74,7 @@ def find_splits(source: Source, images: Path | None, group: str | None = None) -
             _count_related(clean_train, reported, group),
         )
     clean_train = _without_copies(train, val, data)
-    # Without a field, `grouping_of` finds the groups from video fields or from similar images. The
-    # held-out images are separated by group alone, with no further search for copies.
+    # Without a field, `grouping_of` finds the groups from video fields or from similar images.
     grouping = find_groups(clean_train, group) if group else grouping_of(clean_train)
     group_numbers, groups = np.unique(grouping.groups, return_inverse=True)
     group_count = len(group_numbers)
@@ -88,9 +87,10 @@ def find_splits(source: Source, images: Path | None, group: str | None = None) -
     is_held_out = groups % HOLD_OUT_EVERY == min(HOLD_OUT_EVERY, group_count) - 1
     rest = clean_train.select(np.flatnonzero(~is_held_out))
     choose_on = clean_train.select(np.flatnonzero(is_held_out))
-    return Splits(
-        rest, choose_on, val.split, len(train) - len(clean_train), _count_related(rest, val, group)
-    )
+    if group:  # The user's field may put copies of one image in different groups.
+        rest = _without_copies(rest, choose_on, data)
+    left_out = len(train) - len(rest) - len(choose_on)
+    return Splits(rest, choose_on, val.split, left_out, _count_related(rest, val, group))
 
 
 def _count_related(train: Dataset, reported: Dataset, field: str | None) -> int:
