@@ -189,7 +189,9 @@ def _classify_false_alarms(
             left, top = object_xywh[i, 0], object_xywh[i, 1]
             across = min(x + width, left + object_xywh[i, 2]) - max(x, left)
             down = min(y + height, top + object_xywh[i, 3]) - max(y, top)
-            shared = max(across, 0.0) * max(down, 0.0)
+            if min(across, down) <= 0:  # most pairs are apart, and need no division
+                continue
+            shared = across * down
             iou = shared / (width * height + object_xywh[i, 2] * object_xywh[i, 3] - shared)
             if object_label[i] == label[row]:
                 if iou > own_iou:

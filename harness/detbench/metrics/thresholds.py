@@ -43,14 +43,14 @@ class RankedBoxes:
         """Take the boxes and objects of an evaluation, without those that it ignores."""
         predictions = evaluation.predictions
         order = best_first(predictions.scores)
-        order = order[evaluation.partners[order] != IGNORED]
+        order = order[(evaluation.partners != IGNORED).take(order)].astype(np.intp)
         objects = evaluation.dataset.objects
         return cls(
-            scores=predictions.scores[order],
-            is_hit=evaluation.partners[order] >= 0,
+            scores=predictions.scores.take(order),
+            is_hit=(evaluation.partners >= 0).take(order),
             in_scope=np.ones(len(order), bool),
-            box_labels=predictions.label[order],
-            box_images=predictions.image[order],
+            box_labels=predictions.label.take(order),
+            box_images=predictions.image.take(order),
             object_labels=objects.label[objects.required],
             object_images=objects.image[objects.required],
             image_groups=np.unique(evaluation.grouping.groups, return_inverse=True)[1],
