@@ -69,8 +69,8 @@ def search(
         A `Search`, whose `row` is `None` if nothing fits.
 
     Example:
-        >>> models = ["best.onnx", "other.onnx"]
-        >>> found = detbench.search(detector=models, data="data.yaml", budget="p95<=500ms")
+        >>> space = {"detector": ["best.onnx", "other.onnx"], "precision": "fp32"}
+        >>> found = detbench.search(**space, data="data.yaml", budget="p95<=500ms")
         >>> detbench.export(found, out="bundle")
     """
     start_time = time.monotonic()
