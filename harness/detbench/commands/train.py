@@ -107,7 +107,7 @@ def train_command(
     keep_freed_memory()
     trained = flags.forward(train, locals())
     lines = [
-        (name, record.start, record.status.partition(",")[0], points(record.val_ap))
+        (name, record.start, record.status, points(record.val_ap))
         for name, record in trained.records.items()
     ]
     table = Table(["detector", "start", "reached", "val AP"], lines, left=3)

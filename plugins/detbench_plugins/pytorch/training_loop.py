@@ -198,6 +198,8 @@ def fit(job: detbench.TrainingJob, trainee: Trainee) -> Path:
                     torch.save(state | {"progress": asdict(progress)}, file)
                 saved_at_seconds = progress.seconds
             job.report(min(budget_spent(), 1), _status_line(progress, examples.steps_per_epoch))
+    # The last status is the one that the table of results shows.
+    job.report(1, f"epoch {progress.steps / examples.steps_per_epoch:.1f}")
     resume_file.unlink()
     return best_path
 
