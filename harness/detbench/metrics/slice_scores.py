@@ -18,10 +18,7 @@ from detbench.core.interval import Interval
 from detbench.core.sorting import group_by
 from detbench.metrics.bootstrap import FEWEST_GROUPS, Resampled
 from detbench.metrics.evaluation import Evaluation, evaluate
-from detbench.metrics.matching import Matches, bit_of
-
-ONE = np.uint64(1)
-
+from detbench.metrics.matching import ONE, Matches, bit_of
 
 RISK = 0.05  # the family-wise error rate: of naming any slice by chance, however many there are
 # Set by judgement: enough for a standard error.
