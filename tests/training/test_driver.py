@@ -48,6 +48,16 @@ def repaint(split):
     ImageOps.invert(Image.open(path)).save(path)
 
 
+def use_two_farms_and_no_test_split(first_farm_images):
+    Path("set/test.json").unlink()
+    for split in "train", "val":
+        path = Path(f"set/{split}.json")
+        labels = json.loads(path.read_text())
+        for number, image in enumerate(labels["images"]):
+            image["farm"] = "ab"[number >= first_farm_images]
+        path.write_text(json.dumps(labels))
+
+
 def test_moved_inputs_are_done_and_another_detector_joins_them():
     train()
     shutil.move("set", "moved")
@@ -96,13 +106,7 @@ def test_only_one_command_trains_in_a_folder():
 
 
 def test_a_group_is_held_out_whole_and_passed_on(cli):
-    Path("set/test.json").unlink()
-    for split in "train", "val":
-        path = Path(f"set/{split}.json")
-        labels = json.loads(path.read_text())
-        for number, image in enumerate(labels["images"]):
-            image["farm"] = "ab"[number >= 3]
-        path.write_text(json.dumps(labels))
+    use_two_farms_and_no_test_split(first_farm_images=3)
     command = "train", "--detector", "one=scratch", "--plugin", "one.py", "--data", "set"
     assert "Did you mean 'farm'" in cli(*command, "--out", "out", "--group", "farms").err
     assert "shares its farm with 3 images" in cli(*command, "--out", "out", "--group", "farm").err
@@ -112,13 +116,7 @@ def test_a_group_is_held_out_whole_and_passed_on(cli):
 
 
 def test_a_copy_of_a_held_out_image_is_not_trained_on_whatever_its_group():
-    Path("set/test.json").unlink()
-    for split in "train", "val":
-        path = Path(f"set/{split}.json")
-        labels = json.loads(path.read_text())
-        for number, image in enumerate(labels["images"]):
-            image["farm"] = "ab"[number >= 7]
-        path.write_text(json.dumps(labels))
+    use_two_farms_and_no_test_split(first_farm_images=7)
     dataset = detbench.load_dataset("set", split="train")
     shutil.copy(dataset.path_of(9), dataset.path_of(0))
     train(group="farm")

@@ -43,7 +43,10 @@ class Assessment:
 
     @cached_property
     def swept_recipe(self) -> Recipe | None:
-        """Clearly better NMS that a sweep found for this row, until a row is measured with it."""
+        """The NMS settings that a sweep found to be clearly better than this row's own, if any.
+
+        It becomes `None` once the run has a row that was measured with those settings.
+        """
         sweep = self.row.stored.sweep()
         if sweep is None or sweep.recipe is None:
             return None

@@ -129,7 +129,7 @@ class Replay:
         )
 
     def held_out_gain(self, recipe: Recipe) -> Interval:
-        """Return a recipe's gain in AP over the row's own, on the images that did not choose it."""
+        """Return a recipe's gain in AP over the row's own recipe, on the held-out images."""
         before = self.evaluate(self.held_out, self.measured).resampled()
         return (self.evaluate(self.held_out, recipe).resampled() - before).interval()
 

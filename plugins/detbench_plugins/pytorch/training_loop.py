@@ -82,7 +82,7 @@ class Progress:
     """The time spent on steps, which leaves out validation."""
     validations: int = 0
     best_ap: float = -1.0
-    """Negative until the first validation."""
+    """The best validation AP so far. It is negative until the first validation."""
     losses: list[float] = field(default_factory=list)
     """The losses of the last 20 steps."""
 

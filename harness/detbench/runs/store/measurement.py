@@ -88,7 +88,7 @@ class Measurement:
         write_chunk(self._description_path, merged)
 
     def forget(self) -> None:
-        """Delete the description, so that the row starts again with the code that it now has."""
+        """Delete the stored description of the detector, so that its current code is measured."""
         self._description_path.unlink(missing_ok=True)
 
     def forget_times(self, repeat: int | str = "*") -> None:
